@@ -1,0 +1,56 @@
+// Describes a kernel's signature to Python, and calls it with an array of pointers to arguments.
+#pragma once
+#include "cuda.h"
+
+// The linker's bounds on zero-initialized data, which here is the __shared__ variables alone.
+extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+
+namespace emulator {
+
+// Kinds are NumPy's, with E for bfloat16, V for a struct, and P for a pointer.
+template <class T> constexpr char kind = __is_class(T) || __is_union(T) ? 'V' : 'i';
+template <class T> constexpr char kind<T*> = 'P';
+template <> constexpr char kind<bool> = 'b';
+template <> constexpr char kind<float> = 'f';
+template <> constexpr char kind<double> = 'f';
+template <> constexpr char kind<__half> = 'f';
+template <> constexpr char kind<__nv_bfloat16> = 'E';
+
+struct Type {
+    int kind, bytes;
+};
+
+template <class T> constexpr Type pointee = {};
+template <class T> constexpr Type pointee<T*> = {kind<T>, sizeof(T)};
+template <class T> constexpr Type pointee<const T*> = pointee<T*>;
+template <> constexpr Type pointee<void*> = {};
+
+struct Parameter {
+    Type type, pointee;
+};
+
+struct Description {
+    Kernel kernel;
+    int max_threads, parameter_count;
+    Parameter parameters[64];
+};
+
+template <int... i> struct Indices {};
+
+template <class... P, int... i>
+void call(void (*function)(P...), void** arguments, Indices<i...>) {
+    function(*static_cast<P*>(arguments[i])...);
+}
+
+template <auto function, class... P>
+constexpr Description describe(void (*)(P...), int max_threads = 1024, int = 0) {
+    auto entry = [](void** arguments) {
+        call(function, arguments, Indices<__integer_pack(int(sizeof...(P)))...>{});
+    };
+    return {{entry, __bss_start, _end},
+            max_threads,
+            sizeof...(P),
+            {{{kind<P>, sizeof(P)}, pointee<P>}...}};
+}
+
+}  // namespace emulator

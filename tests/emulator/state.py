@@ -1,0 +1,49 @@
+"""The emulated machine: its settings, and its record of what was asked of it."""
+
+import threading
+from collections import deque
+from typing import NamedTuple
+
+RECORD_LENGTH = 4096
+
+
+class EmulatorError(Exception):
+    """A kernel or its launch did what a GPU would refuse, or would get wrong."""
+
+
+class Launch(NamedTuple):
+    name: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+    device: int
+    source: str
+
+
+class Thread(threading.local):
+    device = 0
+
+
+class Machine:
+    def __init__(self):
+        # Few multiprocessors, so that persistent kernels loop even over small inputs.
+        self.multiprocessors = 4
+        self.shared_bytes = 227 * 1024
+        self.compute_capability = (9, 0)
+        # Launches of at most this many threads run in both orders, and must agree.
+        self.compare_up_to = 4096
+        self.thread = Thread()
+        self.allocated = 0
+        self.reset()
+
+    def reset(self):
+        """Forget the records, and measure the peak from what is allocated now."""
+        self.peak = self.allocated
+        self.launches = deque(maxlen=RECORD_LENGTH)
+        self.copies = deque(maxlen=RECORD_LENGTH)  # the bytes that each copy_into wrote
+        self.ranges = deque(maxlen=RECORD_LENGTH)
+        self.devices_entered = deque(maxlen=RECORD_LENGTH)
+        self.open_ranges = []
+
+
+machine = Machine()
