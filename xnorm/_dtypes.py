@@ -1,0 +1,55 @@
+"""Dtypes by name, which is what all array libraries agree on."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+QUANTIZED = ("int8", "uint8")
+INTEGERS = (*QUANTIZED, "int16", "uint16", "int32", "uint32", "int64", "uint64", "bool")
+READABLE = FLOATS + INTEGERS
+"""What the kernels read directly."""
+
+
+def name_of(dtype: Any) -> str:
+    """`float32` for any library's float32, in either byte order."""
+    try:
+        return str(np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        return str(dtype).rpartition(".")[2]
+
+
+def numpy_dtype(name: str) -> Any:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def is_real(name: str) -> bool:
+    return name.startswith(("float", "bfloat", "int", "uint", "bool"))
+
+
+def default_result(name: str) -> str:
+    if name in FLOATS:
+        return name
+    return "float32" if name in QUANTIZED else "float64"
+
+
+def arithmetic(name: str) -> str:
+    return "float64" if default_result(name) == "float64" else "float32"
+
+
+def wider(a: str, b: str) -> str:
+    """The narrowest float dtype that holds the default results of both."""
+    a, b = default_result(a), default_result(b)
+    if a == b:
+        return a
+    return "float64" if "float64" in (a, b) else "float32"
+
+
+def widest_arithmetic(names: Iterable[str]) -> str:
+    """The dtype in which arrays of these dtypes are added."""
+    return "float64" if "float64" in map(arithmetic, names) else "float32"

@@ -1,0 +1,47 @@
+"""What a backend offers to the formulas."""
+
+from typing import Any, Protocol, TypeAlias
+
+Value: TypeAlias = Any
+"""An array, an LLVM vector or a C expression.
+
+Values have `+ - * /`, negation and the six comparisons, with each other and with Python floats on
+either side. The conditions that comparisons give have `&`, `|` and `~`.
+"""
+
+
+class Math(Protocol):
+    """The functions of values. A Python float may stand for any argument but the first.
+
+    They keep the precision of their arguments and follow IEEE 754 at infinities and NaN. Beyond
+    `fma`, no backend fuses or reorders operations.
+    """
+
+    bits: int
+    """The width of the arithmetic dtype, 32 or 64. A slice's statistics may be held wider."""
+
+    def narrow(self, v: Value) -> Value:
+        """v rounded to the arithmetic dtype, in its own dtype."""
+
+    def where(self, condition: Value, yes: Value, no: Value) -> Value:
+        """A choice by element. Between two Python floats, it has the dtype that was compared."""
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        """a * b + c, with one rounding where the hardware can, else two."""
+
+    def abs(self, v: Value) -> Value: ...
+
+    def sqrt(self, v: Value) -> Value: ...
+
+    def round(self, v: Value) -> Value:
+        """The nearest whole number, half to even."""
+
+    def exp(self, v: Value) -> Value: ...
+
+    def expm1(self, v: Value) -> Value: ...
+
+    def log(self, v: Value) -> Value: ...
+
+    def log1p(self, v: Value) -> Value: ...
+
+    def pow(self, v: Value, exponent: Value) -> Value: ...
