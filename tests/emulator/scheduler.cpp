@@ -53,9 +53,10 @@ void** arguments;
 char message[512];
 
 // swapcontext would make a system call at every switch.
-[[gnu::noinline, noreturn]] void resume(Context context) { __builtin_longjmp(context, 1); }
+[[gnu::noipa, noreturn]] void resume(Context context) { __builtin_longjmp(context, 1); }
 
-[[gnu::noinline]] void transfer(Context from, Context to) {
+// Opaque to the optimizer, which would otherwise see that it changes no variable.
+[[gnu::noipa]] void transfer(Context from, Context to) {
     if (!__builtin_setjmp(from)) resume(to);
 }
 
@@ -90,7 +91,7 @@ void fiber_main() {
     }
 }
 
-[[gnu::noinline]] void start_fiber() {
+[[gnu::noipa]] void start_fiber() {
     static char* stacks[max_threads];
     static ucontext_t start;
     char*& stack = stacks[fibers_started];
