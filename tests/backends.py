@@ -1,0 +1,139 @@
+"""The backends under test, behind one interface that speaks NumPy."""
+
+import functools
+import importlib.util
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
+import numpy as np
+import pytest
+
+import xnorm
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+OUTPUTS = ("out", "residual_out")
+
+
+def on(*names):
+    """Run a test on these backends only."""
+    return pytest.mark.parametrize("backend", names, indirect=True)
+
+
+on_kernels = on("host", "cuda")
+
+
+def has_gpu():
+    if importlib.util.find_spec("cupy") is None:
+        return False
+    from . import emulator
+
+    return emulator.has_gpu()
+
+
+class Backend:
+    name: str
+    floats = FLOATS
+
+    def from_numpy(self, array, writable=False):
+        """The backend's array with these values and strides. It may share their memory."""
+        view = np.asarray(array).view()
+        view.flags.writeable &= writable
+        return view
+
+    def to_numpy(self, array):
+        """The values and strides of an array, which must be of the backend's library."""
+        assert type(array) is np.ndarray
+        return array
+
+    def call(self, function, *args, **options):
+        """Call the public function of this name with NumPy arrays, and get NumPy arrays back.
+
+        `post` is a list of `(name, *arguments)`. An array that is passed twice stays one array,
+        so `out=x` works in place, and `out` and `residual_out` receive what was written.
+        """
+        outputs = [options[name] for name in OUTPUTS if isinstance(options.get(name), np.ndarray)]
+        moved = {}
+
+        def there(value):
+            if isinstance(value, xnorm.Stats):
+                return xnorm.Stats(*map(there, value))
+            if not isinstance(value, np.ndarray):
+                return value
+            if id(value) not in moved:
+                moved[id(value)] = self.from_numpy(value, any(value is out for out in outputs))
+            return moved[id(value)]
+
+        def back(value):
+            if isinstance(value, tuple):
+                return getattr(value, "_make", tuple)(map(back, value))
+            given = [out for out in outputs if moved[id(out)] is value]
+            return given[0] if given else None if value is None else self.to_numpy(value)
+
+        converted = {name: there(value) for name, value in options.items()}
+        if isinstance(options.get("post"), list):
+            from . import reference_post
+
+            converted["post"] = reference_post.build(options["post"], there)
+        if isinstance(options.get("dtype"), str):
+            converted["dtype"] = self.dtype(options["dtype"])
+        try:
+            result = getattr(xnorm, function)(*map(there, args), **converted)
+        finally:
+            for out in outputs:
+                if out.flags.writeable:
+                    out[...] = self.to_numpy(moved[id(out)])
+        return back(result)
+
+    def dtype(self, name):
+        return np.dtype(name)
+
+
+class Host(Backend):
+    name = "host"
+
+
+class Cuda(Backend):
+    """A GPU if there is one, else the emulator."""
+
+    name = "cuda"
+
+    def __init__(self):
+        self.cupy = pytest.importorskip("cupy")
+        from . import emulator
+
+        self.emulator = emulator
+        self.emulated = not emulator.has_gpu()
+        if self.emulated:
+            emulator.install()
+
+    def from_numpy(self, array, writable=False):
+        return self.emulator.to_device(array)
+
+    def to_numpy(self, array):
+        assert type(array) is self.cupy.ndarray
+        return self.emulator.to_host(array)
+
+
+class Generic(Backend):
+    name = "generic"
+    floats = ("float32", "float64")
+
+    def __init__(self):
+        self.xp = pytest.importorskip("array_api_strict")
+
+    def from_numpy(self, array, writable=False):
+        return self.xp.asarray(super().from_numpy(array, writable))
+
+    def to_numpy(self, array):
+        assert array.__array_namespace__() is self.xp
+        return np.asarray(array)
+
+    def dtype(self, name):
+        return getattr(self.xp, name)
+
+
+BY_NAME = {kind.name: kind for kind in (Host, Cuda, Generic)}
+
+
+@functools.cache
+def get(name):
+    return BY_NAME[name]()

@@ -1,0 +1,93 @@
+"""The fixtures that carry one test to every backend, the markers, and the rule on skips."""
+
+import os
+
+import numpy as np
+import pytest
+
+import xnorm
+
+from . import backends
+
+NEEDS_GPU = "needs a GPU"
+
+
+@pytest.fixture(params=list(backends.BY_NAME))
+def backend(request):
+    """Each backend in turn. `backends.on` narrows the choice."""
+    return backends.get(request.param)
+
+
+@pytest.fixture(params=backends.FLOATS)
+def dtype(request):
+    """The name of each float dtype that the test's backend has."""
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def set_threads():
+    """`xnorm.set_num_threads`, undone after the test."""
+    before = xnorm.get_num_threads()
+    yield xnorm.set_num_threads
+    xnorm.set_num_threads(before)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "slow: runs only when -m names it")
+    config.pluginmanager.register(WholeRun())
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not lacks_dtype(item)]
+    if "slow" not in config.option.markexpr:
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def lacks_dtype(item):
+    """Whether the test has a parameter that names a dtype which its backend does not have."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    name = parameters.get("backend")
+    if not isinstance(name, str) or name not in backends.BY_NAME:
+        return False
+    lacking = set(backends.FLOATS) - set(backends.BY_NAME[name].floats)
+    return any(isinstance(value, str) and value in lacking for value in parameters.values())
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not backends.has_gpu():
+        pytest.skip(NEEDS_GPU)
+
+
+class WholeRun:
+    """What applies outside this folder too, such as to the package's doctests."""
+
+    @pytest.fixture(scope="session", autouse=True)
+    @staticmethod
+    def doctest_names(doctest_namespace):
+        doctest_namespace.update(np=np, xnorm=xnorm)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self):
+        return without_skip((yield))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self):
+        return without_skip((yield))
+
+
+def without_skip(report):
+    """Under CI a skip is a failure, lest a missing package hide tests."""
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason != NEEDS_GPU:
+            report.outcome = "failed"
+            report.longrepr = f"skipped under CI: {reason}"
+    return report
