@@ -1,0 +1,138 @@
+"""Each step's value and derivative in float64 NumPy, sharing no code with the package.
+
+A step is written as a tuple, `(name, *arguments)`.
+"""
+
+import math
+
+import numpy as np
+
+from xnorm import post
+
+erfc = np.vectorize(math.erfc, otypes=[float])
+
+
+def times(v, gate):
+    """v * gate, for a gate that falls to zero faster than v grows."""
+    return np.where(gate == 0, 0.0, v * gate)
+
+
+def logistic(v):
+    return 1 / (1 + np.exp(-v))
+
+
+def sech_squared(v):
+    return 1 / np.cosh(v) ** 2
+
+
+def mish(v):
+    soft = np.logaddexp(0, v)
+    return times(v, np.tanh(soft)), np.tanh(soft) + times(v, sech_squared(soft) * logistic(v))
+
+
+def gelu(v):
+    cdf = erfc(-v / math.sqrt(2)) / 2
+    return times(v, cdf), cdf + times(v, np.exp(-v * v / 2) / math.sqrt(2 * math.pi))
+
+
+def gelu_tanh(v):
+    c = math.sqrt(2 / math.pi)
+    u, du = c * (v + 0.044715 * v**3), c * (1 + 3 * 0.044715 * v**2)
+    gate = (1 + np.tanh(u)) / 2
+    return times(v, gate), gate + times(v * du, sech_squared(u) / 2)
+
+
+def relu(v, slope=0):
+    return np.where(v <= 0, times(v, slope), v), np.where(v <= 0, slope, 1)
+
+
+def elu(v, alpha=1):
+    return np.where(v > 0, v, alpha * np.expm1(v)), np.where(v > 0, 1, alpha * np.exp(v))
+
+
+def silu(v, beta=1):
+    z = beta * v
+    return times(v, logistic(z)), logistic(z) + times(z, sech_squared(z / 2) / 4)
+
+
+def softplus(v, beta=1):
+    z = beta * v
+    return np.where(z > 50, v, np.logaddexp(0, z) / beta), logistic(z)
+
+
+def hardsigmoid(v, alpha=1 / 6, beta=0.5):
+    u = alpha * v + beta
+    return np.clip(u, 0, 1), np.where((u > 0) & (u < 1), alpha, 0)
+
+
+def hardswish(v, alpha=1 / 6, beta=0.5):
+    gate, slope = hardsigmoid(v, alpha, beta)
+    return times(v, gate), np.where(np.isnan(v), 1, gate + times(v, slope))
+
+
+def clip(v, low, high):
+    low, high = -np.inf if low is None else low, np.inf if high is None else high
+    return np.clip(v, low, high), (low <= v) & (v <= high)
+
+
+def power(v, exponent):
+    # With a single exponent NumPy may take a square root instead, which differs at -0 and -inf.
+    exponent = np.full(v.shape, exponent, float)
+    return v**exponent, times(v ** (exponent - 1), exponent)
+
+
+STEPS = {
+    "abs": lambda v: (np.abs(v), np.nan_to_num(np.sign(v))),
+    "exp": lambda v: (np.exp(v), np.exp(v)),
+    "log": lambda v: (np.log(v), 1 / v),
+    "sqrt": lambda v: (np.sqrt(v), 1 / (2 * np.sqrt(v))),
+    "square": lambda v: (v**2, 2 * v),
+    "tanh": lambda v: (np.tanh(v), sech_squared(v)),
+    "sigmoid": lambda v: (logistic(v), sech_squared(v / 2) / 4),
+    "mish": mish,
+    "round": lambda v: (np.rint(v), 0),
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "relu": relu,
+    "elu": elu,
+    "silu": silu,
+    "softplus": softplus,
+    "hardsigmoid": hardsigmoid,
+    "hardswish": hardswish,
+    "clip": clip,
+    "linear": lambda v, alpha, beta: (alpha * v + beta, alpha),
+    "pow": power,
+    "add": lambda v, c, scale=1: (v + scale * c, 1),
+    "subtract": lambda v, c: (v - c, 1),
+    "multiply": lambda v, c: (v * c, c),
+    "divide": lambda v, c: (v / c, 1 / c),
+    "maximum": lambda v, c: (np.maximum(v, c), 1 - (v < c) - (v == c) / 2),
+    "minimum": lambda v, c: (np.minimum(v, c), 1 - (v > c) - (v == c) / 2),
+    "greater": lambda v, c: (v > c, 0),
+    "greater_equal": lambda v, c: (v >= c, 0),
+    "less": lambda v, c: (v < c, 0),
+    "less_equal": lambda v, c: (v <= c, 0),
+    "equal": lambda v, c: (v == c, 0),
+    "not_equal": lambda v, c: (v != c, 0),
+    "where": lambda v, condition, other: (np.where(condition, v, other), condition != 0),
+}
+
+
+def apply(steps, v):
+    """The value of a chain at v, and its derivative there."""
+    v = np.asarray(v, np.float64)
+    derivative = np.ones_like(v)
+    with np.errstate(all="ignore"):
+        for name, *arguments in steps:
+            wide = [None if a is None else np.asarray(a, np.float64) for a in arguments]
+            v, slope = STEPS[name](v, *wide)
+            v, derivative = np.asarray(v, np.float64), derivative * slope
+    return v, derivative
+
+
+def build(steps, convert):
+    """The same chain as steps of `xnorm.post`, with `convert` applied to its arrays."""
+    return [
+        getattr(post, name)(*(convert(a) if isinstance(a, np.ndarray) else a for a in arguments))
+        for name, *arguments in steps
+    ]
