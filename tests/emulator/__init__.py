@@ -22,6 +22,7 @@ A launch raises `EmulatorError` for:
   are compared; in larger ones the order alternates between blocks.
 
 Fresh allocations, shared memory, and shuffles from lanes outside the mask hold NaNs.
+On x86-64, float32 arithmetic flushes subnormals to zero and float64 does not, as under CuPy.
 
 `machine` holds the settings (``multiprocessors``, ``shared_bytes``, ``compute_capability``,
 ``compare_up_to``; use ``monkeypatch.setattr``) and the records (``launches``, ``copies``,
@@ -29,7 +30,7 @@ Fresh allocations, shared memory, and shuffles from lanes outside the mask hold 
 which ``machine.reset()`` clears. ``to_device(x, device=1)`` puts an array on a second device.
 
 Unlike a GPU, the emulator has no streams and no inline PTX, leaves ``__CUDA_ARCH__`` undefined,
-and uses the host's math library. It says nothing about speed.
+uses the host's math library, and hangs on an endless loop. It says nothing about speed.
 """
 
 import ctypes

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from .state import EmulatorError
+from .subnormals import flush_float32
 
 HERE = Path(__file__).parent
 COMMON = ["-std=c++17", "-fPIC", "-fno-exceptions", "-fcf-protection=none", "-ffp-contract=off"]
@@ -27,7 +28,7 @@ KERNEL = [
     "-Werror=return-type",
 ]
 
-NARROW_HEADERS = re.compile(r"#\s*include\s*[<\"]cuda_(fp|bf)16\.h[>\"]")
+NARROW_HEADERS = re.compile(r"#\s*include\s*[<\"](cuda_(fp|bf)16\.h|cupy/b?float16\.cuh)[>\"]")
 DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+([^;]*?)(\w+)\s*\[\s*\]\s*;")
 ALIGNMENT = re.compile(r"(__align__|alignas)\s*\((\([^()]*\)|[^()])*\)")
 
@@ -68,7 +69,8 @@ def digest(*texts):
 @cache
 def cache_folder():
     """A folder for this version of the emulator and of the compiler."""
-    files = [Path(__file__), HERE / "scheduler.cpp", *sorted(HERE.glob("*.h"))]
+    files = [HERE / name for name in ("build.py", "subnormals.py", "scheduler.cpp")]
+    files += sorted(HERE.glob("*.h"))
     root = Path(tempfile.gettempdir(), f"xnorm-emulator-{getpass.getuser()}")
     root.mkdir(mode=0o700, exist_ok=True)
     folder = root / digest(gxx("--version"), *(file.read_text() for file in files))
@@ -120,7 +122,7 @@ def load(source, name):
             *KERNEL, "-include", header, "-S", "-o-", "-xc++", "-", text=as_cpp(source, name)
         )
         inputs = ["-xassembler", "-", "-xnone", scheduler_path(), "-lm", "-lgcc"]
-        gxx("-shared", "-nostdlib", *inputs, "-o", path, text=assembly)
+        gxx("-shared", "-nostdlib", *inputs, "-o", path, text=flush_float32(assembly))
 
     library = ctypes.CDLL(cached(f"{name}-{digest(source)}.so", build))
     return Description.in_dll(library, "emulator_description")

@@ -100,14 +100,17 @@ def elementwise(source, name, inputs, outputs):
         for index, view in enumerate(views)
     ]
     elements = [f"arg{index}[i]" for index in range(len(views))]
-    loop = f"""{source}
-        extern "C" __global__ void elementwise_loop(long long size, {", ".join(parameters)}) {{
+    kernel_name = f"{name}_elementwise"
+    loop = f"""#include <cupy/float16.cuh>
+        #include <cupy/bfloat16.cuh>
+        {source}
+        extern "C" __global__ void {kernel_name}(long long size, {", ".join(parameters)}) {{
             for (long long i = 0; i < size; ++i) {name}({", ".join(elements)});
         }}"""
     one = (1, 1, 1)
-    machine.launches.append(Launch(name, one, one, 0, machine.thread.device, source))
+    machine.launches.append(Launch(kernel_name, one, one, 0, machine.thread.device, loop))
     args = (dense[0].size, *(np.uint64(array.ctypes.data) for array in dense))
-    launching.run(loop, "elementwise_loop", one, one, args, compare=False)
+    launching.run(loop, kernel_name, one, one, args, compare=False)
     for view, result in zip(views[len(inputs) :], dense[len(inputs) :], strict=True):
         view[...] = result
 

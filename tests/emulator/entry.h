@@ -2,8 +2,10 @@
 #pragma once
 #include "cuda.h"
 
-// The linker's bounds on zero-initialized data, which here is the __shared__ variables alone.
-extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+// The bounds of the zero-initialized data, which here is the __shared__ variables alone.
+// One byte comes first, because the linker would drop an empty section.
+asm(".pushsection .bss; .zero 1; .balign 128; emulator_static_shared: .popsection");
+extern "C" __attribute__((visibility("hidden"))) char emulator_static_shared[], _end[];
 
 namespace emulator {
 
@@ -45,9 +47,12 @@ void call(void (*function)(P...), void** arguments, Indices<i...>) {
 template <auto function, class... P>
 constexpr Description describe(void (*)(P...), int max_threads = 1024, int = 0) {
     auto entry = [](void** arguments) {
+#ifdef __x86_64__
+        asm volatile("ldmxcsr usual_mode(%rip)");  // see subnormals.py
+#endif
         call(function, arguments, Indices<__integer_pack(int(sizeof...(P)))...>{});
     };
-    return {{entry, __bss_start, _end},
+    return {{entry, emulator_static_shared, _end},
             max_threads,
             sizeof...(P),
             {{{kind<P>, sizeof(P)}, pointee<P>}...}};

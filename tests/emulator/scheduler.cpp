@@ -107,11 +107,24 @@ void fiber_main() {
     if (!__builtin_setjmp(host)) setcontext(&start);
 }
 
+// Appends to the message.
 [[gnu::format(printf, 1, 2)]] void report(const char* format, ...) {
     va_list values;
     va_start(values, format);
-    vsnprintf(message, sizeof message, format, values);
+    size_t used = strlen(message);
+    vsnprintf(message + used, sizeof message - used, format, values);
     va_end(values);
+}
+
+void report_stranded_threads() {
+    for (int t = 0, reported_line = 0; t < threads; ++t) {
+        int line = fibers[t].line;
+        if (!line || line == reported_line) continue;
+        report("%sline %d: thread %d waits at a %s that some thread never reaches",
+               reported_line ? "; " : "", line, t,
+               warps[t / 32].waiting >> t % 32 & 1 ? "warp operation" : "barrier");
+        reported_line = line;
+    }
 }
 
 void run_block(size_t dynamic_bytes, size_t accessible_bytes) {
@@ -122,10 +135,7 @@ void run_block(size_t dynamic_bytes, size_t accessible_bytes) {
     memset(emulator_dynamic_shared + dynamic_bytes, canary, accessible_bytes - dynamic_bytes);
     barrier = {};
     release_block(host);
-    for (int t = 0; t < threads && !*message; ++t)
-        if (int line = fibers[t].line)
-            report("line %d: thread %d waits at a %s that some thread never reaches", line, t,
-                   warps[t / 32].waiting >> t % 32 & 1 ? "warp operation" : "barrier");
+    if (!*message) report_stranded_threads();
     for (size_t i = dynamic_bytes; i < accessible_bytes && !*message; ++i)
         if (emulator_dynamic_shared[i] != canary)
             report("out-of-bounds store at byte %zu of dynamic shared memory", i);
@@ -222,7 +232,8 @@ int emulator_barrier(bool predicate, int line) {
 }
 
 unsigned long long emulator_collective(
-    Collective collective, unsigned mask, unsigned long long value, int operand, int width, int line) {
+    Collective collective, unsigned mask, unsigned long long value, int operand, int width,
+    int line) {
     int lane = current % 32;
     Fiber& self = fibers[current];
     Warp& warp = warps[current / 32];
@@ -252,7 +263,8 @@ unsigned short emulator_narrow(double value, int mantissa_bits) {
     unsigned long long significand = (bits << 12 >> 12) | 1ull << 52;
     significand += (1ull << (dropped - 1)) - 1 + (significand >> dropped & 1);
     // The leading bit, and any carry, add to the exponent.
-    unsigned magnitude = (exponent < 1 ? 0 : (exponent - 1) << mantissa_bits) + (significand >> dropped);
+    unsigned magnitude = significand >> dropped;
+    if (exponent > 1) magnitude += (exponent - 1) << mantissa_bits;
     return sign | (magnitude < infinity ? magnitude : infinity);
 }
 
@@ -307,9 +319,7 @@ const char* emulator_run(
 
     std::fesetenv(&environment);
     if (*message) {
-        size_t used = strlen(message);
-        snprintf(message + used, sizeof message - used, " (block %u, %u, %u)", blockIdx.x,
-                 blockIdx.y, blockIdx.z);
+        report(" (block %u, %u, %u)", blockIdx.x, blockIdx.y, blockIdx.z);
         fibers_started = 0;  // some are stranded inside the kernel
     }
     return message;
