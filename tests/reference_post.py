@@ -78,7 +78,9 @@ def clip(v, low, high):
 def power(v, exponent):
     # With a single exponent NumPy may take a square root instead, which differs at -0 and -inf.
     exponent = np.full(v.shape, exponent, float)
-    return v**exponent, times(v ** (exponent - 1), exponent)
+    # Long double keeps the power from overflowing before the exponent scales it down.
+    slope = times(v.astype(np.longdouble) ** (exponent.astype(np.longdouble) - 1), exponent)
+    return v**exponent, slope.astype(float)
 
 
 STEPS = {

@@ -38,8 +38,8 @@ _NORMAL_TAIL = {
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
-_MISH_LIMIT = 20.0
-"""From here tanh(softplus(v)) is 1 in both dtypes, and up to here exp(4v) is finite."""
+_MISH_LIMIT = 21.0
+"""From here mish has a slope of 1 in both dtypes, and up to here exp(4v) is finite."""
 
 
 def polynomial(m: Math, v: Value, coefficients: Sequence[float]) -> Value:
@@ -165,6 +165,13 @@ def gelu_tanh_derivative(m: Math, v: Value) -> Value:
     square = v * v
     gate, slope = _sigmoid_and_derivative(m, v * m.fma(square, _GELU_CUBIC, _GELU_LINEAR))
     return m.fma(v * m.fma(square, 3 * _GELU_CUBIC, _GELU_LINEAR), slope, gate)
+
+
+def pow_derivative(m: Math, v: Value, exponent: Value) -> Value:
+    # Below 1, the exponent would lose bits to the subtraction, and the power could overflow early.
+    divides = (m.abs(exponent) < 1.0) & (v > 0.0) & (v < math.inf)
+    power = m.pow(v, m.where(divides, exponent, exponent - 1.0))
+    return m.where(exponent == 0.0, 0.0, exponent * power / m.where(divides, v, 1.0))
 
 
 def hardsigmoid(m: Math, v: Value, alpha: Value, beta: Value) -> Value:

@@ -81,7 +81,7 @@ def _is_number(value: object) -> bool:
 
 def _number(name: str, value: Any, need: str = "be a number") -> float:
     if not _is_number(value):
-        got = type(value).__name__ if np.iterable(value) else repr(value)
+        got = repr(value) if value is None or np.isscalar(value) else type(value).__name__
         raise TypeError(f"{name} must {need}, got {got}")
     try:
         return float(value)
@@ -255,12 +255,7 @@ def linear(alpha: float, beta: float) -> _Arguments:
     return _finite("alpha", alpha), _finite("beta", beta)
 
 
-@_step(
-    value=lambda m, v, exponent: m.pow(v, exponent),
-    derivative=lambda m, v, exponent: m.where(
-        exponent == 0.0, 0.0, exponent * m.pow(v, exponent - 1.0)
-    ),
-)
+@_step(value=lambda m, v, exponent: m.pow(v, exponent), derivative=special.pow_derivative)
 def pow(exponent: float) -> _Arguments:
     """v to a power. A negative v gives NaN unless the exponent is whole."""
     return (_finite("exponent", exponent),)
