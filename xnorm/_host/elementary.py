@@ -147,6 +147,8 @@ def pow(m: BitMath, v: Value, exponent: Value) -> Value:
     size = m.abs(v)
     is_one = (exponent == 0.0) | (size == 1.0)
     power = exp(m, m.where(is_one, 0.0, exponent * log(m, size)))
+    # A square, and its derivative, are expected to be exact.
+    power = m.where(exponent == 2.0, v * v, m.where(exponent == 1.0, size, power))
     whole = m.round(exponent) == exponent
     odd = whole & (2.0 * m.round(0.5 * exponent) != exponent)
     signed = m.where(odd & (m.to_bits(v) < 0), -power, power)
