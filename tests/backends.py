@@ -29,6 +29,12 @@ def has_gpu():
     return emulator.has_gpu()
 
 
+def mapped(convert, result):
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)(mapped(convert, part) for part in result)
+    return None if result is None else convert(result)
+
+
 class Backend:
     name: str
     floats = FLOATS
@@ -43,6 +49,10 @@ class Backend:
         """The values and strides of an array, which must be of the backend's library."""
         assert type(array) is np.ndarray
         return array
+
+    def results(self, result):
+        """What a public function returned, with NumPy arrays in place of the backend's."""
+        return mapped(self.to_numpy, result)
 
     def call(self, function, *args, **options):
         """Call the public function of this name with NumPy arrays, and get NumPy arrays back.
@@ -63,10 +73,8 @@ class Backend:
             return moved[id(value)]
 
         def back(value):
-            if isinstance(value, tuple):
-                return getattr(value, "_make", tuple)(map(back, value))
             given = [out for out in outputs if moved[id(out)] is value]
-            return given[0] if given else None if value is None else self.to_numpy(value)
+            return given[0] if given else self.to_numpy(value)
 
         converted = {name: there(value) for name, value in options.items()}
         if isinstance(options.get("post"), list):
@@ -81,7 +89,7 @@ class Backend:
             for out in outputs:
                 if out.flags.writeable:
                     out[...] = self.to_numpy(moved[id(out)])
-        return back(result)
+        return mapped(back, result)
 
     def dtype(self, name):
         return np.dtype(name)
