@@ -1,8 +1,10 @@
 """The steps of `xnorm.post`: each on its whole domain, in chains, and with bad arguments."""
 
+import importlib
 import inspect
 import pickle
 import re
+import tracemalloc
 from fractions import Fraction
 
 import ml_dtypes
@@ -239,6 +241,36 @@ def test_the_longest_chain_runs_in_order(backend):
     chain = [("linear", -1, k * k) for k in range(32)]
     y = backend.call("rms_norm", v, var=1, eps=0, post=chain)
     np.testing.assert_array_equal(y, v + sum(range(32)))
+
+
+@backends.on_kernels
+def test_a_thousand_values_compile_one_kernel(backend):
+    kernels = importlib.import_module(
+        "xnorm._host.kernel" if backend.name == "host" else "xnorm._cuda.runtime"
+    )
+    compiled = kernels.compiled if backend.name == "host" else kernels.kernel
+    x, before = np.array([[-1.0, 1.0]]), compiled.cache_info().misses
+    for k in range(1000):
+        steps = [("relu", k / 8), ("multiply", np.float32(k)), ("add", k, -1), ("clip", None, k)]
+        y = backend.call("layer_norm", x, eps=(k + 1) ** 2 - 1, post=steps)
+        np.testing.assert_allclose(y, reference_post.apply(steps, x / (k + 1))[0], rtol=1e-12)
+    assert compiled.cache_info().misses - before == 1
+
+
+@backends.on("host")
+@pytest.mark.parametrize("function", ["group_norm", "group_norm_backward"])
+def test_a_fused_call_allocates_only_its_result(backend, function, rng):
+    x, gate, dy = rng.random((3, 4, 32, 64, 64), np.float32)
+    arguments = (dy, x, 8) if function.endswith("backward") else (x, 8)
+    steps = [("silu",), ("multiply", gate), ("add", np.ones((32, 1, 1)))]
+    backend.call(function, *arguments, post=steps)
+    tracemalloc.start()
+    try:
+        backend.call(function, *arguments, post=steps)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert x.nbytes <= peak < 1.1 * x.nbytes
 
 
 @pytest.mark.parametrize("name", post.ACTIVATIONS)
