@@ -1,0 +1,57 @@
+"""The backend for NumPy arrays: vector code, generated at run time, on a pool of threads."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xnorm import _dtypes
+from xnorm._call import Array
+from xnorm._host.launch import Launch
+from xnorm._plan import Layout
+
+# Bits of ndarray.flags.num, which are an array's traits here.
+_OWNDATA, _WRITEABLE = 0x4, 0x400
+
+prepare = Launch
+may_overlap = np.may_share_memory
+
+
+def describe(arrays: Sequence[Array]) -> list[Any]:
+    plain = np.ndarray
+    return [
+        a if a is None else type(a) is plain and (a.shape, a.strides, a.dtype, a.flags.num)
+        for a in arrays
+    ]
+
+
+def adopt(values: Any, like: Array) -> Array:
+    return np.asarray(values, None if values.dtype.name in _dtypes.READABLE else np.float64)
+
+
+def is_writable(traits: int) -> bool:
+    return bool(traits & _WRITEABLE)
+
+
+def owns_memory(traits: int) -> bool:
+    return bool(traits & _OWNDATA)
+
+
+def device(traits: int) -> str:
+    return "cpu"
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def copy(array: Array) -> Array:
+    return array.copy("K")
+
+
+def allocator(layout: Layout, device: str, zeroed: bool) -> Callable[[], Array]:
+    shape, strides, dtype, _ = layout
+    if zeroed:
+        return functools.partial(np.zeros, shape, dtype)
+    return functools.partial(np.ndarray, shape, dtype, None, 0, strides)

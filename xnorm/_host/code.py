@@ -1,0 +1,134 @@
+"""One LLVM function, written as text: its instructions, variables and control flow."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+
+from xnorm._host.compiler import Target
+from xnorm._host.vector import Operand, Vector, literal, matched, type_name
+
+
+class Code:
+    """A function that returns an i64. Each method appends to it."""
+
+    def __init__(self, name: str, target: Target, *parameters: str) -> None:
+        self.name, self.target = name, target
+        self.parameters = [Vector(self, kind, 1, f"%p{i}") for i, kind in enumerate(parameters)]
+        self._numbers = count()
+        self._declarations: dict[str, str] = {}
+        self._variables: list[str] = []
+        self._body: list[str] = []
+        self.emit = self._body.append
+
+    def returning(self, result: Vector) -> str:
+        """The module that holds the finished function."""
+        lines = [
+            f"define i64 @{self.name}({', '.join(map(str, self.parameters))}) nounwind #0 {{",
+            *self._variables,
+            *self._body,
+            f"ret {result}",
+            "}",
+            *self._declarations.values(),
+            'attributes #0 = { "no-stack-arg-probe" }',
+            "!0 = !{}",
+            "!1 = !{i32 1}",
+        ]
+        return "\n".join(lines)
+
+    def value(self, kind: str, lanes: int, instruction: str) -> Vector:
+        name = f"%v{next(self._numbers)}"
+        self.emit(f"{name} = {instruction}")
+        return Vector(self, kind, lanes, name)
+
+    def constant(self, kind: str, number: float, lanes: int = 1) -> Vector:
+        text = literal(kind, number)
+        return Vector(self, kind, lanes, text if lanes == 1 else f"splat ({kind} {text})")
+
+    def integer(self, number: Operand) -> Vector:
+        return number if isinstance(number, Vector) else self.constant("i64", number)
+
+    def call(self, result_type: str, name: str, *arguments: Vector) -> str:
+        """The instruction that calls an intrinsic, for `value` or `emit`."""
+        types = ", ".join(argument.type for argument in arguments)
+        self._declarations[name] = f"declare {result_type} @{name}({types})"
+        return f"call {result_type} @{name}({', '.join(map(str, arguments))})"
+
+    def load(self, address: Vector, kind: str, lanes: int = 1) -> Vector:
+        return self.value(kind, lanes, f"load {type_name(kind, lanes)}, {address}, align 1")
+
+    def load_invariant(self, address: Vector, kind: str) -> Vector:
+        """A load from memory that does not change during the call."""
+        return self.value(kind, 1, f"load {kind}, {address}, !invariant.load !0")
+
+    def store(self, address: Vector, v: Vector) -> None:
+        self.emit(f"store {v}, {address}, align 1")
+
+    def stream(self, address: Vector, v: Vector) -> None:
+        """A store past the caches, to a multiple of 16. It needs a `fence`."""
+        self.emit(f"store {v}, {address}, align 16, !nontemporal !1")
+
+    def fence(self) -> None:
+        if self.target.is_x86:
+            self.emit(self.call("void", "llvm.x86.sse.sfence"))
+
+    def prefetch(self, address: Vector) -> None:
+        """Never faults, at any address."""
+        read, keep, data = (self.constant("i32", flag) for flag in (0, 3, 1))
+        self.emit(self.call("void", "llvm.prefetch.p0", address, read, keep, data))
+
+    def fetch_add(self, address: Vector, amount: Operand) -> Vector:
+        return self.value("i64", 1, f"atomicrmw add {address}, {self.integer(amount)} acq_rel")
+
+    def load_atomic(self, address: Vector) -> Vector:
+        return self.value("i64", 1, f"load atomic i64, {address} acquire, align 8")
+
+    def variable(self, initial: Operand) -> "Variable":
+        initial = self.integer(initial)
+        cell = Vector(self, "ptr", 1, f"%v{next(self._numbers)}")
+        self._variables.append(f"{cell.name} = alloca {initial.type}, align 8")
+        return Variable(cell, initial)
+
+    @contextmanager
+    def when(self, condition: Vector) -> Iterator[None]:
+        inside, after = self._label(), self._label()
+        self.emit(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
+        yield
+        self.emit(f"br label %{after}\n{after}:")
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Vector]) -> Iterator[None]:
+        """A while loop."""
+        test = self._label()
+        self.emit(f"br label %{test}\n{test}:")
+        inside, after = self._label(), self._label()
+        self.emit(f"br {condition()}, label %{inside}, label %{after}\n{inside}:")
+        yield
+        self.emit(f"br label %{test}\n{after}:")
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Vector]:
+        index = self.variable(start)
+        with self.repeat(lambda: index.get() < stop):
+            i = index.get()
+            yield i
+            index.set(i + step)
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+
+class Variable:
+    """A value that loops and branches may change. LLVM keeps it in a register."""
+
+    def __init__(self, cell: Vector, initial: Vector) -> None:
+        self._cell, self._initial = cell, initial
+        self.set(initial)
+
+    def get(self) -> Vector:
+        return self._cell.code.load(self._cell, self._initial.kind, self._initial.lanes)
+
+    def set(self, v: Operand) -> None:
+        self._cell.code.store(self._cell, matched(self._initial, v)[1])
+
+    def add(self, v: Operand) -> None:
+        self.set(self.get() + v)

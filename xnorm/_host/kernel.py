@@ -1,0 +1,142 @@
+"""A whole kernel: it claims tasks, and runs the stages on each of their tiles."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from xnorm._host import compiler
+from xnorm._host.code import Code
+from xnorm._host.compiler import Target
+from xnorm._host.gradients import ParameterSums
+from xnorm._host.lines import CACHE_LINE
+from xnorm._host.stages import Stages
+from xnorm._host.table import Table, TableLayout
+from xnorm._host.tiles import TILES
+from xnorm._host.variant import Stage, Variant
+from xnorm._host.vector import Vector, minimum
+
+# The table, the tuple of arrays, the scalars as doubles, the threads' counters, and which thread
+# this is. It returns whether it saw the last task finished. ctypes releases the GIL around it.
+_SIGNATURE = ctypes.CFUNCTYPE(
+    ctypes.c_int64,
+    ctypes.c_char_p,
+    ctypes.py_object,
+    ctypes.c_char_p,
+    ctypes.c_void_p,
+    ctypes.c_int64,
+)
+
+_PATIENCE = 400_000
+"""How often the caller polls for the other threads' last tasks, before it would rather sleep."""
+
+
+class Kernel(NamedTuple):
+    function: Callable[..., int]
+    layout: TableLayout
+    engine: object
+
+
+@functools.cache
+def compiled(variant: Variant, target: Target) -> Kernel:
+    source, layout = generate(variant, target)
+    address, engine = compiler.load(source, name_of(variant), target)
+    return Kernel(_SIGNATURE(address), layout, engine)
+
+
+def name_of(variant: Variant) -> str:
+    recipe = variant.recipe
+    direction = "backward" if recipe.backward else "forward"
+    return f"xnorm_{recipe.norm.value}_{direction}_{variant.family.value}"
+
+
+def generate(variant: Variant, target: Target) -> tuple[str, TableLayout]:
+    """The kernel's LLVM text, and the layout of its table."""
+    code = Code(name_of(variant), target, "ptr", "ptr", "ptr", "ptr", "i64")
+    table_address, arrays, numbers, counters, thread = code.parameters
+    table = Table(table_address)
+    finished = code.variable(code.constant("i1", 0))
+    with _claimed_tasks(table, counters, thread, finished.set) as task:
+        _run_task(variant, table, arrays, numbers, thread, task)
+    return code.returning(finished.get().cast("zext", "i64")), table.layout
+
+
+@contextmanager
+def _claimed_tasks(
+    table: Table, counters: Vector, thread: Vector, report: Callable[[Vector], None]
+) -> Iterator[Vector]:
+    """A loop over the tasks that this thread wins.
+
+    Each thread has a share of adjacent tasks, so that threads meet in no page or cache line. When
+    its own share is done it helps with the next, so one that is late or absent holds no one up.
+    The counters are a cache line apart: finished tasks, then the claims on each share.
+    """
+    code, threads, tasks = thread.code, table["threads"], table["tasks"]
+    done = code.variable(0)
+    with code.loop(thread, thread + threads) as turn:
+        share = turn % threads
+        first, stop = share * tasks // threads, (share + 1) * tasks // threads
+        task = code.variable(first - 1)
+
+        def claim() -> Vector:
+            task.add(1)
+            with code.when(threads > 1):
+                task.set(first + code.fetch_add(counters + (1 + share) * CACHE_LINE, 1))
+            return task.get() < stop
+
+        with code.repeat(claim):
+            yield task.get()
+            done.add(1)
+    code.fence()
+    with code.when(threads > 1):
+        seen = code.variable(code.fetch_add(counters, done.get()) + done.get())
+        polls = code.variable(0)
+        with code.repeat(lambda: (thread == 0) & (seen.get() < tasks) & (polls.get() < _PATIENCE)):
+            seen.set(code.load_atomic(counters))
+            polls.add(1)
+        report((seen.get() == tasks) & ((thread == 0) | (done.get() > 0)))
+
+
+def _run_task(
+    variant: Variant, table: Table, arrays: Vector, numbers: Vector, thread: Vector, task: Vector
+) -> None:
+    """A task is a block of visits to tiles, all of which meet the same cells of the parameters."""
+    code, recipe, zero = task.code, variant.recipe, task.code.integer(0)
+
+    def data(name: str) -> Vector:
+        # A tuple's items follow its header, and an ndarray's data pointer follows its own.
+        array = code.load_invariant(arrays + tuple.__basicsize__ + table[f"slot.{name}"] * 8, "ptr")
+        return code.load_invariant(array + object.__basicsize__, "ptr")
+
+    workspace = data("workspace")
+    workspace += -workspace.cast("ptrtoint", "i64") & (CACHE_LINE - 1)
+    own = workspace + thread * table["thread_bytes"]
+    # A launch of all stages keeps a tile's fields to itself. Others hand them on through shared ones.
+    kept = workspace + thread * table["kept_step"] + table["kept_start"]
+    scalars = {
+        n: code.load_invariant(numbers + 8 * i, "double") for i, n in enumerate(recipe.scalars)
+    }
+    origin = {array.name: data(array.name) for array in variant.arrays}
+    origin |= dict.fromkeys(("first_slice", "first_piece", "kept"), zero)
+
+    group, block = task // table["blocks"], task % table["blocks"]
+    first = group * table["visits"] + block * table["visits"] // table["blocks"]
+    stop = group * table["visits"] + (block + 1) * table["visits"] // table["blocks"]
+    applies = table["stages"] & Stage.APPLY.value != 0
+    sums = ParameterSums(variant, table, own + table["cells_start"]) if recipe.gradients else None
+    if sums is not None:
+        origin |= {"cell": zero, "partial": block * table["partial_size"] * len(sums.names)}
+        with code.when(applies):
+            sums.clear()
+
+    with code.loop(first, stop) as visit:
+        place = table.visited(origin, "visit", visit)
+        size = minimum(table["slices"] - place.pop("first_slice"), table["tile_size"])
+        first_piece, settled = place.pop("first_piece"), kept + place.pop("kept")
+        tile = TILES[variant.family](variant, table, place, size, own, scalars)
+        stages = Stages(tile, first_piece, settled, settled + variant.settled_bytes)
+        stages.run(sums)
+        if sums is not None:
+            with code.when(applies & (visit == stop - 1)):
+                stages.store_gradients(sums, data("partials"))
