@@ -1,11 +1,13 @@
 """The backward functions."""
 
-from typing import Any
+from typing import Any, Unpack, overload
 
+from xnorm import _typing as kinds
 from xnorm._arguments import Post, saved_statistics
-from xnorm._call import Array, Function, Stats
+from xnorm._call import Array, Function, Gradients, Stats
 from xnorm._dispatch import dispatch
 from xnorm._formulas import Norm
+from xnorm._typing import A
 
 _SLOTS = ("x", "dy", "weight", "bias", "mean", "var", "dresidual", "out")
 _SLOTS_AND_STATS = (*_SLOTS, "saved_mean", "saved_var", "saved_rstd")
@@ -17,6 +19,22 @@ _INSTANCE_NORM = Function("instance_norm_backward", Norm.STANDARD, "channels", _
 _L2_NORMALIZE = Function("l2_normalize_backward", Norm.L2, "axes", ("x", "dy", "out"))
 
 
+@overload
+def layer_norm_backward(
+    dy: Array,
+    x: A,
+    weight: Array = None,
+    bias: Array = None,
+    **options: Unpack[kinds.LayerBackward],
+) -> Gradients[A]: ...
+@overload
+def layer_norm_backward(
+    dy: Array,
+    x: Array,
+    weight: Array = None,
+    bias: Array = None,
+    **options: Unpack[kinds.LayerBackward],
+) -> Gradients[Any]: ...
 def layer_norm_backward(
     dy: Array,
     x: Array,
@@ -71,6 +89,18 @@ def layer_norm_backward(
     return dispatch(_LAYER_NORM, arrays, axis, None, dtype, param_grads, eps, weight_offset, post)
 
 
+@overload
+def rms_norm_backward(
+    dy: Array, x: A, weight: Array = None, bias: Array = None, **options: Unpack[kinds.RmsBackward]
+) -> Gradients[A]: ...
+@overload
+def rms_norm_backward(
+    dy: Array,
+    x: Array,
+    weight: Array = None,
+    bias: Array = None,
+    **options: Unpack[kinds.RmsBackward],
+) -> Gradients[Any]: ...
 def rms_norm_backward(
     dy: Array,
     x: Array,
@@ -102,6 +132,24 @@ def rms_norm_backward(
     return dispatch(_RMS_NORM, arrays, axis, None, dtype, param_grads, eps, weight_offset, post)
 
 
+@overload
+def group_norm_backward(
+    dy: Array,
+    x: A,
+    num_groups: int,
+    weight: Array = None,
+    bias: Array = None,
+    **options: Unpack[kinds.GroupBackward],
+) -> Gradients[A]: ...
+@overload
+def group_norm_backward(
+    dy: Array,
+    x: Array,
+    num_groups: int,
+    weight: Array = None,
+    bias: Array = None,
+    **options: Unpack[kinds.GroupBackward],
+) -> Gradients[Any]: ...
 def group_norm_backward(
     dy: Array,
     x: Array,
@@ -137,6 +185,22 @@ def group_norm_backward(
     )
 
 
+@overload
+def instance_norm_backward(
+    dy: Array,
+    x: A,
+    weight: Array = None,
+    bias: Array = None,
+    **options: Unpack[kinds.GroupBackward],
+) -> Gradients[A]: ...
+@overload
+def instance_norm_backward(
+    dy: Array,
+    x: Array,
+    weight: Array = None,
+    bias: Array = None,
+    **options: Unpack[kinds.GroupBackward],
+) -> Gradients[Any]: ...
 def instance_norm_backward(
     dy: Array,
     x: Array,
@@ -181,6 +245,10 @@ def instance_norm_backward(
     )
 
 
+@overload
+def l2_normalize_backward(dy: Array, x: A, **options: Unpack[kinds.L2]) -> A: ...
+@overload
+def l2_normalize_backward(dy: Array, x: Array, **options: Unpack[kinds.L2]) -> Any: ...
 def l2_normalize_backward(
     dy: Array,
     x: Array,

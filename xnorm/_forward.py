@@ -1,11 +1,13 @@
 """The forward functions."""
 
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
+from xnorm import _typing as kinds
 from xnorm._arguments import Post
-from xnorm._call import Array, Function
+from xnorm._call import Array, Function, Stats
 from xnorm._dispatch import dispatch
 from xnorm._formulas import Norm
+from xnorm._typing import A
 
 _SLOTS = ("x", "weight", "bias", "mean", "var", "out")
 _ADD_SLOTS = ("x", "residual", "weight", "bias", "out", "total")
@@ -19,6 +21,33 @@ _ADD_LAYER_NORM = Function("add_layer_norm", Norm.STANDARD, "axes", _ADD_SLOTS)
 _ADD_RMS_NORM = Function("add_rms_norm", Norm.RMS, "axes", _ADD_SLOTS)
 
 
+@overload
+def layer_norm(
+    x: A,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[kinds.Layer],
+) -> A: ...
+@overload
+def layer_norm(
+    x: A,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[kinds.Layer],
+) -> tuple[A, Stats[A]]: ...
+@overload
+def layer_norm(
+    x: Array,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: bool = False,
+    **options: Unpack[kinds.Layer],
+) -> Any: ...
 def layer_norm(
     x: Array,
     weight: Array | None = None,
@@ -78,6 +107,33 @@ def layer_norm(
     return dispatch(_LAYER_NORM, arrays, axis, None, dtype, return_stats, eps, weight_offset, post)
 
 
+@overload
+def rms_norm(
+    x: A,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[kinds.Rms],
+) -> A: ...
+@overload
+def rms_norm(
+    x: A,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[kinds.Rms],
+) -> tuple[A, Stats[A]]: ...
+@overload
+def rms_norm(
+    x: Array,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: bool = False,
+    **options: Unpack[kinds.Rms],
+) -> Any: ...
 def rms_norm(
     x: Array,
     weight: Array | None = None,
@@ -106,6 +162,36 @@ def rms_norm(
     return dispatch(_RMS_NORM, arrays, axis, None, dtype, return_stats, eps, weight_offset, post)
 
 
+@overload
+def group_norm(
+    x: A,
+    num_groups: int,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[kinds.Group],
+) -> A: ...
+@overload
+def group_norm(
+    x: A,
+    num_groups: int,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[kinds.Group],
+) -> tuple[A, Stats[A]]: ...
+@overload
+def group_norm(
+    x: Array,
+    num_groups: int,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: bool = False,
+    **options: Unpack[kinds.Group],
+) -> Any: ...
 def group_norm(
     x: Array,
     num_groups: int,
@@ -148,6 +234,33 @@ def group_norm(
     )
 
 
+@overload
+def instance_norm(
+    x: A,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[kinds.Group],
+) -> A: ...
+@overload
+def instance_norm(
+    x: A,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[kinds.Group],
+) -> tuple[A, Stats[A]]: ...
+@overload
+def instance_norm(
+    x: Array,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: bool = False,
+    **options: Unpack[kinds.Group],
+) -> Any: ...
 def instance_norm(
     x: Array,
     weight: Array | None = None,
@@ -177,6 +290,16 @@ def instance_norm(
     )
 
 
+@overload
+def l2_normalize(
+    x: A, *, return_norm: Literal[False] = False, **options: Unpack[kinds.L2]
+) -> A: ...
+@overload
+def l2_normalize(
+    x: A, *, return_norm: Literal[True], **options: Unpack[kinds.L2]
+) -> tuple[A, A]: ...
+@overload
+def l2_normalize(x: Array, *, return_norm: bool = False, **options: Unpack[kinds.L2]) -> Any: ...
 def l2_normalize(
     x: Array,
     *,
@@ -203,6 +326,36 @@ def l2_normalize(
     return dispatch(_L2_NORMALIZE, arrays, axis, None, dtype, return_norm, eps, 0.0, post)
 
 
+@overload
+def add_layer_norm(
+    x: A,
+    residual: Array,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[kinds.Add],
+) -> tuple[A, A]: ...
+@overload
+def add_layer_norm(
+    x: A,
+    residual: Array,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[kinds.Add],
+) -> tuple[A, A, Stats[A]]: ...
+@overload
+def add_layer_norm(
+    x: Array,
+    residual: Array,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: bool = False,
+    **options: Unpack[kinds.Add],
+) -> Any: ...
 def add_layer_norm(
     x: Array,
     residual: Array | None,
@@ -249,6 +402,36 @@ def add_layer_norm(
     )
 
 
+@overload
+def add_rms_norm(
+    x: A,
+    residual: Array,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[kinds.Add],
+) -> tuple[A, A]: ...
+@overload
+def add_rms_norm(
+    x: A,
+    residual: Array,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[kinds.Add],
+) -> tuple[A, A, Stats[A]]: ...
+@overload
+def add_rms_norm(
+    x: Array,
+    residual: Array,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    return_stats: bool = False,
+    **options: Unpack[kinds.Add],
+) -> Any: ...
 def add_rms_norm(
     x: Array,
     residual: Array | None,

@@ -54,4 +54,5 @@ def allocator(layout: Layout, device: str, zeroed: bool) -> Callable[[], Array]:
     shape, strides, dtype, _ = layout
     if zeroed:
         return functools.partial(np.zeros, shape, dtype)
-    return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+    construct: Callable[..., Array] = np.ndarray
+    return functools.partial(construct, shape, dtype, None, 0, strides)

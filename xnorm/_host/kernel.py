@@ -112,7 +112,7 @@ def _run_task(
     workspace = data("workspace")
     workspace += -workspace.cast("ptrtoint", "i64") & (CACHE_LINE - 1)
     own = workspace + thread * table["thread_bytes"]
-    # A launch of all stages keeps a tile's fields to itself. Others hand them on through shared ones.
+    # A tile's fields are the thread's own, unless another launch will go on from them.
     kept = workspace + thread * table["kept_step"] + table["kept_start"]
     scalars = {
         n: code.load_invariant(numbers + 8 * i, "double") for i, n in enumerate(recipe.scalars)

@@ -55,6 +55,3 @@ class VectorMath:
 
     def sqrt(self, v: Vector) -> Vector:
         return v.intrinsic("sqrt")
-
-    def to_float(self, integer: Vector) -> Vector:
-        return integer.to(FLOAT_OF_BITS[BITS[integer.kind]])

@@ -83,7 +83,7 @@ class Schedule:
         return steps, cells
 
     def _lay_out_scratch(self) -> None:
-        """Each thread has its working fields and cells. The kept fields are by thread or by tile."""
+        """Each thread has working fields and cells. The kept fields are by thread or by tile."""
         variant, tiling = self._variant, self._tiling
         self._cell_step, cells = self._cell_steps(self._split)
         cells = _padded(cells) if self._gradients else 0

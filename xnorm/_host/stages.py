@@ -1,6 +1,6 @@
 """The work on one tile, stage by stage, for any family."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ class Stages:
         self.element_names = [n for n in tile.place if n not in SLICE_INPUTS + SLICE_OUTPUTS]
 
     def run(self, sums: ParameterSums | None) -> None:
-        work = {
+        work: dict[Stage, Callable[[], None]] = {
             Stage.ADD: self.add,
             Stage.MEASURE: self.measure,
             Stage.SETTLE: self.settle,

@@ -14,7 +14,7 @@ Place: TypeAlias = dict[str, Vector]
 class Level(NamedTuple):
     """One loop of a nest. A name that it does not list stands still."""
 
-    count: int
+    turns: int
     steps: Mapping[str, int]
 
 

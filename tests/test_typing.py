@@ -1,0 +1,29 @@
+"""What a type checker sees of the public functions."""
+
+import pytest
+
+PROGRAM = """
+from typing import Any, assert_type
+
+import numpy as np
+import xnorm
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+def use(x: Floats) -> None:
+    assert_type(xnorm.layer_norm(x, axis=(0, 1)), Floats)
+    assert_type(xnorm.group_norm(x, 2, return_stats=True), tuple[Floats, xnorm.Stats[Floats]])
+    assert_type(xnorm.l2_normalize(x, return_norm=True), tuple[Floats, Floats])
+    assert_type(xnorm.add_rms_norm(x, x), tuple[Floats, Floats])
+    assert_type(xnorm.rms_norm_backward(x, x), xnorm.Gradients[Floats])
+    assert_type(xnorm.instance_norm([[[1.0]]]), Any)
+    xnorm.rms_norm(x, mean=x)  # type: ignore[call-overload]
+"""
+
+
+def test_an_array_goes_in_and_the_same_kind_comes_out(pytestconfig, monkeypatch):
+    mypy = pytest.importorskip("mypy.api")
+    monkeypatch.chdir(pytestconfig.rootpath)
+    report, errors, status = mypy.run(["--follow-imports=silent", "-c", PROGRAM])
+    assert status == 0, report + errors
