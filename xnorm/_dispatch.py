@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import sys
 from typing import Any, cast
 
 from xnorm import _arguments, _checks, _dtypes
@@ -10,7 +11,7 @@ from xnorm._call import Array, Function, Options, Spec
 from xnorm._plan import Backend, Layout, Plan
 
 _KERNELS = {"numpy": "xnorm._host", "cupy": "xnorm._cuda"}
-_ADAPTERS = {"torch": "xnorm._torch", "dask": "xnorm._dask"}
+_ADAPTERS = {"dask": "xnorm._dask"}
 
 _backends: dict[type, Backend] = {}
 """By array type, filled as each is first met."""
@@ -97,6 +98,12 @@ def _run_foreign(
     function: Function, options: Options, values: tuple[Any, ...], scalars: tuple[float, ...]
 ) -> Any:
     """Run a call whose arrays are not yet known to be a backend's own."""
+    # torch.compile traces this far, and could not follow what comes after.
+    if (torch := sys.modules.get("torch")) and isinstance(values[0], torch.Tensor):
+        from xnorm import _torch
+
+        return _torch.run(function, options, values, scalars)
+
     from xnorm import _libraries
 
     slots = slots_of(function, options)

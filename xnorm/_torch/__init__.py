@@ -1,0 +1,122 @@
+"""The way in for PyTorch tensors.
+
+torch.compile sees a whole call as the operator `xnorm::call`, which is made of other operators:
+`xnorm::kernel` forward and backward, or those of the generic path.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xnorm import _dispatch, _libraries
+from xnorm._arguments import complaint
+from xnorm._call import Function, Options
+from xnorm._torch import autograd, buffers, routes
+from xnorm._torch.request import SCHEMA, Request, Tensors
+
+
+def run(
+    function: Function, options: Options, values: tuple[Any, ...], scalars: tuple[float, ...]
+) -> Any:
+    """What a public function returns, when x is a tensor. `values` follows `slots_of`."""
+    request = Request(function, options, scalars)
+    tensors = values if _are_ready(function, values) else _adopted(request, values)
+    targets = request.targets(tensors)
+    if targets:
+        _check_targets(function, targets, tensors)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        results = torch.ops.xnorm.call(list(tensors), *request.arguments())
+    else:
+        results = _compute(request, tensors, targets)
+    outputs = dict(zip(request.output_names(tensors), results, strict=True))
+    for name, target in targets.items():
+        if outputs[name] is not target:
+            outputs[name] = target.copy_(outputs[name])
+    return function.result(outputs)
+
+
+def _compute(request: Request, tensors: Tensors, targets: dict[str, Tensor]) -> list[Tensor]:
+    route = routes.choose(tensors)
+    if not targets or route is not routes.direct:
+        return autograd.compute(request, tensors, route)
+    for name, target in targets.items():
+        if target.is_inference() and not torch.is_inference_mode_enabled():
+            need, got = "be writable", "an inference tensor outside inference mode"
+            raise ValueError(complaint(request.function, name, need, got))
+    if any(target.is_neg() for target in targets.values()):
+        return routes.opaque(request, tensors)
+    results = route(request, tensors)
+    torch.autograd.graph.increment_version(targets.values())
+    return results
+
+
+def _are_ready(function: Function, values: tuple[Any, ...]) -> bool:
+    """Whether all are dense tensors that the kernels can read, on one device."""
+    device = values[0].device
+    for value in values:
+        if value is not None and not (
+            isinstance(value, Tensor)
+            and value.dtype in buffers.DTYPES
+            and _is_dense(value)
+            and value.device == device
+        ):
+            return False
+    return not function.backward or values[1] is not None
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _adopted(request: Request, values: tuple[Any, ...]) -> Tensors:
+    """The arguments as ready tensors, or the error that says why they cannot be."""
+    function, device = request.function, values[0].device
+    widest = torch.float32 if device.type == "mps" else torch.float64
+    if torch.compiler.is_compiling():
+        plain = (list, tuple, int, float)
+        values = tuple(
+            [
+                torch.tensor(v, dtype=widest, device=device) if type(v) in plain else v
+                for v in values
+            ]
+        )
+        if _are_ready(function, values):
+            return values
+
+    _, named = _libraries.gather(function, _dispatch.slots_of(function, request.options), values)
+    for name, value in named.items():
+        if isinstance(value, np.ndarray):
+            whole = value.dtype.kind in "iub"
+            copy = torch.from_numpy(value.astype(value.dtype.name if whole else float, order="C"))
+            named[name] = copy.to(device, copy.dtype if whole else widest)
+        elif not _is_dense(value):
+            got = "a nested tensor" if value.is_nested else f"layout {value.layout}"
+            raise TypeError(complaint(function, name, "be a dense tensor", got))
+        elif value.device != device:
+            raise ValueError(complaint(function, name, f"be on x's device {device}", value.device))
+    request.checked(named)
+    return request.by_slot(
+        {name: t if t.dtype in buffers.DTYPES else t.float() for name, t in named.items()}
+    )
+
+
+def _check_targets(function: Function, targets: dict[str, Tensor], tensors: Tensors) -> None:
+    if autograd.wants_gradient(tensors):
+        need = "be None while an argument requires grad, as in PyTorch's own functions"
+        got = "a tensor (write to it under torch.no_grad())"
+        raise ValueError(complaint(function, next(iter(targets)), need, got))
+    if len(targets) == 2 and targets["out"] is targets["total"]:
+        raise ValueError(complaint(function, "out", "not overlap residual_out", "the same tensor"))
+
+
+def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
+    route = routes.choose(tensors)
+    route = routes.opaque if route is routes.direct else route
+    return autograd.compute(Request.from_arguments(*arguments), tensors, route)
+
+
+torch.library.define("xnorm::call", SCHEMA, tags=[torch.Tag.pt2_compliant_tag])
+torch.library.impl("xnorm::call", "CompositeImplicitAutograd", _call)
+torch.library.impl("xnorm::call", "FuncTorchBatchedDecomposition", _call)

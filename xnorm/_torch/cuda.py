@@ -1,0 +1,71 @@
+"""CUDA tensors as CuPy arrays, on PyTorch's stream and with PyTorch's allocator."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xnorm._call import Array
+from xnorm._torch import buffers
+from xnorm._torch.request import Request, Tensors
+
+try:
+    import cupy
+except ModuleNotFoundError as error:
+    message = "xnorm needs CuPy for CUDA tensors: install xnorm[cuda12] or xnorm[cuda13]"
+    raise ModuleNotFoundError(message, name=error.name) from error
+
+
+def launch(request: Request, tensors: Tensors, device: torch.device) -> list[Tensor]:
+    # Memory from PyTorch's allocator is reused in stream order, and is kept by a captured graph.
+    allocations = _Allocations(device)
+    with _device(device), _stream(device), cupy.cuda.using_allocator(allocations.allocate):
+        return buffers.launch_on_views(request, tensors, _as_cupy, allocations.as_tensor)
+
+
+def _device(device: torch.device) -> AbstractContextManager[Any]:
+    current: AbstractContextManager[Any] = cupy.cuda.Device(device.index)
+    return current
+
+
+def _stream(device: torch.device) -> AbstractContextManager[Any]:
+    stream: AbstractContextManager[Any]
+    stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream(device))
+    return stream
+
+
+def _pointer(storage: torch.UntypedStorage, offset: int = 0) -> Any:
+    index = storage.device.index or 0
+    memory = cupy.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), storage, index)
+    return cupy.cuda.MemoryPointer(memory, offset)
+
+
+def _as_cupy(tensor: Tensor) -> Array:
+    offset = tensor.storage_offset() * tensor.itemsize if tensor.numel() else 0
+    pointer = _pointer(tensor.untyped_storage(), int(offset))
+    dtype, strides = buffers.DTYPES[tensor.dtype], buffers.byte_strides(tensor)
+    return cupy.ndarray(tuple(tensor.shape), dtype, pointer, strides)
+
+
+class _Allocations:
+    """The results and temporaries of one call."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._storages: dict[int, torch.UntypedStorage] = {}
+
+    def allocate(self, size: int) -> Any:
+        storage = torch.empty(size, dtype=torch.uint8, device=self._device).untyped_storage()
+        self._storages[storage.data_ptr()] = storage
+        return _pointer(storage)
+
+    def as_tensor(self, array: Array) -> Tensor:
+        dtype = getattr(torch, array.dtype.name)
+        if not array.size:
+            return torch.empty(array.shape, dtype=dtype, device=self._device)
+        start, itemsize = array.data.mem.ptr, array.itemsize
+        offset = (array.data.ptr - start) // itemsize
+        strides = [stride // itemsize for stride in array.strides]
+        tensor = torch.empty(0, dtype=dtype, device=self._device)
+        return tensor.set_(self._storages[start], offset, array.shape, strides)

@@ -1,0 +1,91 @@
+"""A call apart from its tensors, and how it is spelled in an operator's arguments."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from xnorm import _backward, _checks, _dispatch, _dtypes, _forward, post
+from xnorm._call import Call, Function, Options, Spec
+from xnorm._formulas import Norm
+
+Tensors: TypeAlias = Sequence[Tensor | None]
+"""A call's arrays, by slot."""
+
+SCHEMA = (
+    "(Tensor?[] tensors, str function, int[] axis, int? num_groups, str? dtype, bool extras,"
+    " str steps, float[] scalars) -> Tensor[]"
+)
+
+FUNCTIONS = {
+    value.name: value
+    for module in (_forward, _backward)
+    for value in vars(module).values()
+    if isinstance(value, Function)
+}
+
+TARGETS = ("out", "total")
+"""The slots in which a caller may pass an output."""
+
+
+class Request(NamedTuple):
+    function: Function
+    options: Options
+    scalars: tuple[float, ...]
+
+    def by_name(self, tensors: Tensors) -> dict[str, Tensor]:
+        slots = _dispatch.slots_of(self.function, self.options)
+        return {name: t for name, t in zip(slots, tensors, strict=True) if t is not None}
+
+    def by_slot(self, named: dict[str, Any]) -> Tensors:
+        return [named.get(name) for name in _dispatch.slots_of(self.function, self.options)]
+
+    def targets(self, tensors: Tensors) -> dict[str, Tensor]:
+        pairs = zip(self.function.slots, tensors, strict=False)
+        return {name: t for name, t in pairs if t is not None and name in TARGETS}
+
+    def checked(self, named: dict[str, Tensor]) -> Call:
+        specs = {name: Spec(tuple(t.shape), _dtypes.name_of(t.dtype)) for name, t in named.items()}
+        return _checks.check(self.function, self.options, specs)
+
+    def output_names(self, tensors: Tensors) -> tuple[str, ...]:
+        """The keys of `Call.outputs`, known without a look at shapes, which may be symbols."""
+        function = self.function
+        names = TARGETS if function.adds else ("out",)
+        if not self.options.extras:
+            return names
+        if not function.backward:
+            return names + _checks._statistics(function)
+        given = self.by_name(tensors)
+        return (*names, *[f"d{name}" for name in ("weight", "bias") if name in given])
+
+    def saving_statistics(self) -> "Request":
+        """The forward request that also gives what its backward call can use."""
+        if self.function.norm is Norm.L2:
+            return self
+        return Request(self.function, self.options._replace(extras=True), self.scalars)
+
+    def backward(self, param_grads: bool) -> "Request":
+        function = FUNCTIONS[f"{self.function.name.removeprefix('add_')}_backward"]
+        axis, num_groups, _, _, chain = self.options
+        return Request(function, Options(axis, num_groups, None, param_grads, chain), self.scalars)
+
+    def arguments(self) -> tuple[Any, ...]:
+        """What follows the tensors in `SCHEMA`. A step is like `add:10`, with 1 for an array."""
+        axis, num_groups, dtype, extras, chain = self.options
+        steps = " ".join(
+            [rule.name + ":" + "".join(["01"[kind] for kind in kinds]) for rule, kinds in chain]
+        )
+        axes = list(axis) if isinstance(axis, tuple) else [axis]
+        return self.function.name, axes, num_groups, dtype, extras, steps, list(self.scalars)
+
+    @classmethod
+    def from_arguments(cls, *arguments: Any) -> "Request":
+        name, axes, num_groups, dtype, extras, steps, scalars = arguments
+        chain = tuple(
+            (post._rule(rule), tuple(kind == "1" for kind in kinds))
+            for rule, kinds in (step.split(":") for step in steps.split())
+        )
+        axis = axes[0] if len(axes) == 1 else tuple(axes)
+        options = Options(axis, num_groups, dtype, extras, chain)
+        return cls(FUNCTIONS[name], options, tuple(scalars))
