@@ -276,7 +276,7 @@ def test_launch_must_be_on_the_arrays_device():
     y = to_device(np.zeros(32, np.int32), device=1)
     with pytest.raises(EmulatorError, match="device 0 is current, but data is on 1"):
         run("int* y", "y[t] += t;", y)
-    with runtime.on_device(y):
+    with runtime.on_device(1):
         run("int* y", "y[t] += t;", y)
         assert runtime.empty(1).device.id == 1
     assert to_host(y).tolist() == list(range(32))

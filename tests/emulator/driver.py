@@ -18,6 +18,7 @@ REPLACED = (
     "launch",
     "elementwise",
     "copy_into",
+    "upload",
     "push_range",
     "pop_range",
 )
@@ -30,6 +31,8 @@ C_TYPES = {
     "bool": "bool",
     "int8": "signed char",
     "uint8": "unsigned char",
+    "int16": "short",
+    "uint16": "unsigned short",
     "int32": "int",
     "uint32": "unsigned int",
     "int64": "long long",
@@ -54,9 +57,9 @@ def current_device(device_id):
         machine.thread.device = previous
 
 
-def on_device(array):
-    machine.devices_entered.append(array.device.id)
-    return current_device(array.device.id)
+def on_device(device_id):
+    machine.devices_entered.append(device_id)
+    return current_device(device_id)
 
 
 def push_range(message):
@@ -119,3 +122,9 @@ def copy_into(destination, source):
     machine.copies.append(destination.nbytes)
     with np.errstate(all="ignore"):
         np.copyto(operand(destination), operand(source), casting="unsafe")
+
+
+def upload(array):
+    result = cupy.empty(array.shape, array.dtype)
+    host_view(result)[...] = array
+    return result

@@ -15,6 +15,8 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 
 # Allocation goes through CuPy's allocator, on the current device.
 empty = cupy.empty
+ndarray = cupy.ndarray
+may_share_memory = cupy.may_share_memory
 
 push_range = cupy.cuda.nvtx.RangePush
 pop_range = cupy.cuda.nvtx.RangePop
@@ -44,9 +46,9 @@ def limits(device_id: int) -> Limits:
     return Limits(device["multiProcessorCount"], device["sharedMemPerBlockOptin"], capability)
 
 
-def on_device(array: Any) -> AbstractContextManager[Any]:
-    """Make the array's device current: allocations and launches go to the current device."""
-    device: AbstractContextManager[Any] = array.device
+def on_device(device_id: int) -> AbstractContextManager[Any]:
+    """Make a device current: allocations and launches go to the current device."""
+    device: AbstractContextManager[Any] = cupy.cuda.Device(device_id)
     return device
 
 
@@ -100,3 +102,8 @@ def elementwise_kernel(source: str, name: str, dtypes: tuple[str, ...], input_co
 def copy_into(destination: Any, source: Any) -> None:
     """Copy between device arrays of any strides, broadcasting and casting as needed."""
     cupy.copyto(destination, source, casting="unsafe")
+
+
+def upload(array: Any) -> Any:
+    """A copy of a NumPy array on the current device."""
+    return cupy.asarray(array)

@@ -1,0 +1,186 @@
+"""A recipe's mathematics, printed as the structs and device functions that the kernels call."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, get_type_hints
+
+from xnorm import _formulas as formulas
+from xnorm._cuda.symbols import Body, Symbol
+from xnorm._formulas import Moments, Normalizer, Projection
+from xnorm._math import Value
+from xnorm._recipe import SLICE_OUTPUTS, At, Recipe
+
+
+class Projected(NamedTuple):
+    """The sums of g, g * xhat and xhat."""
+
+    sum_g: Value
+    sum_gx: Value
+    sum_xhat: Value
+
+
+class Slice(NamedTuple):
+    """All that y or dx needs to know of a slice."""
+
+    by: Normalizer
+    along: Projection
+
+
+_STRUCTS = (Moments, Normalizer, Projection, Projected, Slice)
+
+
+def _type_name(kind: Any) -> str:
+    return f"{kind.__name__}<T>" if kind in _STRUCTS else "bool" if kind is bool else "T"
+
+
+def width(kind: Any) -> int:
+    """How many numbers a struct holds."""
+    return sum(map(width, get_type_hints(kind).values())) if kind in _STRUCTS else 1
+
+
+def _struct(kind: Any) -> str:
+    members = get_type_hints(kind)
+    # One that fills whole 16-byte words is loaded in them.
+    alignment = "alignas(16) " if width(kind) % 4 == 0 else ""
+    converted = (
+        f"{name}.template as<U>()" if member in _STRUCTS else f"U({name})"
+        for name, member in members.items()
+    )
+    return "\n".join(
+        (
+            f"template <class T> struct {alignment}{kind.__name__} {{",
+            *(f"    {_type_name(member)} {name};" for name, member in members.items()),
+            f"    template <class U> DEVICE {kind.__name__}<U> as() const {{",
+            f"        return {{{', '.join(converted)}}};",
+            "    }",
+            "};",
+        )
+    )
+
+
+def _function(
+    recipe: Recipe, name: str, result: Any, formula: Callable[..., Value], /, **parameters: Any
+) -> str:
+    """The function that computes `formula(m, *parameters)`. These map their names to their types."""
+    body = Body(int(recipe.arithmetic[-2:]))
+
+    def symbols(code: str, kind: Any) -> Any:
+        if kind is At:
+            return {n: Symbol(body, f"T({code}.{n})") for n in (*recipe.arrays, *recipe.scalars)}
+        if kind in _STRUCTS:
+            return kind(*(symbols(f"{code}.{n}", k) for n, k in get_type_hints(kind).items()))
+        return Symbol(body, code)
+
+    value = formula(body, *(symbols(*parameter) for parameter in parameters.items()))
+    declared = (f"const {'At' if k is At else _type_name(k)}& {n}" for n, k in parameters.items())
+    return "\n".join(
+        (
+            f"template <class T{', class At' if At in parameters.values() else ''}>",
+            f"DEVICE {_type_name(result)} {name}({', '.join(declared)}) {{",
+            *(f"    {line}" for line in body.returning(value)),
+            "}",
+        )
+    )
+
+
+def _statistics(recipe: Recipe) -> Iterator[str]:
+    """The functions from a slice's values to its `Normalizer`."""
+    define, norm = functools.partial(_function, recipe), recipe.norm
+    yield define(
+        "deviation",
+        Value,
+        lambda m, *values: formulas.deviation(m, norm, *values),
+        x=Value,
+        scale=Value,
+        pivot=Value,
+    )
+    yield define(
+        "moments_of",
+        Moments,
+        lambda m, *values: formulas.moments(m, norm, *values),
+        **dict.fromkeys(("count", "scale", "pivot", "sum_d", "sum_dd"), Value),
+    )
+    yield define("scale_for", Value, formulas.scale_for, mean_square=Value)
+    yield define("pivot_is_far", bool, lambda _, of: formulas.pivot_is_far(of), of=Moments)
+    yield define("recentered", Moments, formulas.recentered, of=Moments)
+    yield define("mean_of", Value, lambda _, of: formulas.mean(of), of=Moments)
+    yield define(
+        "merge", Moments, lambda m, a, b: formulas.merge(m, norm, a, b), a=Moments, b=Moments
+    )
+    yield define(
+        "normalizer",
+        Normalizer,
+        lambda m, of, eps: formulas.normalizer(m, norm, of, eps),
+        of=Moments,
+        eps=Value,
+    )
+    yield define("can_restore", bool, formulas.can_restore, rstd=Value)
+    if recipe.saved:
+        yield define(
+            "restored_normalizer", Normalizer, recipe.restored_normalizer, at=At, count=Value
+        )
+    if recipe.given:
+        yield define("given_normalizer", Normalizer, recipe.given_normalizer, at=At)
+
+
+def _forward(recipe: Recipe) -> Iterator[str]:
+    define = functools.partial(_function, recipe)
+
+    def measured(name: str, m: Body, of: Moments, by: Normalizer) -> Value:
+        return recipe.statistics(m, {}, of, by)[name]
+
+    def given(name: str, m: Body, at: At, by: Normalizer) -> Value:
+        return recipe.statistics(m, at, None, by)[name]
+
+    for name in statistics_of(recipe):
+        if recipe.given:
+            yield define(name, Value, functools.partial(given, name), at=At, by=Normalizer)
+        else:
+            yield define(name, Value, functools.partial(measured, name), of=Moments, by=Normalizer)
+    yield define("total", Value, lambda _, at: recipe.total(at), at=At)
+    yield define("output", Value, recipe.output, at=At, xhat=Value)
+
+
+def _backward(recipe: Recipe) -> Iterator[str]:
+    define = functools.partial(_function, recipe)
+
+    def slice_of(_: Body, by: Normalizer, count: Value, sums: Projected) -> Slice:
+        along = formulas.projection(recipe.norm, by, count, sums.sum_g, sums.sum_gx)
+        if recipe.corrects_mean:
+            by, along = formulas.corrected(by, along, sums.sum_xhat)
+        return Slice(by, along)
+
+    def input_gradient(m: Body, at: At, upstream: Value, xhat: Value, of: Slice) -> Value:
+        g, along = recipe.weighted(at, upstream), None if recipe.given else of.along
+        return recipe.input_gradient(m, at, g, xhat, along, of.by.rstd)
+
+    yield define("upstream", Value, recipe.upstream, at=At, xhat=Value)
+    yield define("weighted", Value, lambda _, *both: recipe.weighted(*both), at=At, upstream=Value)
+    yield define("slice_of", Slice, slice_of, by=Normalizer, count=Value, sums=Projected)
+    yield define(
+        "input_gradient", Value, input_gradient, at=At, upstream=Value, xhat=Value, of=Slice
+    )
+
+
+def statistics_of(recipe: Recipe) -> tuple[str, ...]:
+    return tuple(name for name in SLICE_OUTPUTS if name in recipe.arrays)
+
+
+@functools.lru_cache(maxsize=256)
+def printed(recipe: Recipe) -> str:
+    """The definitions, which need `real` and `DEVICE`.
+
+    Each is a template over its number type T, and over the struct `at` that it reads names from.
+    """
+    normalized = _function(
+        recipe,
+        "normalized",
+        Value,
+        lambda m, x, by: formulas.normalized(m, recipe.norm, x, by),
+        x=Value,
+        by=Normalizer,
+    )
+    direction = _backward if recipe.backward else _forward
+    return "\n".join(
+        (*map(_struct, _STRUCTS), *_statistics(recipe), normalized, *direction(recipe))
+    )

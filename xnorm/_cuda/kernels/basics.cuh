@@ -1,0 +1,23 @@
+// What every kernel needs. The macros and `real`, the arithmetic dtype, are printed ahead of it.
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+// To the nearest value of Item. The 8-bit integers saturate, and NaN gives 0.
+template <class Item, class T>
+DEVICE Item rounded(T v) {
+    if constexpr (sizeof(Item) == 1) {
+        constexpr int least = Item(-1) < 0 ? -128 : 0;
+        return Item(int(v == v ? fmin(fmax(rint(v), T(least)), T(least + 255)) : T(0)));
+    } else {
+        return Item(v);
+    }
+}
+
+// The class that holds a 16-bit float converts only to float.
+template <class T, class Item>
+DEVICE T widened(Item item) {
+    if constexpr (sizeof(Item) == 2) return T(float(item));
+    else return T(item);
+}

@@ -1,0 +1,85 @@
+// Sums and votes among the threads of a block. Every thread must call, and every thread gets the
+// same bits. The order of a sum depends on the block's shape alone.
+//
+// blockDim.x is a power of two or a multiple of WARP, and a block is made of whole warps.
+
+constexpr int WARP = 32;
+constexpr unsigned WHOLE_WARP = 0xffffffff;
+
+// These sum v[m][n] for each m < M and n < N.
+#define EACH_VALUE UNROLL for (int m = 0; m < M; ++m) UNROLL for (int n = 0; n < N; ++n)
+
+// Over the lanes of a warp whose numbers differ by least, 2 * least, ..., less than `beyond`.
+template <int M, int N, class T, int ROWS, int COLUMNS>
+DEVICE void warp_sum(T (&v)[ROWS][COLUMNS], int least, int beyond) {
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+        if (distance < least || distance >= beyond) continue;
+        EACH_VALUE v[m][n] += __shfl_xor_sync(WHOLE_WARP, v[m][n], distance, WARP);
+    }
+}
+
+template <int M, int N, class T, int ROWS, int COLUMNS>
+DEVICE void sum_over_x(T (&v)[ROWS][COLUMNS]) {
+    warp_sum<M, N>(v, 1, blockDim.x);
+    if (blockDim.x <= WARP) return;
+    __shared__ T of_warp[M][N][MAX_THREADS / WARP];
+    const int warps = blockDim.x / WARP, first = threadIdx.y * warps, i = threadIdx.x % WARP;
+    if (i == 0) EACH_VALUE of_warp[m][n][first + threadIdx.x / WARP] = v[m][n];
+    __syncthreads();  // all warps have written
+    EACH_VALUE v[m][n] = i < warps ? of_warp[m][n][first + i] : T(0);
+    __syncthreads();  // all have read, so the next sum may write
+    warp_sum<M, N>(v, 1, WARP);
+}
+
+template <int M, int N, class T, int ROWS, int COLUMNS>
+DEVICE void sum_over_y(T (&v)[ROWS][COLUMNS]) {
+    warp_sum<M, N>(v, blockDim.x, WARP);
+    const int threads = blockDim.x * blockDim.y, pitch = max(int(blockDim.x), WARP);
+    if (threads == pitch) return;
+    __shared__ T of_thread[M][N][MAX_THREADS];
+    EACH_VALUE of_thread[m][n][threadIdx.y * blockDim.x + threadIdx.x] = v[m][n];
+    __syncthreads();  // all threads have written
+    EACH_VALUE v[m][n] = of_thread[m][n][threadIdx.x];
+    ROLLED for (int i = threadIdx.x + pitch; i < threads; i += pitch) {
+        EACH_VALUE v[m][n] += of_thread[m][n][i];
+    }
+    __syncthreads();  // all have read, so the next sum may write
+}
+
+// True if it is for any thread that this one must stay in step with. A team's lanes must agree.
+DEVICE bool any_team(bool condition) {
+    if (!ACROSS && teams() == 1) return condition;
+    const bool within_warps = ACROSS ? lanes() == 1 : lanes() <= WARP;
+    return within_warps ? __any_sync(WHOLE_WARP, condition) : __syncthreads_or(condition);
+}
+
+// A thread's running sums of the first TERMS of three terms. Element e of a pack goes to chain
+// e % CHAINS: more chains are shorter, and so more exact.
+template <int TERMS, int CHAINS = UNITS, class T = real>
+struct Sums {
+    T of[3][CHAINS] = {};
+
+    DEVICE void add(int term, int e, T v) {
+        if (term < TERMS) of[term][e % CHAINS] += v;
+    }
+
+    DEVICE void add_product(int term, int e, T a, T b) {
+        if (term < TERMS) of[term][e % CHAINS] = fma(a, b, of[term][e % CHAINS]);
+    }
+
+    // Leaves the sums of the pack's unit u in of[term][u].
+    DEVICE void sum_over_lanes() {
+        if constexpr (ACROSS) {
+            sum_over_y<TERMS, UNITS>(of);
+        } else {
+            UNROLL for (int term = 0; term < TERMS; ++term)
+                UNROLL for (int e = 1; e < CHAINS; ++e) of[term][0] += of[term][e];
+            sum_over_x<TERMS, 1>(of);
+        }
+    }
+
+    DEVICE void sum_over_teams() {
+        if constexpr (ACROSS) sum_over_x<TERMS, CHAINS>(of);
+        else sum_over_y<TERMS, CHAINS>(of);
+    }
+};

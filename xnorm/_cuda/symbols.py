@@ -1,0 +1,82 @@
+"""Values that print as C, so that the formulas write their own device functions."""
+
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from xnorm._math import Value
+
+
+def _operator(template: str) -> Callable[..., Any]:
+    return lambda self, *other: self.body.define(template, self, *other)
+
+
+class Symbol:
+    """A C expression with no side effects, in the body of one function."""
+
+    def __init__(self, body: "Body", code: str) -> None:
+        self.body = body
+        self.code = code
+
+    __add__, __radd__ = _operator("{0} + {1}"), _operator("{1} + {0}")
+    __sub__, __rsub__ = _operator("{0} - {1}"), _operator("{1} - {0}")
+    __mul__, __rmul__ = _operator("{0} * {1}"), _operator("{1} * {0}")
+    __truediv__, __rtruediv__ = _operator("{0} / {1}"), _operator("{1} / {0}")
+    __lt__, __le__ = _operator("{0} < {1}"), _operator("{0} <= {1}")
+    __gt__, __ge__ = _operator("{0} > {1}"), _operator("{0} >= {1}")
+    __eq__, __ne__ = _operator("{0} == {1}"), _operator("{0} != {1}")
+    __and__, __or__ = _operator("{0} && {1}"), _operator("{0} || {1}")
+    __neg__, __invert__ = _operator("-{0}"), _operator("!{0}")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula cannot branch on a value: use `where`")
+
+
+def code_of(value: Value) -> str:
+    """A symbol, a number, or a tuple of them, which initializes a struct. None is 0."""
+    if isinstance(value, Symbol):
+        return value.code
+    if isinstance(value, tuple):
+        return "{" + ", ".join(map(code_of, value)) + "}"
+    number = 0.0 if value is None else float(value)
+    if math.isfinite(number):
+        return f"T({number!r})"
+    # NVRTC has no INFINITY or NAN.
+    (bits,) = struct.unpack("Q", struct.pack("d", number))
+    return f"T(__longlong_as_double({bits:#x}ull))"
+
+
+def _function(template: str) -> Callable[..., Any]:
+    return lambda self, *arguments: self.define(template, *arguments)
+
+
+class Body:
+    """The statements of a function whose numbers have the type T, and the `Math` that adds to them.
+
+    Each distinct operation is computed once, into a temporary.
+    """
+
+    def __init__(self, bits: int) -> None:
+        self.bits = bits
+        self._temporaries: dict[str, str] = {}
+
+    def define(self, template: str, *operands: Value) -> Symbol:
+        expression = template.format(*map(code_of, operands))
+        return Symbol(self, self._temporaries.setdefault(expression, f"t{len(self._temporaries)}"))
+
+    def returning(self, result: Value) -> list[str]:
+        lines = [f"const auto {name} = {code};" for code, name in self._temporaries.items()]
+        return [*lines, f"return {code_of(result)};"]
+
+    narrow = _function("T(real({0}))")
+    where = _function("{0} ? {1} : {2}")
+    fma = _function("fma({0}, {1}, {2})")
+    abs = _function("fabs({0})")
+    sqrt = _function("sqrt({0})")
+    round = _function("rint({0})")
+    exp = _function("exp({0})")
+    expm1 = _function("expm1({0})")
+    log = _function("log({0})")
+    log1p = _function("log1p({0})")
+    pow = _function("pow({0}, {1})")
