@@ -1,0 +1,13 @@
+"""Benchmarks, run from the root of a checkout. Each command takes --help.
+
+python -m benchmarks              every case, beside the peers and a memory copy
+python -m benchmarks.widths       GB/s over widths, and time over sizes
+python -m benchmarks.busy_core    a call while another process spins on one core
+python -m benchmarks.startup      import time and first-call time
+python -m benchmarks.modules      xnorm.torch against torch.nn, amid other work
+python -m benchmarks.launch       what a small CUDA call costs
+python -m benchmarks.errors       each library's error on hard inputs
+python -m benchmarks.tuning       a sweep over the CUDA launch settings
+python -m benchmarks.workload     something to profile
+python -m benchmarks.gpu_check    everything that needs a GPU, with a report
+"""
