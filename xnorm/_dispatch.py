@@ -37,7 +37,9 @@ def dispatch(
     if function.slices == "groups" and type(num_groups) is not int:
         num_groups = _arguments.integer(function, "num_groups", num_groups)
     if dtype is not None:
-        dtype = _dtypes.name_of(dtype)
+        # torch.compile cannot follow NumPy's refusal of a PyTorch dtype.
+        of_torch = type(dtype).__module__ == "torch"
+        dtype = str(dtype).removeprefix("torch.") if of_torch else _dtypes.name_of(dtype)
     if type(eps) is not float or not 0.0 <= eps < math.inf:
         eps = _arguments.finite(function, "eps", eps, least=0)
     if type(weight_offset) is not float or weight_offset:
