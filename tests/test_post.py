@@ -238,9 +238,9 @@ def test_random_chains(backend):
 
 def test_the_longest_chain_runs_in_order(backend):
     v = np.arange(4.0)
-    chain = [("linear", -1, k * k) for k in range(32)]
+    chain = [step for k in range(16) for step in (("multiply", -1), ("subtract", -k * k))]
     y = backend.call("rms_norm", v, var=1, eps=0, post=chain)
-    np.testing.assert_array_equal(y, v + sum(range(32)))
+    np.testing.assert_array_equal(y, v + sum(range(16)))
 
 
 @backends.on_kernels
