@@ -1,7 +1,8 @@
 """The formulas in the operations of any array-API library."""
 
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import array_api_compat as compat
@@ -11,30 +12,31 @@ from xnorm import _dtypes
 from xnorm import _formulas as formulas
 from xnorm._arguments import complaint
 from xnorm._call import Array, Call, Options
-from xnorm._formulas import Moments, Normalizer
+from xnorm._formulas import Moments, Norm, Normalizer
 from xnorm._math import Value
-from xnorm._recipe import At
+from xnorm._recipe import PARAMETER_GRADIENTS, At
 
 
 class ArrayMath:
     """`Math` over one library's arrays of one dtype, on one device."""
 
-    def __init__(self, xp: Any, dtype: str, device: Any) -> None:
-        self.bits = int(dtype[-2:])
+    def __init__(self, xp: Any, dtype: str, device: Any, narrow: str | None = None) -> None:
+        """`narrow` is the arithmetic dtype, if the arrays are wider than that."""
+        self.bits = int((narrow or dtype)[-2:])
         self.xp = xp
-        self.dtype = getattr(xp, dtype)
+        self.dtype, self._narrow = getattr(xp, dtype), getattr(xp, narrow or dtype)
         self.device = device
         self.abs, self.sqrt, self.round = xp.abs, xp.sqrt, xp.round
         self.exp, self.expm1, self.log, self.log1p = xp.exp, xp.expm1, xp.log, xp.log1p
 
     def value(self, v: Value) -> Value:
-        """A number or an array, in the arithmetic dtype."""
+        """A number or an array, in the dtype of the values."""
         if isinstance(v, float):
             return self.xp.asarray(v, dtype=self.dtype, device=self.device)
         return self.xp.astype(v, self.dtype, copy=False)
 
     def narrow(self, v: Value) -> Value:
-        return v
+        return self.value(self.xp.astype(v, self._narrow, copy=False))
 
     def where(self, condition: Value, yes: Value, no: Value) -> Value:
         return self.xp.where(condition, self.value(yes), self.value(no))
@@ -45,6 +47,25 @@ class ArrayMath:
     def pow(self, v: Value, exponent: Value) -> Value:
         return self.xp.pow(v, self.value(exponent))
 
+    def sum(self, v: Value, axes: tuple[int, ...]) -> Value:
+        # PyTorch takes no axes to mean all of them.
+        return self.xp.sum(v, axis=axes, dtype=self.dtype, keepdims=True) if axes else v
+
+
+def measure(m: ArrayMath, norm: Norm, x: Value, axes: tuple[int, ...]) -> Moments:
+    """The slices' moments. Arrays cannot branch by slice, so every slice takes every step."""
+    count = m.value(float(math.prod(x.shape[axis] for axis in axes)))
+    scale = formulas.scale_for(m, m.sum(x * x, axes) / count)
+
+    def about(pivot: Value) -> Moments:
+        d = formulas.deviation(m, norm, x, scale, pivot)
+        return formulas.moments(m, norm, count, scale, pivot, m.sum(d, axes), m.sum(d * d, axes))
+
+    slice_ = about(m.value(0.0))
+    for _ in range(formulas.PIVOT_MOVES if norm.centered else 0):
+        slice_ = about(formulas.recentered(m, slice_).pivot)
+    return slice_
+
 
 def run(
     call: Call, options: Options, arrays: Mapping[str, Array], scalars: tuple[float, ...]
@@ -54,20 +75,22 @@ def run(
     xp, device = compat.array_namespace(x), compat.device(x)
     targets = {name: arrays[name] for name in call.outputs if name in arrays}
     _check_arrays(call, xp, arrays, targets)
+    dtypes = _output_dtypes(call, xp, x)
     m = ArrayMath(xp, call.recipe.arithmetic, device)
     inputs = {
-        name: xp.reshape(_adopted(m, arrays[name]), call.aligned[name])
-        for name in call.recipe.arrays - call.outputs.keys()
+        name: xp.reshape(_adopted(m, arrays[name]), shape)
+        for name, shape in call.aligned.items()
+        if name not in call.outputs
     }
     # Libraries built on NumPy would warn of what the formulas expect and select away.
     with np.errstate(all="ignore"):
         if 0 in call.shape:
-            values: At = {n: xp.zeros(call.aligned[n], device=device) for n in call.outputs}
+            values: At = dict.fromkeys(call.outputs, m.value(0.0))
         else:
             values = _Evaluation(m, call, inputs, scalars).outputs()
         outputs = {
-            name: xp.reshape(_rounded(m, values[name], call.aligned[name], dtype), shape)
-            for name, (shape, dtype) in call.outputs.items()
+            name: xp.reshape(_rounded(m, values[name], call.aligned[name], dtypes[name]), shape)
+            for name, (shape, _) in call.outputs.items()
         }
     for name, target in targets.items():
         target[...] = outputs[name]
@@ -78,27 +101,54 @@ def _check_arrays(
     call: Call, xp: Any, arrays: Mapping[str, Array], targets: Mapping[str, Array]
 ) -> None:
     function, device = call.function, compat.device(arrays["x"])
-    for name, array in arrays.items():
+    # JAX places its own operands, and has no device for those that it traces or shards.
+    for name, array in () if compat.is_jax_namespace(xp) else arrays.items():
         other = device if isinstance(array, np.ndarray) else compat.device(array)
-        # An array that JAX is tracing has no device.
-        if other is not None and device is not None and other != device:
+        if other != device:
             raise ValueError(complaint(function, name, f"be on x's device {device}", other))
     for name, target in targets.items():
         if not compat.is_writeable_array(target):
             got = f"an array of {xp.__name__}, which cannot be written in place"
             raise TypeError(complaint(function, name, "be None", got))
+        try:
+            # Writing nothing shows a read-only array before another output has been changed.
+            target[..., 0:0] = target[..., 0:0]
+        except ValueError as error:
+            got = "a read-only array"
+            raise ValueError(complaint(function, name, "be writable", got)) from error
     if len(targets) == 2 and targets["out"] is targets["total"]:
         raise ValueError(complaint(function, "out", "not overlap residual_out", "the same array"))
-    for _, dtype in call.outputs.values():
-        if not hasattr(xp, dtype):
-            raise TypeError(complaint(function, "dtype", f"be one that {xp.__name__} has", dtype))
+
+
+def _output_dtypes(call: Call, xp: Any, x: Array) -> dict[str, str]:
+    function, own = call.function, _dtypes.name_of(x.dtype)
+
+    def exists(dtype: str) -> bool:
+        if dtype == "float64" and own != dtype and xp.__array_api_version__ >= "2023.12":
+            return dtype in xp.__array_namespace_info__().dtypes(device=compat.device(x))
+        return hasattr(xp, dtype)
+
+    if not exists(call.recipe.arithmetic):
+        name = "x" if _dtypes.arithmetic(own) == "float64" else "residual"
+        need = f"be an array of floats, as {xp.__name__} has no float64 here"
+        raise TypeError(complaint(function, name, need, "values that are computed in float64"))
+    dtypes = {name: spec.dtype for name, spec in call.outputs.items()}
+    for name, dtype in dtypes.items():
+        if exists(dtype):
+            continue
+        if name not in PARAMETER_GRADIENTS:
+            need = f"be one that {xp.__name__} has here"
+            raise TypeError(complaint(function, "dtype", need, dtype))
+        # The parameter was a list, which has no dtype of its own.
+        dtypes[name] = call.recipe.arithmetic
+    return dtypes
 
 
 def _adopted(m: ArrayMath, array: Array) -> Array:
     """An argument that was a list or a number arrives as a NumPy array."""
     if not isinstance(array, np.ndarray):
         return array
-    return m.xp.asarray(array.tolist(), dtype=m.dtype, device=m.device)
+    return m.xp.asarray(array.astype(float).tolist(), dtype=m.dtype, device=m.device)
 
 
 def _rounded(m: ArrayMath, v: Value, shape: tuple[int, ...], dtype: str) -> Array:
@@ -110,6 +160,13 @@ def _rounded(m: ArrayMath, v: Value, shape: tuple[int, ...], dtype: str) -> Arra
             v < limits.min, float(limits.min), m.where(v > limits.max, float(limits.max), v)
         )
     return xp.astype(xp.broadcast_to(v, shape), getattr(xp, dtype))
+
+
+def _gradient_stop(xp: Any) -> Callable[[Array], Array] | None:
+    """What makes an array a constant, if the library can differentiate."""
+    if compat.is_jax_namespace(xp):
+        return sys.modules["jax"].lax.stop_gradient  # type: ignore[no-any-return]
+    return (lambda v: v.detach()) if compat.is_torch_namespace(xp) else None
 
 
 class _Evaluation:
@@ -130,12 +187,7 @@ class _Evaluation:
             outputs["total"] = self._total()
             at["total"] = m.value(outputs["total"])
         # Saved statistics would spare little here, where no slice can be treated on its own.
-        slice_ = None if recipe.given else self._moments(at[recipe.source])
-        if slice_ is None:
-            by = recipe.given_normalizer(m, at)
-        else:
-            by = formulas.normalizer(m, recipe.norm, slice_, at["eps"])
-        xhat = recipe.normalized(m, at, by)
+        slice_, by, xhat = self._given() if recipe.given else self._measured(at[recipe.source])
         if recipe.backward:
             return self._gradients(xhat, by)
         return {
@@ -153,25 +205,40 @@ class _Evaluation:
         total = self.recipe.total({n: xp.astype(a, getattr(xp, wide)) for n, a in terms.items()})
         return xp.astype(total, getattr(xp, dtype))
 
-    def _sum(self, v: Value, axes: tuple[int, ...] | None = None) -> Value:
-        axes = self.call.reduced if axes is None else axes
-        return self.m.xp.sum(v, axis=axes, dtype=self.m.dtype, keepdims=True) if axes else v
+    def _given(self) -> tuple[None, Normalizer, Value]:
+        """Statistics that are wider than the arithmetic keep their digits."""
+        m, recipe = self.m, self.recipe
+        given = {name: self.inputs[name] for name in ("mean", "var") if name in self.inputs}
+        doubles = any(_dtypes.name_of(a.dtype) == "float64" for a in given.values())
+        wide = ArrayMath(m.xp, "float64", m.device, recipe.arithmetic) if doubles else m
+        at = {name: wide.value(a) for name, a in {**given, "eps": self.at["eps"]}.items()}
+        by = Normalizer(*map(m.value, recipe.given_normalizer(wide, at)))
+        return None, by, recipe.normalized(m, self.at, by)
 
-    def _moments(self, x: Value) -> Moments:
-        """Arrays cannot branch by slice, so every slice takes every step."""
-        m, norm = self.m, self.recipe.norm
-        scale = formulas.scale_for(m, self._sum(x * x) / self.count)
+    def _measured(self, x: Value) -> tuple[Moments, Normalizer, Value]:
+        m, norm, eps = self.m, self.recipe.norm, self.at["eps"]
+        slice_ = measure(m, norm, x, self.call.reduced)
+        stop = _gradient_stop(m.xp)
+        if stop is None:
+            by = formulas.normalizer(m, norm, slice_, eps)
+            return slice_, by, formulas.normalized(m, norm, x, by)
 
-        def measure(pivot: Value) -> Moments:
-            d = formulas.deviation(m, norm, x, scale, pivot)
-            return formulas.moments(
-                m, norm, self.count, scale, pivot, self._sum(d), self._sum(d * d)
-            )
+        # The derivatives of the scales and the special cases are wrong, or overflow. So all that is
+        # held constant, and x enters again as a change from itself: zero, but with a slope.
+        by = formulas.normalizer(m, norm, Moments(*map(stop, slice_)), eps)
+        xhat = formulas.normalized(m, norm, stop(x), by)
+        change = m.where(m.xp.isfinite(x) & m.xp.isfinite(by.rstd), (x - stop(x)) * by.rstd, 0.0)
+        if norm.centered:
+            change = change - self._sum(change) / self.count
+        growth = self._sum(change * (2.0 * xhat + change))
+        stretch = m.sqrt(1.0 + m.where(m.xp.isnan(growth), 0.0, growth) * by.share)
+        if norm is Norm.L2:
+            # The norm of a zero vector gets a slope of zero, as in PyTorch.
+            slice_ = slice_._replace(m2=m.where(slice_.m2 == 0.0, 0.0, slice_.m2))
+        return slice_, by._replace(rstd=by.rstd / stretch), (xhat + change) / stretch
 
-        slice_ = measure(m.value(0.0))
-        for _ in range(formulas.PIVOT_MOVES if norm.centered else 0):
-            slice_ = measure(formulas.recentered(m, slice_).pivot)
-        return slice_
+    def _sum(self, v: Value) -> Value:
+        return self.m.sum(v, self.call.reduced)
 
     def _gradients(self, xhat: Value, by: Normalizer) -> At:
         m, recipe, at = self.m, self.recipe, self.at
@@ -185,5 +252,5 @@ class _Evaluation:
         outputs = {"out": recipe.input_gradient(m, at, g, xhat, along, by.rstd)}
         for name in recipe.gradients:
             summed = tuple(axis for axis, size in enumerate(self.call.aligned[name]) if size == 1)
-            outputs[name] = self._sum(upstream * xhat if name == "dweight" else upstream, summed)
+            outputs[name] = m.sum(upstream * xhat if name == "dweight" else upstream, summed)
         return outputs

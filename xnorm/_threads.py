@@ -1,9 +1,13 @@
 """How many threads the host kernels use."""
 
+import contextlib
 import numbers
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 _count: int | None = None
+_limit: ContextVar[int | None] = ContextVar("limit", default=None)
 
 
 def set_num_threads(n: int) -> None:
@@ -25,7 +29,18 @@ def get_num_threads() -> int:
     global _count
     if _count is None:
         _count = _default()
-    return _count
+    limit = _limit.get()
+    return _count if limit is None else min(_count, limit)
+
+
+@contextlib.contextmanager
+def limited_to(n: int) -> Iterator[None]:
+    """Let the calls of this thread alone use n threads at most."""
+    token = _limit.set(n)
+    try:
+        yield
+    finally:
+        _limit.reset(token)
 
 
 def _default() -> int:

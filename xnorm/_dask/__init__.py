@@ -1,0 +1,102 @@
+"""The adapter for Dask arrays: a graph whose tasks call the kernels on chunks."""
+
+from collections.abc import Mapping
+
+import dask.array as da
+from dask.base import tokenize
+
+from xnorm import _dtypes
+from xnorm._arguments import complaint
+from xnorm._call import Array, Call, Function, Options
+from xnorm._dask.graph import Graph
+from xnorm._dask.grid import Grid
+from xnorm._dask.tasks import Work, chunk_library
+from xnorm._recipe import PARAMETER_GRADIENTS, SLICE_OUTPUTS
+
+
+def run(
+    call: Call, options: Options, arrays: Mapping[str, Array], scalars: tuple[float, ...]
+) -> dict[str, Array]:
+    """The call's outputs by name. Nothing is computed."""
+    x = arrays["x"]
+    _check(call.function, arrays)
+    if 0 in call.shape:
+        return {
+            name: da.zeros_like(x, _dtypes.numpy_dtype(dtype), shape=shape, chunks=-1)
+            for name, (shape, dtype) in call.outputs.items()
+        }
+    grid = Grid(call, options, x.chunks)
+    work = Work.of(call, options, scalars)
+    split = grid.splits_slices and not call.recipe.given
+    aligned = _inputs(call, split)
+    inputs = {name: (grid.cut(arrays[name], shape), shape) for name, shape in aligned.items()}
+    token = tokenize(work.token(), {name: array.name for name, (array, _) in inputs.items()})
+    graph = Graph(grid, f"{call.function.name}-{token}", inputs)
+    stages = _split_stages(call, work, graph) if split else _whole_stages(call, work, graph)
+
+    outputs = {}
+    for name, (shape, dtype_name) in call.outputs.items():
+        dtype = _dtypes.numpy_dtype(dtype_name)
+        meta = da.utils.meta_from_array(x, dtype=dtype)
+        if name in PARAMETER_GRADIENTS:
+            array = graph.summed(stages[name], name, call.aligned[name], meta).reshape(shape)
+            like = arrays[name.removeprefix("d")]
+        else:
+            array = graph.picked(stages[name], name, call.aligned[name], meta).reshape(shape)
+            like = None if name in SLICE_OUTPUTS else x
+        outputs[name] = array.rechunk(like.chunks) if isinstance(like, da.Array) else array
+    return outputs
+
+
+def _check(function: Function, arrays: Mapping[str, Array]) -> None:
+    library = chunk_library(function, "x", _sample(arrays["x"]))
+    for name, array in arrays.items():
+        if name in ("out", "total"):
+            need = "be None, as a Dask array cannot be written in place (see dask.array.store)"
+            raise TypeError(complaint(function, name, need, type(array).__name__))
+        other = chunk_library(function, name, _sample(array))
+        # Lists and numbers arrive as NumPy arrays, and join the chunks wherever those are.
+        if other != library and (other != "numpy" or isinstance(array, da.Array)):
+            need = f"hold arrays of the library of x's chunks, {library}"
+            raise TypeError(complaint(function, name, need, other))
+
+
+def _sample(array: Array) -> Array:
+    return array._meta if isinstance(array, da.Array) else array
+
+
+def _inputs(call: Call, split: bool) -> dict[str, tuple[int, ...]]:
+    """The aligned shape of each array that the tasks read."""
+    aligned = {name: shape for name, shape in call.aligned.items() if name not in call.outputs}
+    if "dbias" in call.outputs:
+        aligned["bias"] = call.aligned["dbias"]
+    # Merged moments are more exact than saved statistics, whose mean was rounded.
+    return {n: shape for n, shape in aligned.items() if not (split and n.startswith("saved"))}
+
+
+def _whole_stages(call: Call, work: Work, graph: Graph) -> dict[str, str]:
+    """The stage that holds each output, when every piece can be treated alone."""
+    return dict.fromkeys(call.outputs, graph.each_piece("kernel", work.whole, graph.inputs))
+
+
+def _split_stages(call: Call, work: Work, graph: Graph) -> dict[str, str]:
+    """The stage that holds each output, when a slice spans several pieces."""
+    inputs, stages = dict(graph.inputs), {}
+    slices = tuple(1 if axis in call.reduced else n for axis, n in enumerate(call.shape))
+    if call.function.adds:
+        terms = {name: inputs.pop(name) for name in ("x", "residual") if name in inputs}
+        stages["total"] = graph.each_piece("add", work.total, terms)
+        inputs["x"] = graph.field(stages["total"], "total"), call.shape
+
+    pieces = graph.each_piece("measure", work.measure, {"x": inputs["x"]})
+    moments = graph.reduced("moments", work.merge, pieces, slices), slices
+    if not call.function.backward:
+        stage = graph.each_piece("apply", work.apply, inputs, slice_=moments)
+        return dict.fromkeys(call.outputs, stage) | stages
+
+    # dx alone needs dresidual, which would otherwise be held in memory while the sums are made.
+    before_dx = {name: source for name, source in inputs.items() if name != "dresidual"}
+    partial = graph.each_piece("partial", work.partial_sums, before_dx, slice_=moments)
+    sums = graph.reduced("sums", work.add_sums, graph.field(partial, "sums"), slices), slices
+    dx = graph.each_piece("dx", work.input_gradient, inputs, slice_=moments, sums=sums)
+    return dict.fromkeys(call.outputs, partial) | {"out": dx}

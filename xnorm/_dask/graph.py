@@ -1,0 +1,120 @@
+"""The task graph of one call, built a stage at a time."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import array_api_compat as compat
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import List, Task, TaskRef
+
+from xnorm._call import Array, Shape
+from xnorm._dask.grid import Grid, Index
+
+Source: TypeAlias = tuple[str, Shape]
+"""The name of a stage or of a Dask array, and the aligned shape by which pieces find its blocks."""
+
+FAN_IN = 8
+"""How many partial results one task of a reduction takes."""
+
+
+class Graph:
+    """A stage is a layer of tasks, known by its name."""
+
+    def __init__(self, grid: Grid, name: str, inputs: Mapping[str, tuple[Array, Shape]]) -> None:
+        self._grid, self._name = grid, name
+        self.inputs = {key: (array.name, aligned) for key, (array, aligned) in inputs.items()}
+        self._graph = HighLevelGraph.merge(*(array.dask for array, _ in inputs.values()))
+
+    def each_piece(
+        self, label: str, task: Callable[..., Any], arrays: Mapping[str, Source], **others: Source
+    ) -> str:
+        """A stage of `task(blocks, shapes by name, *others)`, with the blocks that a piece meets."""
+        sources = {**arrays, **others}
+        blocks = {shape: self._grid.blocks(shape) for _, shape in sources.values()}
+
+        def arguments(piece: Index) -> tuple[Any, ...]:
+            extent = self._grid.extent(piece)
+            refs = {key: TaskRef((n, *blocks[shape][piece])) for key, (n, shape) in sources.items()}
+            shapes = {key: tuple(map(min, shape, extent)) for key, (_, shape) in arrays.items()}
+            return List(*(refs[key] for key in arrays)), shapes, *(refs[key] for key in others)
+
+        stage = self._stage(label)
+        tasks = (Task((stage, *piece), task, *arguments(piece)) for piece in self._grid.pieces())
+        return self._add(stage, tasks, [name for name, _ in sources.values()])
+
+    def field(self, source: str, name: str) -> str:
+        """A stage that takes one result from each piece's dictionary, and lets the rest go."""
+        stage = self._stage(f"{name}_part")
+        tasks = (
+            Task((stage, *piece), operator.getitem, TaskRef((source, *piece)), name)
+            for piece in self._grid.pieces()
+        )
+        return self._add(stage, tasks, [source])
+
+    def reduced(self, label: str, combine: Callable[..., Any], source: str, aligned: Shape) -> str:
+        """A stage that combines the pieces of each block, in a tree that the chunks alone decide."""
+        stage, tasks = self._stage(label), []
+        for block, pieces in self._pieces_by_block(aligned).items():
+            refs = [TaskRef((source, *piece)) for piece in pieces]
+            while len(refs) > FAN_IN:
+                groups = [refs[start : start + FAN_IN] for start in range(0, len(refs), FAN_IN)]
+                refs = []
+                for group in groups:
+                    tasks.append(Task((f"tree_{stage}", len(tasks)), combine, *group))
+                    refs.append(TaskRef(tasks[-1].key))
+            tasks.append(Task((stage, *block), combine, *refs))
+        return self._add(stage, tasks, [source])
+
+    def picked(self, source: str, name: str, aligned: Shape, meta: Array) -> Array:
+        """The output of this name. Pieces that share a block agree on it, so the first serves."""
+        first = {block: pieces[0] for block, pieces in self._pieces_by_block(aligned).items()}
+        return self._array(name, self.field(source, name), first, aligned, meta)
+
+    def summed(self, source: str, name: str, aligned: Shape, meta: Array) -> Array:
+        """The output of this name, summed over the pieces that share a block."""
+        sums = self.reduced(f"{name}_sum", _sum, self.field(source, name), aligned)
+        blocks = {block: block for block in self._pieces_by_block(aligned)}
+        return self._array(name, sums, blocks, aligned, meta)
+
+    def _array(
+        self, label: str, source: str, origins: Mapping[Index, Index], aligned: Shape, meta: Array
+    ) -> Array:
+        stage, chunks = self._stage(label), self._grid.chunks(aligned)
+        tasks = []
+        for block, origin in origins.items():
+            shape = tuple(map(operator.getitem, chunks, block))
+            ref = TaskRef((source, *origin))
+            tasks.append(Task((stage, *block), _finished, ref, shape, meta.dtype))
+        self._add(stage, tasks, [source])
+        return da.Array(self._graph.cull_layers([stage]), stage, chunks, meta=meta)
+
+    def _pieces_by_block(self, aligned: Shape) -> dict[Index, list[Index]]:
+        pieces = defaultdict(list)
+        for piece, block in self._grid.blocks(aligned).items():
+            pieces[block].append(piece)
+        return pieces
+
+    def _stage(self, label: str) -> str:
+        return f"{label}_of_{self._name}"
+
+    def _add(self, stage: str, tasks: Iterable[Task], sources: Iterable[str]) -> str:
+        layer = MaterializedLayer({task.key: task for task in tasks})
+        self._graph = HighLevelGraph(
+            {**self._graph.layers, stage: layer}, {**self._graph.dependencies, stage: set(sources)}
+        )
+        return stage
+
+
+@np.errstate(all="ignore")
+def _sum(*parts: Array) -> Array:
+    xp = compat.array_namespace(*parts)
+    return xp.sum(xp.stack(parts), axis=0, dtype=xp.float64)
+
+
+@np.errstate(all="ignore")
+def _finished(block: Array, shape: Shape, dtype: Any) -> Array:
+    return block.reshape(shape).astype(dtype, copy=False)

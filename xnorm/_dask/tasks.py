@@ -1,0 +1,203 @@
+"""What the workers run. Arrays here have the call's aligned shapes, so every slice spans axes."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import array_api_compat as compat
+import numpy as np
+
+from xnorm import _dispatch, _dtypes, _generic, _libraries, _threads
+from xnorm import _formulas as formulas
+from xnorm._arguments import chain_names, complaint
+from xnorm._call import Array, Call, Function, Options, Shape
+from xnorm._formulas import Moments, Norm, Normalizer
+from xnorm._generic import ArrayMath
+from xnorm._recipe import Recipe
+
+Arrays: TypeAlias = Mapping[str, Array]
+Blocks: TypeAlias = Sequence[Array]
+Shapes: TypeAlias = Mapping[str, Shape]
+"""The blocks' names and aligned shapes, x first."""
+Sums: TypeAlias = tuple[Array, Array]
+"""Those of g and of g * xhat, by slice."""
+
+
+def chunk_library(function: Function, name: str, chunk: Array) -> str:
+    library = _libraries.library_of(function, name, chunk)
+    if library not in ("numpy", "cupy"):
+        need = "have chunks that are NumPy or CuPy arrays"
+        raise TypeError(complaint(function, name, need, type(chunk).__name__))
+    return library
+
+
+class _OnChunks(Function):
+    """A public function whose slices span axes, and whose outputs stay named."""
+
+    def result(self, outputs: Arrays) -> Arrays:
+        return outputs
+
+
+@functools.cache
+def _function(name: str, norm: Norm, slots: tuple[str, ...]) -> Function:
+    """One object in each process, since plans are cached by its identity."""
+    return _OnChunks(name, norm, "axes", slots)
+
+
+@dataclass(frozen=True)
+class Work:
+    """A call without its arrays. Its public methods are the tasks."""
+
+    name: str
+    recipe: Recipe
+    options: Options
+    scalars: tuple[float, ...]
+
+    @classmethod
+    def of(cls, call: Call, options: Options, scalars: tuple[float, ...]) -> Self:
+        dtype = call.outputs["out"].dtype
+        options = options._replace(axis=call.reduced, num_groups=None, dtype=dtype)
+        return cls(call.function.name, call.recipe, options, scalars)
+
+    def token(self) -> str:
+        """Text that differs whenever the work does."""
+        steps = [(rule.name, kinds) for rule, kinds in self.options.chain]
+        return repr((self.name, self.options[:-1], steps, self.scalars))
+
+    def whole(self, blocks: Blocks, shapes: Shapes) -> Arrays:
+        """All outputs of a piece that holds whole slices, or whose statistics are given."""
+        total = {"total": None} if self.recipe.source == "total" else {}
+        return self._kernel(self._arrays(blocks, shapes) | total, self.options, self.scalars)
+
+    def total(self, blocks: Blocks, shapes: Shapes) -> Arrays:
+        """x + residual, rounded as the kernels round it."""
+        arrays = self._arrays(blocks, shapes) | {"total": None}
+        options = self.options._replace(extras=False, chain=())
+        return {"total": self._kernel(arrays, options, self.scalars[:2])["total"]}
+
+    @np.errstate(all="ignore")
+    def measure(self, blocks: Blocks, shapes: Shapes) -> Moments:
+        """The float64 moments of the parts of slices that a piece holds."""
+        x, norm = self._arrays(blocks, shapes)["x"], self.recipe.norm
+        m = _wide_math(x)
+        if self.recipe.arithmetic == "float64":
+            return _generic.measure(m, norm, m.value(x), self._axes)
+        # For narrower x, a float64 kernel's statistics have range and digits to spare.
+        wide, options = x.astype(m.dtype), Options(self._axes, None, None, True, ())
+        stats = self._kernel({"x": wide, "out": wide}, options, (0.0, 0.0))
+        count = m.value(float(math.prod(x.shape[axis] for axis in self._axes)))
+        m2 = stats["norm_out"] ** 2 if norm is Norm.L2 else stats["var_out"] * count
+        zero = m.value(0.0)
+        return Moments(count, m.value(1.0), stats.get("mean_out", zero), zero, m2)
+
+    @np.errstate(all="ignore")
+    def merge(self, *pieces: Moments) -> Moments:
+        merge = functools.partial(formulas.merge, _wide_math(pieces[0].m2), self.recipe.norm)
+        return functools.reduce(merge, pieces)
+
+    @np.errstate(all="ignore")
+    def apply(self, blocks: Blocks, shapes: Shapes, slice_: Moments) -> Arrays:
+        """y and the statistics, given the moments of the whole slices."""
+        arrays = self._arrays(blocks, shapes)
+        m, by = self._normalizer(slice_)
+        arrays |= self._standardizing(m, arrays["x"], slice_, by)
+        y = self._kernel_with_given(arrays, self.options._replace(extras=False))
+        return {**y, **self.recipe.statistics(m, {}, slice_, by)}
+
+    @np.errstate(all="ignore")
+    def partial_sums(self, blocks: Blocks, shapes: Shapes, slice_: Moments) -> dict[str, Any]:
+        """The piece's part of the slices' sums and of the parameter gradients."""
+        m = _wide_math(slice_.m2)
+        xhat, outputs = self._to_xhat(self._arrays(blocks, shapes), slice_, self.options.extras)
+        g = outputs.pop("out")
+        return {**outputs, "sums": (m.sum(g, self._axes), m.sum(g * xhat, self._axes))}
+
+    @staticmethod
+    @np.errstate(all="ignore")
+    def add_sums(*pieces: Sums) -> Sums:
+        sum_g, sum_gx = map(sum, zip(*pieces, strict=True))
+        return sum_g, sum_gx
+
+    @np.errstate(all="ignore")
+    def input_gradient(self, blocks: Blocks, shapes: Shapes, slice_: Moments, sums: Sums) -> Arrays:
+        """dx, given the moments and the sums of the whole slices."""
+        arrays = self._arrays(blocks, shapes)
+        at = {"dresidual": arrays.pop("dresidual", None)}
+        m, by = self._normalizer(slice_)
+        xhat, outputs = self._to_xhat(arrays, slice_, parameter_gradients=False)
+        along = formulas.projection(self.recipe.norm, by, slice_.count, *sums)
+        dx = self.recipe.input_gradient(m, at, outputs["out"], xhat, along, by.rstd)
+        return {"out": dx.astype(_dtypes.numpy_dtype(str(self.options.dtype)), copy=False)}
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        assert isinstance(self.options.axis, tuple)
+        return self.options.axis
+
+    def _arrays(self, blocks: Blocks, shapes: Shapes) -> dict[str, Array]:
+        arrays = {}
+        for name, block in zip(shapes, blocks, strict=True):
+            # A Dask array's declared type of chunk may be wrong.
+            library = chunk_library(_function(self.name, self.recipe.norm, ()), name, block)
+            if library == "numpy" and compat.is_cupy_array(x := blocks[0]):
+                block = compat.array_namespace(x).asarray(block, device=x.device)
+            # A gradient has its parameter's dtype, and must not be narrow before it is summed.
+            if f"d{name}" in self.recipe.gradients:
+                wide = _dtypes.widest_arithmetic([self.recipe.arithmetic, block.dtype.name])
+                block = block.astype(wide, copy=False)
+            arrays[name] = block.reshape(shapes[name])
+        return arrays
+
+    def _normalizer(self, slice_: Moments) -> tuple[ArrayMath, Normalizer]:
+        m = _wide_math(slice_.m2)
+        return m, formulas.normalizer(m, self.recipe.norm, slice_, m.value(self.scalars[0]))
+
+    def _standardizing(self, m: ArrayMath, x: Array, slice_: Moments, by: Normalizer) -> Arrays:
+        """The x, mean and var from which a kernel makes xhat, when eps is 0."""
+        narrow = ArrayMath(m.xp, "float32", m.device)
+        if self.recipe.arithmetic == "float32" and m.xp.all(formulas.can_restore(narrow, by.rstd)):
+            return {"x": x, "mean": formulas.mean(slice_), "var": by.rstd**-2}
+        # Otherwise a mean and a variance would lack the digits or the range.
+        return _already_standard(m, formulas.normalized(m, self.recipe.norm, m.value(x), by))
+
+    def _to_xhat(
+        self, arrays: Arrays, slice_: Moments, parameter_gradients: bool
+    ) -> tuple[Array, dict[str, Array]]:
+        """xhat, and the backward pass as far as xhat: its `out` is g."""
+        m, by = self._normalizer(slice_)
+        plain = Options(self._axes, None, self.recipe.arithmetic, False, ())
+        xhat = self._kernel_with_given(self._standardizing(m, arrays["x"], slice_, by), plain)[
+            "out"
+        ]
+        options = self.options._replace(dtype=self.recipe.arithmetic, extras=parameter_gradients)
+        return xhat, self._kernel_with_given({**arrays, **_already_standard(m, xhat)}, options)
+
+    def _kernel_with_given(self, arrays: Arrays, options: Options) -> dict[str, Array]:
+        if not self.recipe.norm.centered:
+            arrays = {name: array for name, array in arrays.items() if name != "mean"}
+        scalars = (0.0, *self.scalars[1 : None if options.chain else 2])
+        norm = Norm.STANDARD if self.recipe.norm.centered else Norm.RMS
+        return self._kernel(arrays, options, scalars, norm)
+
+    def _kernel(
+        self, arrays: Arrays, options: Options, scalars: tuple[float, ...], norm: Norm | None = None
+    ) -> dict[str, Array]:
+        """One kernel call, on one thread: Dask already runs a task on each core."""
+        operands = chain_names(options.chain, arrays=True)
+        slots = ("x", *sorted(arrays.keys() - {"x", *operands}))
+        function = _function(self.name, norm or self.recipe.norm, slots)
+        with _threads.limited_to(1):
+            result = _dispatch.run(
+                function, tuple(options), tuple(map(arrays.get, slots + operands)), scalars
+            )
+        return dict(result) if isinstance(result, dict) else {"out": result}
+
+
+def _wide_math(like: Array) -> ArrayMath:
+    return ArrayMath(compat.array_namespace(like), "float64", compat.device(like))
+
+
+def _already_standard(m: ArrayMath, xhat: Array) -> Arrays:
+    return {"x": xhat, "mean": m.value(0.0), "var": m.value(1.0)}
