@@ -1,5 +1,8 @@
 """Fused normalization kernels for NumPy and CuPy arrays, forward and backward."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from xnorm import post
 from xnorm._backward import (
     group_norm_backward,
@@ -41,3 +44,13 @@ __all__ = [
     "rms_norm_backward",
     "set_num_threads",
 ]
+
+if TYPE_CHECKING:
+    from xnorm import torch as torch
+else:
+
+    def __getattr__(name):
+        """`xnorm.torch` imports PyTorch, so it waits until it is asked for."""
+        if name == "torch":
+            return importlib.import_module("xnorm.torch")
+        raise AttributeError(f"module 'xnorm' has no attribute {name!r}")
