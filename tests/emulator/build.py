@@ -50,7 +50,7 @@ class Description(ctypes.Structure):
         ("static_shared_end", ctypes.c_size_t),
         ("max_threads", ctypes.c_int),
         ("parameter_count", ctypes.c_int),
-        ("parameters", Parameter * 64),
+        ("parameters", Parameter * 256),
     )
 
 
@@ -115,14 +115,15 @@ def as_cpp(source, name):
 @cache
 def load(source, name):
     """The description of one kernel of the source."""
+    text = as_cpp(source, name)
 
     def build(path):
         header = HERE / "entry.h"
-        assembly = gxx(
-            *KERNEL, "-include", header, "-S", "-o-", "-xc++", "-", text=as_cpp(source, name)
-        )
+        assembly = gxx(*KERNEL, "-include", header, "-S", "-o-", "-xc++", "-", text=text)
         inputs = ["-xassembler", "-", "-xnone", scheduler_path(), "-lm", "-lgcc"]
         gxx("-shared", "-nostdlib", *inputs, "-o", path, text=flush_float32(assembly))
 
-    library = ctypes.CDLL(cached(f"{name}-{digest(source)}.so", build))
+    # Many kernels differ only in their names and in macros that they do not use.
+    key = digest(re.sub(rf"\b{name}\b", "", text))
+    library = ctypes.CDLL(cached(f"{key}.so", build))
     return Description.in_dll(library, "emulator_description")

@@ -34,7 +34,7 @@ struct Parameter {
 struct Description {
     Kernel kernel;
     int max_threads, parameter_count;
-    Parameter parameters[64];
+    Parameter parameters[256];
 };
 
 template <int... i> struct Indices {};

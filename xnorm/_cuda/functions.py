@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple, TypeAlias, get_type_hints
 
 from xnorm import _formulas as formulas
 from xnorm._cuda.symbols import Body, Symbol
 from xnorm._formulas import Moments, Normalizer, Projection
 from xnorm._math import Value
 from xnorm._recipe import SLICE_OUTPUTS, At, Recipe
+
+Definition: TypeAlias = tuple[str, str]
+"""A function's name and text."""
 
 
 class Projected(NamedTuple):
@@ -33,13 +36,18 @@ def _type_name(kind: Any) -> str:
     return f"{kind.__name__}<T>" if kind in _STRUCTS else "bool" if kind is bool else "T"
 
 
+@functools.cache
+def _members(kind: Any) -> dict[str, Any]:
+    return get_type_hints(kind)
+
+
 def width(kind: Any) -> int:
     """How many numbers a struct holds."""
-    return sum(map(width, get_type_hints(kind).values())) if kind in _STRUCTS else 1
+    return sum(map(width, _members(kind).values())) if kind in _STRUCTS else 1
 
 
 def _struct(kind: Any) -> str:
-    members = get_type_hints(kind)
+    members = _members(kind)
     # One that fills whole 16-byte words is loaded in them.
     alignment = "alignas(16) " if width(kind) % 4 == 0 else ""
     converted = (
@@ -58,22 +66,25 @@ def _struct(kind: Any) -> str:
     )
 
 
+_STRUCT_DEFINITIONS = "\n".join(map(_struct, _STRUCTS))
+
+
 def _function(
     recipe: Recipe, name: str, result: Any, formula: Callable[..., Value], /, **parameters: Any
-) -> str:
-    """The function that computes `formula(m, *parameters)`. These map their names to their types."""
+) -> Definition:
+    """The function that computes `formula(m, *parameters)`, given each parameter's type."""
     body = Body(int(recipe.arithmetic[-2:]))
 
     def symbols(code: str, kind: Any) -> Any:
         if kind is At:
             return {n: Symbol(body, f"T({code}.{n})") for n in (*recipe.arrays, *recipe.scalars)}
         if kind in _STRUCTS:
-            return kind(*(symbols(f"{code}.{n}", k) for n, k in get_type_hints(kind).items()))
+            return kind(*(symbols(f"{code}.{n}", k) for n, k in _members(kind).items()))
         return Symbol(body, code)
 
     value = formula(body, *(symbols(*parameter) for parameter in parameters.items()))
     declared = (f"const {'At' if k is At else _type_name(k)}& {n}" for n, k in parameters.items())
-    return "\n".join(
+    return name, "\n".join(
         (
             f"template <class T{', class At' if At in parameters.values() else ''}>",
             f"DEVICE {_type_name(result)} {name}({', '.join(declared)}) {{",
@@ -83,8 +94,8 @@ def _function(
     )
 
 
-def _statistics(recipe: Recipe) -> Iterator[str]:
-    """The functions from a slice's values to its `Normalizer`."""
+def _normalizing(recipe: Recipe) -> Iterator[Definition]:
+    """The functions from a slice's values to its `Normalizer`, and to xhat."""
     define, norm = functools.partial(_function, recipe), recipe.norm
     yield define(
         "deviation",
@@ -114,6 +125,13 @@ def _statistics(recipe: Recipe) -> Iterator[str]:
         of=Moments,
         eps=Value,
     )
+    yield define(
+        "normalized",
+        Value,
+        lambda m, x, by: formulas.normalized(m, norm, x, by),
+        x=Value,
+        by=Normalizer,
+    )
     yield define("can_restore", bool, formulas.can_restore, rstd=Value)
     if recipe.saved:
         yield define(
@@ -123,7 +141,7 @@ def _statistics(recipe: Recipe) -> Iterator[str]:
         yield define("given_normalizer", Normalizer, recipe.given_normalizer, at=At)
 
 
-def _forward(recipe: Recipe) -> Iterator[str]:
+def _forward(recipe: Recipe) -> Iterator[Definition]:
     define = functools.partial(_function, recipe)
 
     def measured(name: str, m: Body, of: Moments, by: Normalizer) -> Value:
@@ -141,7 +159,7 @@ def _forward(recipe: Recipe) -> Iterator[str]:
     yield define("output", Value, recipe.output, at=At, xhat=Value)
 
 
-def _backward(recipe: Recipe) -> Iterator[str]:
+def _backward(recipe: Recipe) -> Iterator[Definition]:
     define = functools.partial(_function, recipe)
 
     def slice_of(_: Body, by: Normalizer, count: Value, sums: Projected) -> Slice:
@@ -167,20 +185,16 @@ def statistics_of(recipe: Recipe) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def printed(recipe: Recipe) -> str:
-    """The definitions, which need `real` and `DEVICE`.
+def _definitions(recipe: Recipe) -> tuple[Definition, ...]:
+    return (*_normalizing(recipe), *(_backward if recipe.backward else _forward)(recipe))
+
+
+def printed(recipe: Recipe, caller: str) -> str:
+    """The structs, and the functions that `caller` names. They need `real` and `DEVICE`.
 
     Each is a template over its number type T, and over the struct `at` that it reads names from.
     """
-    normalized = _function(
-        recipe,
-        "normalized",
-        Value,
-        lambda m, x, by: formulas.normalized(m, recipe.norm, x, by),
-        x=Value,
-        by=Normalizer,
+    called = (
+        t for name, t in _definitions(recipe) if f"{name}(" in caller or f"({name})" in caller
     )
-    direction = _backward if recipe.backward else _forward
-    return "\n".join(
-        (*map(_struct, _STRUCTS), *_statistics(recipe), normalized, *direction(recipe))
-    )
+    return "\n".join((_STRUCT_DEFINITIONS, *called))

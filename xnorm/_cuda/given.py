@@ -26,9 +26,7 @@ class Elementwise:
         macros = {
             "KERNEL_NAME": self._name,
             "INPUTS": (*inputs, *recipe.scalars),
-            "OUTPUTS": outputs[1:],
-            "FIRST_OUTPUT": outputs[0],
-            "ELEMENTS": "out" in outputs,
+            "OUTPUTS": outputs,
         }
         self._source = source.elementwise(recipe, self._name, source.defines(macros))
         self._shape = tuple(dim.size for dim in dims)

@@ -56,28 +56,23 @@ def defines(values: Mapping[str, int | str | Sequence[str]]) -> str:
     return "\n".join(define(*item) for item in values.items())
 
 
-def _mathematics(recipe: Recipe) -> tuple[str, ...]:
+def _with_mathematics(recipe: Recipe, macros: str, *parts: str) -> str:
     real = f"using real = {C_TYPES[recipe.arithmetic]};"
-    return real, read("basics.cuh"), functions.printed(recipe)
+    printed = functions.printed(recipe, "".join((macros, *parts)))
+    return "\n".join((macros, real, read("basics.cuh"), printed, *parts))
 
 
 def kernel(file: str, recipe: Recipe, macros: str, c_types: Iterable[str], layouts: str) -> str:
     """The source of a RawKernel."""
-    headers = sorted({_NARROW_HEADERS[name] for name in c_types if name in _NARROW_HEADERS})
-    return "\n".join(
-        (
-            *(f"#include <{header}>" for header in headers),
-            macros,
-            *_mathematics(recipe),
-            read("tile.cuh"),
-            layouts,
-            *(read(f"{name}.cuh") for name in ("pack", "operands", "reduce", *_NEEDS[file])),
-            read(f"{file}.cu"),
-        )
+    narrow = sorted({_NARROW_HEADERS[name] for name in c_types if name in _NARROW_HEADERS})
+    includes = "".join(f"#include <{header}>\n" for header in narrow)
+    headers = (read(f"{name}.cuh") for name in ("pack", "operands", "reduce", *_NEEDS[file]))
+    return includes + _with_mathematics(
+        recipe, macros, read("tile.cuh"), layouts, *headers, read(f"{file}.cu")
     )
 
 
 def elementwise(recipe: Recipe, name: str, macros: str) -> str:
     """The preamble of an ElementwiseKernel, whose names are kept apart from CuPy's."""
-    parts = (macros, *_mathematics(recipe), read("given.cu"))
-    return "\n".join(("namespace xnorm {", *parts, "}", f"using xnorm::{name};"))
+    text = _with_mathematics(recipe, macros, read("given.cu"))
+    return f"namespace xnorm {{\n{text}}}\nusing xnorm::{name};\n"
