@@ -1,6 +1,7 @@
 """A recipe's mathematics, printed as the structs and device functions that the kernels call."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias, get_type_hints
 
@@ -194,7 +195,6 @@ def printed(recipe: Recipe, caller: str) -> str:
 
     Each is a template over its number type T, and over the struct `at` that it reads names from.
     """
-    called = (
-        t for name, t in _definitions(recipe) if f"{name}(" in caller or f"({name})" in caller
-    )
+    names = set(re.findall(r"(\w+)[<()]", caller))
+    called = (text for name, text in _definitions(recipe) if name in names)
     return "\n".join((_STRUCT_DEFINITIONS, *called))

@@ -48,7 +48,7 @@ def resident(walk: Walk, choices: Iterable[settings.Resident], bits: int) -> Gri
             lanes = _row_lanes(walk.packs("position"), packs)
             lanes = _round_up(lanes, WARP) if lanes > WARP else _power_above(lanes)
             teams = max(1, choice.threads // lanes)
-        if lanes * teams <= choice.max_threads:
+        if lanes <= choice.max_lanes and lanes * teams <= choice.max_threads:
             variant = dataclasses.replace(choice, packs=packs)
             return Grid(variant, lanes, teams, _ceil_div(walk.packs("unit"), teams))
     return None

@@ -110,7 +110,7 @@ class Passes:
             "GROUPED": not flags.get("POOLED", True),
             "ARRAYS": list(holders),
             "SCALARS": recipe.scalars,
-            **self._stages(walk, inputs, isinstance(grid.variant, settings.Streaming)),
+            **self._stages(walk, inputs, grid.variant),
             **self._contents(holders.keys()),
             **flags,
         }
@@ -157,15 +157,18 @@ class Passes:
             "STATISTICS": [name for name in functions.statistics_of(recipe) if name in arrays],
         }
 
-    def _stages(self, walk: Walk, inputs: list[str], streams: bool) -> dict[str, list[str]]:
+    def _stages(
+        self, walk: Walk, inputs: list[str], variant: settings.Variant
+    ) -> dict[str, list[str]]:
         """When each input is loaded: see kernels/operands.cuh."""
         early = [n for n in inputs if n in _ALWAYS_EARLY or n.startswith("partial_")]
         fixed = [n for n in inputs if n not in early and not walk.moves("position", n)]
         rest = [name for name in inputs if name not in early + fixed]
         # An array that every unit shares stays in the cache. Only a stream has registers for it.
+        streams = isinstance(variant, settings.Streaming)
         large = [n for n in rest if n != "slices" and walk.moves("unit", n)]
         small = [n for n in rest if streams and n not in large and self._is_light(walk, n)]
-        early += (large + small)[: max(0, settings.TABLE.early_arrays - len(early))]
+        early += (large + small)[: variant.extra_arrays]
         return {"FIXED": fixed, "EARLY": early, "LATE": [n for n in rest if n not in early]}
 
     def _is_light(self, walk: Walk, name: str) -> bool:

@@ -4,14 +4,18 @@ KERNEL {
     const Arguments a = ARGUMENTS;
     const Place first = {0, 0, unit_in(blockIdx.x), lane() * SPAN};
 
+    // A residual add has two arrays in flight, and no room for more than four packs of each.
+    constexpr int BATCH = ADDS && PACKS % 4 == 0 ? 4 : PACKS;
     Early early[PACKS];
-    UNROLL for (int k = 0; k < PACKS; ++k) early[k].load(a, g, after(first, k));
+    real x[PACKS][PACK];
+    UNROLL for (int start = 0; start < PACKS; start += BATCH) {
+        UNROLL for (int k = start; k < start + BATCH; ++k) early[k].load(a, g, after(first, k));
+        UNROLL for (int k = start; k < start + BATCH; ++k)
+            read_source(a, g, after(first, k), early[k], x[k]);
+    }
     // A block that fills a multiprocessor would leave memory idle while it sums.
     if (PREFETCHES && 2 * blockDim.x * blockDim.y > MAX_THREADS * MIN_BLOCKS)
         prefetch_early(a, g, {0, 0, unit_in(blockIdx.x + Index(g.ahead)), first.position});
-
-    real x[PACKS][PACK];
-    UNROLL for (int k = 0; k < PACKS; ++k) read_source(a, g, after(first, k), early[k], x[k]);
 
     Moments<real> moments[UNITS];
     Normalizer<real> by[UNITS];
