@@ -17,6 +17,7 @@ COMMON = ["-std=c++17", "-fPIC", "-fno-exceptions", "-fcf-protection=none", "-ff
 KERNEL = [
     *COMMON,
     "-Og",
+    "--param=ggc-min-heapsize=1000000",  # a short run needs no garbage collection
     "-nostdinc",
     "-fwhole-program",  # drops the source's other kernels, and their shared memory
     "-fno-strict-aliasing",
@@ -113,17 +114,17 @@ def as_cpp(source, name):
 
 
 @cache
-def load(source, name):
+def load(source, name, flags=(), libraries=()):
     """The description of one kernel of the source."""
     text = as_cpp(source, name)
 
     def build(path):
         header = HERE / "entry.h"
-        assembly = gxx(*KERNEL, "-include", header, "-S", "-o-", "-xc++", "-", text=text)
-        inputs = ["-xassembler", "-", "-xnone", scheduler_path(), "-lm", "-lgcc"]
+        assembly = gxx(*KERNEL, *flags, "-include", header, "-S", "-o-", "-xc++", "-", text=text)
+        inputs = ["-xassembler", "-", "-xnone", scheduler_path(), *libraries, "-lm", "-lgcc"]
         gxx("-shared", "-nostdlib", *inputs, "-o", path, text=flush_float32(assembly))
 
     # Many kernels differ only in their names and in macros that they do not use.
-    key = digest(re.sub(rf"\b{name}\b", "", text))
+    key = digest(re.sub(rf"\b{name}\b", "", text), *flags, *map(str, libraries))
     library = ctypes.CDLL(cached(f"{key}.so", build))
     return Description.in_dll(library, "emulator_description")

@@ -12,16 +12,16 @@ constexpr unsigned WHOLE_WARP = 0xffffffff;
 // Over the lanes of a warp whose numbers differ by least, 2 * least, ..., less than `beyond`.
 template <int M, int N, class T, int ROWS, int COLUMNS>
 DEVICE void warp_sum(T (&v)[ROWS][COLUMNS], int least, int beyond) {
-    UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
-        if (distance < least || distance >= beyond) continue;
+    for (int distance = least; distance < beyond; distance *= 2) {
         EACH_VALUE v[m][n] += __shfl_xor_sync(WHOLE_WARP, v[m][n], distance, WARP);
     }
 }
 
 template <int M, int N, class T, int ROWS, int COLUMNS>
 DEVICE void sum_over_x(T (&v)[ROWS][COLUMNS]) {
-    warp_sum<M, N>(v, 1, blockDim.x);
-    if (blockDim.x <= WARP) return;
+    if (blockDim.x < WARP) return warp_sum<M, N>(v, 1, blockDim.x);
+    warp_sum<M, N>(v, 1, WARP);
+    if (blockDim.x == WARP) return;
     __shared__ T of_warp[M][N][MAX_THREADS / WARP];
     const int warps = blockDim.x / WARP, first = threadIdx.y * warps, i = threadIdx.x % WARP;
     if (i == 0) EACH_VALUE of_warp[m][n][first + threadIdx.x / WARP] = v[m][n];
