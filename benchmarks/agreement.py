@@ -3,6 +3,7 @@
 import math
 
 import ml_dtypes
+import numpy as np
 
 from . import expressions
 from .cases import DTYPES
@@ -32,13 +33,18 @@ def reference(case, inputs, device):
     return [parts if parts[0].ndim > 1 else [sum(parts)] for parts in zip(*by_block, strict=True)]
 
 
+def error(case, result, parts, device):
+    """The greatest distance from one of `reference`'s results, relative to its largest value."""
+    pieces = [result[block] for block in _blocks(case, device)] if result.ndim > 1 else [result]
+    pairs = zip(pieces, parts, strict=True)
+    distances = [float(abs(device.widen(piece) - part).max()) for piece, part in pairs]
+    return float(np.max(distances)) / max(float(abs(part).max()) for part in parts)
+
+
 def wrong_results(case, results, expected, device):
-    """The relative error of each result that is beyond the tolerance, by the result's name."""
-    errors = {}
-    for name, result, parts in zip(case.results, results, expected, strict=True):
-        pieces = [result[block] for block in _blocks(case, device)] if result.ndim > 1 else [result]
-        pairs = zip(pieces, parts, strict=True)
-        distances = [abs(device.widen(piece) - part).max() for piece, part in pairs]
-        largest = max(float(abs(part).max()) for part in parts)
-        errors[name] = float(device.xp.stack(distances).max()) / largest
-    return {name: error for name, error in errors.items() if not error <= tolerance(case)}
+    """The error of each result that is beyond the tolerance or NaN, by the result's name."""
+    errors = {
+        name: error(case, result, parts, device)
+        for name, result, parts in zip(case.results, results, expected, strict=True)
+    }
+    return {name: size for name, size in errors.items() if not size <= tolerance(case)}

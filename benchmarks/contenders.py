@@ -48,11 +48,14 @@ def xnorm_call_with_out(case, inputs, device):
     return xnorm_call(case, inputs, **{name: device.empty_like(inputs["x"]) for name in names})
 
 
-def xnorm_contenders(case, inputs, device):
-    def results(returned):
-        arrays = returned if isinstance(returned, tuple) else (returned,)
-        return [case.as_stored(array) for array in arrays if array is not None]
+def stored_results(case, returned):
+    """What a call returned, as a list of arrays in the stored shape."""
+    arrays = returned if isinstance(returned, tuple) else (returned,)
+    return [case.as_stored(array) for array in arrays if array is not None]
 
+
+def xnorm_contenders(case, inputs, device):
+    results = partial(stored_results, case)
     return [
         Contender(XNORM, xnorm_call(case, inputs), results),
         Contender(XNORM_OUT, xnorm_call_with_out(case, inputs, device), results, True),

@@ -13,10 +13,24 @@ import numpy as np
 
 import xnorm
 
-from .cases import HOST_CASES, aligned_empty, gpu_cases
+from .cases import HOST_CASES, aligned_empty, gpu_cases, make_inputs
 
 
-class Host:
+class Device:
+    def inputs(self, case):
+        return {name: self.put(array) for name, array in make_inputs(case).items()}
+
+    def empty_like(self, array):
+        empty = self.allocate(array.shape, array.dtype)
+        self.poison(empty)
+        return empty
+
+    def poison(self, array):
+        """Fill with NaN, so that an element that is never written shows."""
+        array.view(np.uint8).fill(0xFF)
+
+
+class Host(Device):
     name = "host"
     xp = np
     cases = HOST_CASES
@@ -37,11 +51,8 @@ class Host:
     def put(self, array):
         return array
 
-    def empty_like(self, array):
-        """Full of NaN, so that an element that is never written shows."""
-        empty = aligned_empty(array.shape, array.dtype)
-        empty.view(np.uint8).fill(0xFF)
-        return empty
+    def allocate(self, shape, dtype):
+        return aligned_empty(shape, dtype)
 
     def widen(self, array):
         return array.astype(np.float64)
@@ -83,7 +94,7 @@ class Host:
         return ways
 
 
-class Cuda:
+class Cuda(Device):
     name = "cuda"
     cases = gpu_cases()
     block_elements = 1 << 25
@@ -108,10 +119,8 @@ class Cuda:
     def put(self, array):
         return self.xp.asarray(array)
 
-    def empty_like(self, array):
-        empty = self.xp.empty_like(array)
-        empty.view(np.uint8).fill(0xFF)
-        return empty
+    def allocate(self, shape, dtype):
+        return self.xp.empty(shape, dtype)
 
     def widen(self, array):
         return array.astype(np.float32).astype(np.float64)
@@ -131,6 +140,12 @@ class Cuda:
 
     def copies(self, x):
         return [partial(self.xp.copyto, self.empty_like(x), x)]
+
+    def compile(self, kernels):
+        """Ahead of their launch, on all cores: NVRTC runs without the GIL."""
+        with ThreadPoolExecutor() as pool:
+            for kernel in kernels:
+                pool.submit(kernel.compile)  # its launch will report a failure
 
 
 DEVICES = {"host": Host, "cuda": Cuda}

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from . import agreement, timing
-from .cases import Case, make_inputs
+from .cases import Case
 from .contenders import COPY, XNORM, XNORM_OUT, Contender, xnorm_contenders
 
 
@@ -14,6 +14,7 @@ class Outcome:
     seconds: dict[str, float]
     reuse_buffers: list[str]
     wrong: dict[str, dict[str, float]]  # contender -> result -> relative error
+    failures: dict[str, str]  # peer -> what it raised
 
     @property
     def xnorm_is_wrong(self):
@@ -37,11 +38,24 @@ class Outcome:
 
 
 def race(case, device, peers, seconds):
-    inputs = {name: device.put(array) for name, array in make_inputs(case).items()}
-    contenders = xnorm_contenders(case, inputs, device)
+    inputs = device.inputs(case)
+    expected = agreement.reference(case, inputs, device)
+    wrong, failures = {}, {}
+
+    def checked(contenders):
+        for contender in contenders:
+            results = contender.results(contender.run())
+            if errors := agreement.wrong_results(case, results, expected, device):
+                wrong[contender.name] = errors
+        return contenders
+
+    contenders = checked(xnorm_contenders(case, inputs, device))
     for peer in peers:
-        contenders += peer.contenders(case, inputs)
-    wrong = _check(case, inputs, contenders, device)
+        try:
+            contenders += checked(peer.contenders(case, inputs))
+        except Exception as error:  # a peer's fault is reported, and does not cost the whole run
+            failures[peer.name] = repr(error)[:300]
+    expected.clear()
     contenders += [Contender(COPY, run) for run in device.copies(inputs["x"])]
 
     best = {}
@@ -49,14 +63,4 @@ def race(case, device, peers, seconds):
     for contender, median in timing.medians(runs, device, seconds).items():
         best[contender.name] = min(median, best.get(contender.name, math.inf))
     reuse_buffers = {contender.name for contender in contenders if contender.reuses_buffers}
-    return Outcome(case, best, sorted(reuse_buffers), wrong)
-
-
-def _check(case, inputs, contenders, device):
-    expected = agreement.reference(case, inputs, device)
-    wrong = {}
-    for contender in contenders:
-        results = contender.results(contender.run())
-        if errors := agreement.wrong_results(case, results, expected, device):
-            wrong[contender.name] = errors
-    return wrong
+    return Outcome(case, best, sorted(reuse_buffers), wrong, failures)

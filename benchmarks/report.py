@@ -93,6 +93,11 @@ def markdown(outcomes, setting):
         for name, errors in outcome.wrong.items()
         for result, error in errors.items()
     ]
+    failures = [
+        f"{peer} failed on {outcome.case.name}: `{error}`"
+        for outcome in outcomes
+        for peer, error in outcome.failures.items()
+    ]
     sections = [
         setting,
         table([_detail_row(outcome) for outcome in outcomes]),
@@ -101,5 +106,6 @@ def markdown(outcomes, setting):
         " buffers, and over the allocating call for the rest. GB/s and × floor are for `out=`.",
         table([_means_row(*item) for item in (sets | {"all": outcomes}).items()]),
         *(disagreements or ["Every result agrees with float64."]),
+        *failures,
     ]
     return "\n\n".join(sections)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from ..cases import DTYPES, GROUPS
-from ..contenders import Contender
+from ..contenders import Contender, stored_results
 
 
 def to_tensor(array):
@@ -71,8 +71,7 @@ class Eager:
             run = partial(torch.autograd.grad, run(), arguments, dy, retain_graph=True)
 
         def results(returned):
-            tensors = returned if isinstance(returned, tuple) else (returned,)
-            return [to_array(self.xp, case.as_stored(tensor)) for tensor in tensors]
+            return [to_array(self.xp, tensor) for tensor in stored_results(case, returned)]
 
         return [Contender(self.name, run, results)]
 

@@ -1,0 +1,75 @@
+"""Run xnorm's CUDA kernels and no others, for a profiler or compute-sanitizer to watch."""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+import cupy
+import cupyx.profiler
+
+import xnorm
+
+from .cases import Case, select
+from .contenders import xnorm_call
+from .devices import Cuda
+
+# Between them, forward and backward, these reach every kernel. Odd sizes leave ragged edges.
+SMALL_FORWARD = (
+    Case("rows", "layer_norm", "float32", (67, 24)),
+    Case("rows", "layer_norm", "float16", (37, 769)),
+    Case("rows", "rms_norm", "bfloat16", (9, 4096)),
+    Case("rows", "l2_normalize", "float64", (2, 70001)),
+    Case("layouts", "layer_norm", "float32", (2, 96, 7, 9)),
+    Case("layouts", "group_norm", "float32", (2, 64, 40, 40)),
+    Case("layouts", "group_norm", "float32", (2, 96, 23, 23), channels_last=True),
+    Case("fused", "group_norm", "bfloat16", (1, 64, 18, 18), channels_last=True, silu=True),
+)
+SMALL_CASES = (
+    *SMALL_FORWARD,
+    *(replace(case, backward=True) for case in SMALL_FORWARD),
+    Case("fused", "add_rms_norm", "bfloat16", (3, 32768)),
+)
+
+
+def small_calls(device):
+    calls = [xnorm_call(case, device.inputs(case)) for case in SMALL_CASES]
+    x, dy, *parameters = device.inputs(replace(SMALL_FORWARD[1], backward=True)).values()
+    _, stats = xnorm.layer_norm(x, *parameters, return_stats=True)
+    given = {"mean": stats.mean, "var": stats.var}
+    calls.append(partial(xnorm.layer_norm, x, *parameters, **given, return_stats=True))
+    calls.append(partial(xnorm.layer_norm_backward, dy, x, *parameters, **given))
+    return calls
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.workload", description=__doc__)
+    add = parser.add_argument
+    add("words", nargs="*", help="run only the benchmark's cases whose name holds any of these")
+    add("--repeats", type=int, default=3, help="calls of each case (default: 3)")
+    add("--small", action="store_true", help="instead, each kernel once on little data")
+    options = parser.parse_args(arguments)
+    if not (cases := select(Cuda.cases, options.words)):
+        parser.error(f"no case matches {options.words}")
+    device = Cuda()
+
+    if options.small:
+        # Inside the pool's large blocks, an access beyond an array would go unseen.
+        cupy.cuda.set_allocator(None)
+        for call in small_calls(device):
+            call()
+            device.settle()
+        return
+    calls = {case.name: xnorm_call(case, device.inputs(case)) for case in cases}
+    for call in calls.values():
+        call()  # compiles, and fills the memory pool
+    device.settle()
+    with cupyx.profiler.profile():
+        for name, call in calls.items():
+            with cupyx.profiler.time_range(name.replace("×", "x")):
+                for _ in range(options.repeats):
+                    call()
+        device.settle()
+
+
+if __name__ == "__main__":
+    main()
