@@ -179,17 +179,17 @@ def _rms_attributes(module: nn.Module, path: str) -> dict[str, Any]:
     shape = tuple(module.get_parameter("weight").shape)
     probe = _Probe(shape, eps)
     try:
-        expected, result_dtype = probe.result(module), probe.result_dtype(module)
+        expected = probe.result(module)
     except Exception as error:
         raise refusal(f"accept an input of shape {tuple(probe.x.shape)}", repr(error)) from error
+    attributes: dict[str, Any] = {"normalized_shape": shape, "eps": eps, "elementwise_affine": True}
     for offset in (0.0, 1.0):
-        attributes = {"normalized_shape": shape, "eps": eps, "elementwise_affine": True}
-        attributes |= {"weight_offset": offset, "result_dtype": result_dtype}
+        attributes["weight_offset"] = offset
         candidate = copy.copy(module)
         _convert(candidate, RMSNorm, attributes)
         actual = probe.result(candidate)
         if actual.shape == expected.shape and torch.allclose(actual, expected.float(), 1e-4, 1e-5):
-            return attributes
+            return attributes | {"result_dtype": probe.result_dtype(module)}
     raise refusal("compute an RMSNorm, scaled by weight or by 1 + weight", "other results")
 
 
@@ -216,6 +216,5 @@ class _Probe:
         """The layer after it may accept only the dtype that it gives when the two are mixed."""
         if self.result(module, weight=torch.bfloat16).dtype == torch.bfloat16:
             return "weight"
-        return (
-            "input" if self.result(module, x=torch.bfloat16).dtype == torch.bfloat16 else "promoted"
-        )
+        narrow_input = self.result(module, x=torch.bfloat16)
+        return "input" if narrow_input.dtype == torch.bfloat16 else "promoted"

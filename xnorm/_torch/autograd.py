@@ -84,7 +84,7 @@ def _by_autograd(
 ) -> dict[str, Tensor]:
     """What these outputs pass on to these inputs, found by going through the generic path."""
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         # A view each, since one tensor may fill several slots.
         inputs = {name: saved[name].view_as(saved[name]) for name in names}
         tensors = request.by_slot(saved | inputs)

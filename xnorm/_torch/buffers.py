@@ -72,7 +72,7 @@ def _flattened(result: Any) -> list[Array]:
 
 
 def _as_numpy(tensor: Tensor) -> Array:
-    memory = _Memory.from_address(tensor.data_ptr())
+    memory: Any = _Memory.from_address(tensor.data_ptr())
     memory.owner = tensor
     return np.ndarray(tensor.shape, DTYPES[tensor.dtype], memory, 0, byte_strides(tensor))
 

@@ -1,6 +1,7 @@
 """CUDA tensors as CuPy arrays, on PyTorch's stream and with PyTorch's allocator."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,19 +21,15 @@ except ModuleNotFoundError as error:
 def launch(request: Request, tensors: Tensors, device: torch.device) -> list[Tensor]:
     # Memory from PyTorch's allocator is reused in stream order, and is kept by a captured graph.
     allocations = _Allocations(device)
-    with _device(device), _stream(device), cupy.cuda.using_allocator(allocations.allocate):
+    with _on_current_stream(device), cupy.cuda.using_allocator(allocations.allocate):
         return buffers.launch_on_views(request, tensors, _as_cupy, allocations.as_tensor)
 
 
-def _device(device: torch.device) -> AbstractContextManager[Any]:
-    current: AbstractContextManager[Any] = cupy.cuda.Device(device.index)
-    return current
-
-
-def _stream(device: torch.device) -> AbstractContextManager[Any]:
-    stream: AbstractContextManager[Any]
-    stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream(device))
-    return stream
+@contextmanager
+def _on_current_stream(device: torch.device) -> Iterator[None]:
+    stream = torch.cuda.current_stream(device)
+    with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
+        yield
 
 
 def _pointer(storage: torch.UntypedStorage, offset: int = 0) -> Any:

@@ -32,7 +32,7 @@ def choose(tensors: Tensors) -> Route:
     if torch._C._len_torch_dispatch_stack() or not kinds <= _ORDINARY:
         return opaque
     # These are the gradients of `is_grads_batched`.
-    if any([is_legacy_batchedtensor(t) for t in tensors if t is not None]):  # noqa: C419
+    if any(map(is_legacy_batchedtensor, [t for t in tensors if t is not None])):
         return generic
     return direct
 

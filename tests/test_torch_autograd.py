@@ -1,0 +1,212 @@
+"""Derivatives of calls on PyTorch tensors, eagerly and under PyTorch's transforms and compiler."""
+
+import pytest
+
+import xnorm
+from xnorm import _generic, post
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+assert_close = torch.testing.assert_close
+
+X, C, STATS = (2, 4, 3), (4,), (2, 4, 1)
+
+
+def flat(result):
+    if isinstance(result, tuple):
+        return tuple(tensor for part in result if part is not None for tensor in flat(part))
+    return (result,)
+
+
+# A function of tensors, and their shapes.
+CALLS = {
+    "layer": (lambda x, w, b: xnorm.layer_norm(x, w, b, axis=1), X, C, C),
+    "rms": (lambda x, w: xnorm.rms_norm(x, w, axis=1, weight_offset=1), X, C),
+    "group": (lambda x, w, b: xnorm.group_norm(x, 2, w, b, post="silu"), X, C, C),
+    "instance": (lambda x, b: xnorm.instance_norm(x, bias=b), X, C),
+    "l2": (lambda x: xnorm.l2_normalize(x, return_norm=True), X),
+    "add": (lambda x, r, w: xnorm.add_rms_norm(x, r, w, axis=1), X, X, C),
+    "add_stats": (lambda x, r: xnorm.add_layer_norm(x, r, return_stats=True), X, X),
+    "add_nothing": (lambda x: xnorm.add_layer_norm(x, None), X),
+    "operand": (lambda x, g: xnorm.rms_norm(x, post=[post.multiply(g), "tanh"]), X, (4, 1)),
+    "x_as_operand": (lambda x: xnorm.add_rms_norm(x, x, post=post.multiply(x)), X),
+    "given": (
+        lambda x, m, v: xnorm.layer_norm(x, mean=m, var=v.exp(), return_stats=True),
+        *(X, STATS, (4, 1)),
+    ),
+    "backward": (lambda dy, x, w: xnorm.layer_norm_backward(dy, x, w, axis=1), X, X, C),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def leaves(request):
+    """Makes random tensors that require grad."""
+    torch.manual_seed(0)
+
+    def make(*shapes, dtype=torch.float64):
+        options = {"dtype": dtype, "device": request.param, "requires_grad": True}
+        return [torch.randn(shape, **options) for shape in shapes]
+
+    return make
+
+
+def results_and_gradients(function, inputs):
+    outputs = flat(function(*inputs))
+    return outputs, torch.autograd.grad(sum(y.sin().sum() for y in outputs), inputs)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_first_and_second_derivatives(leaves, name):
+    function, *shapes = CALLS[name]
+    inputs = leaves(*shapes)
+
+    def outputs(*tensors):
+        return flat(function(*tensors))
+
+    assert all(y.requires_grad for y in outputs(*inputs))
+    assert torch.autograd.gradcheck(outputs, inputs)
+    assert torch.autograd.gradgradcheck(outputs, inputs, fast_mode=True)
+
+
+def test_forward_mode_and_batched_gradients(leaves):
+    function, *shapes = CALLS["layer"]
+    checks = {"check_forward_ad": True, "check_batched_grad": True, "fast_mode": True}
+    assert torch.autograd.gradcheck(function, leaves(*shapes), **checks)
+
+
+def test_training_stays_on_the_kernels_and_uses_the_saved_statistics(leaves, monkeypatch):
+    monkeypatch.delattr(_generic, "run")
+    x, weight, dy = leaves((6, 40), 40, (6, 40), dtype=torch.bfloat16)
+    y, stats = xnorm.layer_norm(x, weight, return_stats=True)
+    gradients = torch.autograd.grad(y, [x, weight], dy, retain_graph=True)
+    with torch.no_grad():
+        expected = xnorm.layer_norm_backward(dy, x, weight, stats=stats)
+    assert_close(gradients, expected[:2], rtol=0, atol=0)
+    stats.rstd.data *= 2
+    assert not torch.equal(torch.autograd.grad(y, x, dy)[0], expected.dx)
+
+
+def test_each_gradient_has_its_inputs_dtype(leaves):
+    (x,), (residual, weight) = leaves(X, dtype=torch.bfloat16), leaves(X, 3, dtype=torch.float32)
+    _, actual = results_and_gradients(xnorm.add_rms_norm, [x, residual, weight])
+    _, expected = results_and_gradients(
+        lambda x, r, w: (F.rms_norm(x + r, [3], w, 1e-6).bfloat16(), x + r), [x, residual, weight]
+    )
+    assert_close(actual, expected, rtol=0.02, atol=0.02)
+
+
+def test_total_is_differentiable_beside_an_int8_result(leaves):
+    x, residual = leaves(X, X)
+    y, total = xnorm.add_rms_norm(x, residual, dtype=torch.int8)
+    assert not y.requires_grad
+    assert_close(torch.autograd.grad(total.sum(), [x, residual]), [torch.ones_like(x)] * 2)
+
+
+def test_gradient_that_has_no_memory(leaves):
+    (x,) = leaves(X)
+    (dx,) = torch.autograd.grad(xnorm.layer_norm(x).sgn().sum(), x)
+    assert not dx.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_result_may_be_changed_in_place(leaves, dtype):
+    inputs = leaves((6, 40), dtype=dtype)
+    assert_close(
+        results_and_gradients(lambda x: xnorm.layer_norm(x).relu_(), inputs),
+        results_and_gradients(lambda x: xnorm.layer_norm(x).relu(), inputs),
+    )
+
+
+def test_out_needs_no_grad_and_counts_as_a_change(leaves):
+    x, weight = leaves(X, 3)
+    x = x.detach()
+    y = xnorm.layer_norm(x, weight)
+    with pytest.raises(ValueError, match="out must be None while an argument requires grad"):
+        xnorm.layer_norm(x, weight, out=x)
+    with torch.no_grad():
+        xnorm.layer_norm(x, weight, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_checkpointing(leaves):
+    function, *shapes = CALLS["operand"]
+    inputs = leaves(*shapes)
+
+    def recomputed(*tensors):
+        return torch.utils.checkpoint.checkpoint(function, *tensors, use_reentrant=False)
+
+    assert_close(results_and_gradients(recomputed, inputs), results_and_gradients(function, inputs))
+
+
+def test_functions_ignore_autocast(leaves):
+    (x,) = leaves((6, 40), dtype=torch.bfloat16)
+    with torch.autocast(x.device.type):
+        assert xnorm.layer_norm(x).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("transform", ["jacrev", "jacfwd", "hessian"])
+def test_torch_func_agrees_with_pytorch_even_on_a_constant_row(leaves, transform):
+    x, weight = (tensor.detach() for tensor in leaves((3, 4), 4))
+    x[1] = 0
+
+    def by_definition(row):
+        return (row - row.mean()) / (row.var(correction=0) + 1e-5).sqrt() * weight
+
+    actual, expected = (
+        torch.func.vmap(getattr(torch.func, transform)(function))(x)
+        for function in (lambda row: xnorm.layer_norm(row, weight), by_definition)
+    )
+    assert_close(actual, expected)
+
+
+def test_opcheck(leaves):
+    xnorm.layer_norm(torch.ones(2))  # registers the operators
+    x, residual, weight = leaves((4, 2, 3), (4, 2, 3), 3, dtype=torch.float32)
+    x = x.detach().transpose(0, 1).contiguous().transpose(0, 1).requires_grad_()
+    options = ("add_layer_norm", [-1], None, None, False, "relu:0", [1e-5, 0.0, 0.5])
+    torch.library.opcheck(
+        torch.ops.xnorm.call.default, ([x, residual, weight, None, None, None], *options)
+    )
+    x, dy, weight = x.detach(), residual.detach(), weight.detach()
+    options = ("layer_norm_backward", [-1], None, None, True, "", [1e-5, 0.0])
+    tensors = [x, dy, weight, None, None, None, None, dy, None, None, None]
+    torch.library.opcheck(torch.ops.xnorm.kernel.default, (tensors, *options))
+
+
+def test_one_compiled_graph_serves_every_shape(leaves):
+    def block(x, residual, weight):
+        y, total = xnorm.add_rms_norm(x, residual, weight, post=["silu", post.add(2.0)])
+        return xnorm.layer_norm(y.mT, axis=(1, 2), dtype=torch.float32), total
+
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    for shape, stance in [((2, 5, 8), "default"), ((3, 7, 12), "fail_on_recompile")]:
+        inputs = leaves(shape, shape, shape[-1])
+        with torch.compiler.set_stance(stance):
+            actual = results_and_gradients(compiled, inputs)
+        assert_close(actual, results_and_gradients(block, inputs))
+
+
+def test_compiled_operand_gets_its_gradient(leaves):
+    function, *shapes = CALLS["operand"]
+    compiled, inputs = torch.compile(function, fullgraph=True, backend="aot_eager"), leaves(*shapes)
+    assert_close(results_and_gradients(compiled, inputs), results_and_gradients(function, inputs))
+
+
+def test_compiled_in_place(leaves):
+    def update(x, residual):
+        xnorm.add_layer_norm(x, residual, [1, 2, 3], out=x, residual_out=residual)
+
+    actual = [tensor.detach() for tensor in leaves(X, X)]
+    expected = xnorm.add_layer_norm(*actual, [1, 2, 3])
+    torch.compile(update, fullgraph=True, backend="aot_eager")(*actual)
+    assert_close(tuple(actual), expected)
+
+
+def test_inductor_accepts_the_strides_of_the_results(leaves):
+    def function(x, weight):
+        return xnorm.group_norm(x.mT, 3, weight)
+
+    inputs = leaves(X, 3)
+    compiled = torch.compile(function, fullgraph=True)
+    assert_close(results_and_gradients(compiled, inputs), results_and_gradients(function, inputs))
