@@ -1,5 +1,6 @@
 """From LLVM text to machine code."""
 
+import atexit
 import functools
 import os
 import threading
@@ -7,8 +8,10 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-# LLVM's context is shared, and a fork must not copy it in the middle of a change.
-_lock = threading.Lock()
+# LLVM's context is shared. A fork must not copy it in the middle of a change, nor an exit destroy
+# it under a daemon thread. The exiting thread keeps the lock, and may itself still compile.
+_lock = threading.RLock()
+atexit.register(_lock.acquire)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
