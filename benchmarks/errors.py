@@ -147,23 +147,23 @@ def with_jax(jax, problem):
         if problem.function == "group_norm":
             return jax.nn.standardize(x.reshape(len(x), GROUPS, -1), epsilon=eps).reshape(x.shape)
         y = jax.nn.standardize(x, axis, epsilon=eps)
-        return y if problem.dy is None else y * weight + bias
+        return y if weight is None else y * weight + bias
 
-    y, pull_back = jax.vjp(jax.jit(forward), problem.x, *problem.parameters)
-    return y if problem.dy is None else pull_back(problem.dy)[GRADIENTS.index(problem.gradient)]
+    def backward(dy, *arguments):
+        return jax.vjp(forward, *arguments)[1](dy)[GRADIENTS.index(problem.gradient)]
+
+    if problem.dy is None:
+        return jax.jit(forward)(problem.x)
+    return jax.jit(backward)(problem.dy, problem.x, *problem.parameters)
 
 
 def cell(result, expected):
     if result is None:
         return "–"
     error = abs(np.asarray(result).astype(np.float64) - expected).max()
-    return (
-        "NaN"
-        if np.isnan(error)
-        else f"{error:.3g}"
-        if error >= 0.01 or not error
-        else f"{error:.0e}"
-    )
+    if np.isnan(error):
+        return "NaN"
+    return f"{error:.0e}" if 0 < error < 0.01 else f"{error:.4g}" if error > 100 else f"{error:.2g}"
 
 
 def main(arguments=None):

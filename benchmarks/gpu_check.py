@@ -16,6 +16,7 @@ from . import report
 from .devices import Cuda
 
 ROOT = Path(__file__).parent.parent
+NEVER_ON_DEVICE = "test_cuda_compile or test_cuda_faults or test_cuda_launch or test_emulator"
 LOG_TAIL = 30  # lines
 
 
@@ -35,7 +36,7 @@ class Result(NamedTuple):
 def stages(folder):
     python = [sys.executable, "-u", "-m"]
     tests = [*python, "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
-    tests += ["-k", "cuda or gpu", "--continue-on-collection-errors"]
+    tests += ["-k", f"gpu or (cuda and not ({NEVER_ON_DEVICE}))", "--continue-on-collection-errors"]
     if importlib.util.find_spec("xdist"):
         tests += ["-n", "auto", "--maxprocesses", "12"]
     # CuPy checks the calls of CUDA's API itself, and some of its probes fail by design.

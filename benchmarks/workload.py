@@ -29,15 +29,20 @@ SMALL_CASES = (
     *(replace(case, backward=True) for case in SMALL_FORWARD),
     Case("fused", "add_rms_norm", "bfloat16", (3, 32768)),
 )
+GIVEN_CASES = (
+    Case("fused", "layer_norm", "float16", (37, 769)),
+    Case("fused", "group_norm", "float32", (2, 64, 17, 17)),
+)
 
 
 def small_calls(device):
     calls = [xnorm_call(case, device.inputs(case)) for case in SMALL_CASES]
-    x, dy, *parameters = device.inputs(replace(SMALL_FORWARD[1], backward=True)).values()
-    _, stats = xnorm.layer_norm(x, *parameters, return_stats=True)
-    given = {"mean": stats.mean, "var": stats.var}
-    calls.append(partial(xnorm.layer_norm, x, *parameters, **given, return_stats=True))
-    calls.append(partial(xnorm.layer_norm_backward, dy, x, *parameters, **given))
+    for case in GIVEN_CASES:
+        forward = xnorm_call(case, device.inputs(case))
+        mean, var, _ = forward(return_stats=True)[1]
+        calls.append(partial(forward, mean=mean, var=var, return_stats=True))
+        backward = getattr(xnorm, f"{case.function}_backward")
+        calls.append(partial(backward, forward(), *forward.args, mean=mean, var=var))
     return calls
 
 
