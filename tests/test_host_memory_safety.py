@@ -1,0 +1,166 @@
+"""The host kernels touch nothing outside their arrays and scratch.
+
+Everything lies against a protected page, so a stray access ends the process. Scratch and results
+start out as NaNs, so a read before the first write spoils the values.
+"""
+
+import ctypes
+import math
+import mmap
+import os
+
+import numpy as np
+import pytest
+from numpy.lib.array_utils import byte_bounds
+
+from xnorm import _dispatch, _host
+from xnorm._host import launch, schedule
+
+from . import backends
+from .bounds import check
+from .samples import GEOMETRIES, Case, each, normal
+
+libc = ctypes.CDLL(None)
+libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+FENCE = 256 * mmap.PAGESIZE
+
+# The lengths leave a tail after the vectors of every width.
+FAMILIES = {
+    "rows": lambda n: Case("layer_norm", (5, 16 + n)),
+    "columns": lambda n: Case("layer_norm", (2, 35, 8 + n), {"axis": 1}),
+    "groups_first": lambda n: Case("group_norm", (2, 6, 16 + n), {"num_groups": 3}),
+    "groups_last": lambda n: Case(
+        "group_norm", (2, 35, 3 * (2 + n)), {"num_groups": 3, "channel_axis": -1}
+    ),
+}
+TAILS = (0, 1, 7, 15, 16, 27, 47)
+LARGE = {
+    "full_row_tiles": Case("layer_norm", (8193, 17)),
+    "pieces_of_rows": Case("layer_norm", (35, 16385)),
+    "pieces_of_few_rows": Case("layer_norm", (2, 140_001)),
+    "short_rows": Case("layer_norm", (50_001, 3)),
+    "full_column_tiles": Case("layer_norm", (2, 33, 2049), {"axis": 1}),
+    "pieces_of_columns": Case("layer_norm", (1, 1025, 513), {"axis": 1}),
+    "pieces_of_groups_first": Case("group_norm", (1, 6, 33_001), {"num_groups": 2}),
+    "full_group_tiles": Case("group_norm", (3, 99, 1022), {"num_groups": 146, "channel_axis": -1}),
+    "widest_groups": Case("group_norm", (1, 1025, 768), {"num_groups": 3, "channel_axis": -1}),
+}
+
+
+def fenced(like, side):
+    """An array of this layout, full of NaNs, whose first or last byte borders a protected page."""
+    low, high = byte_bounds(like)
+    inside = math.ceil((high - low) / mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inside + 2 * FENCE), np.uint8)
+    memory[FENCE:-FENCE] = 0xFF
+    for fence in (memory[:FENCE], memory[-FENCE:]):
+        assert libc.mprotect(fence.ctypes.data, FENCE, 0) == 0
+    start = FENCE + (0 if side == "start" else inside - (high - low))
+    return np.ndarray(like.shape, like.dtype, memory, start + like.ctypes.data - low, like.strides)
+
+
+class Fenced(backends.Host):
+    """The host backend on fenced copies. It also stands in for NumPy where scratch is allocated."""
+
+    def __init__(self, side):
+        self.side = side
+        self.allocations = 0
+
+    def from_numpy(self, array, writable=False):
+        copy = fenced(array, self.side)
+        copy[...] = array
+        return super().from_numpy(copy, writable)
+
+    def allocator(self, layout, device, zeroed):
+        like = np.ndarray(layout.shape, layout.dtype, strides=layout.strides)
+        return lambda: fenced(like, self.side)
+
+    def empty(self, shape, dtype):
+        self.allocations += 1
+        # The workspace has a spare cache line in which to align itself. One byte less makes it
+        # start just past a line, and so end at the fence.
+        if dtype is np.uint8 and self.side == "end":
+            shape -= 1
+        return fenced(np.empty(shape, dtype), self.side)
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+
+@pytest.fixture(params=["start", "end"])
+def host(request, monkeypatch):
+    host = Fenced(request.param)
+    monkeypatch.setattr(_host, "allocator", host.allocator)
+    monkeypatch.setattr(launch, "np", host)
+    _dispatch._plan.cache_clear()
+    yield host
+    _dispatch._plan.cache_clear()
+    assert host.allocations, "the kernels' scratch was not fenced"
+
+
+@pytest.mark.parametrize(("side", "outside"), [("start", -1), ("end", 12)])
+def test_the_fence_stops_one_stray_byte(side, outside):
+    """The operating system reports the fault, where a kernel would crash."""
+    array = fenced(np.empty(3, np.float32), side)
+    pipe = os.pipe()
+    written = [
+        libc.write(pipe[1], ctypes.c_void_p(array.ctypes.data + offset), ctypes.c_size_t(1))
+        for offset in (0, 11, outside)
+    ]
+    for end in pipe:
+        os.close(end)
+    assert written == [1, 1, -1]
+
+
+@each(FAMILIES)
+def test_forward_and_backward(host, case, dtype, rng):
+    for one in map(case, TAILS):
+        one.check(host, rng, normal(rng, one.shape, dtype))
+
+
+@each(FAMILIES)
+def test_statistics_returned_saved_and_given(host, case, rng):
+    for one in map(case, TAILS):
+        x, dy, options = normal(rng, one.shape), normal(rng, one.shape), one.options(rng)
+        _, stats = check(host, one.function, x, return_stats=True, **options)
+        check(host, one.backward, dy, x, stats=stats, dresidual=x, out=dy, **options)
+        one.check(host, rng, x, mean=stats.mean, var=stats.var)
+
+
+@each(FAMILIES, "rows", "columns")
+def test_totals_and_norms(host, case, rng):
+    for one in map(case, TAILS):
+        x, residual = normal(rng, one.shape, "bfloat16"), normal(rng, one.shape)
+        check(host, "add_rms_norm", x, residual, out=x, **one.slicing)
+        check(host, "l2_normalize", x, return_norm=True, **one.slicing)
+
+
+@each(FAMILIES)
+def test_bytes_and_operands(host, case, rng):
+    for one in map(case, TAILS):
+        x = rng.integers(0, 256, one.shape, np.uint8)
+        post = [("multiply", normal(rng, one.shape[-1], "float16", std=40))]
+        check(host, one.function, x, dtype="int8", post=post, **one.slicing)
+
+
+@each(FAMILIES, "rows", "columns", "groups_last")
+def test_reversed_strides(host, case, rng):
+    for one in map(case, TAILS):
+        x = np.flip(normal(rng, one.shape))
+        one.check(host, rng, x, dy=x, out=np.flip(np.empty_like(x)))
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@each(LARGE)
+def test_tiles_pieces_and_tasks(host, case, threads, set_threads, rng):
+    set_threads(threads)
+    case.check(host, rng, normal(rng, case.shape))
+
+
+@each(GEOMETRIES)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_streaming_stores(host, case, dtype, monkeypatch, rng):
+    monkeypatch.setattr(schedule, "STREAM_BYTES", 0)
+    case.check(host, rng, normal(rng, case.shape, dtype))
+    uneven = case._replace(shape=(*case.shape[:-1], 3 * 15))
+    uneven.check(host, rng, normal(rng, uneven.shape, dtype))

@@ -1,0 +1,151 @@
+"""A cached plan never serves a call that it does not fit.
+
+Each test makes one call, and then another that differs from it in one respect.
+"""
+
+import numpy as np
+import pytest
+
+import xnorm
+from xnorm import _dispatch, post
+from xnorm._host import schedule
+
+from .backends import on_kernels
+from .bounds import assert_same_bits, check, judge
+from .samples import normal
+
+SHAPE = (40, 40)
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache():
+    _dispatch._plan.cache_clear()
+    yield
+    _dispatch._plan.cache_clear()
+
+
+def at_offset(array, offset):
+    """A copy that lies this many bytes past a cache line."""
+    memory = np.empty(array.nbytes + 128, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64 + offset)
+    copy[...] = array
+    return copy
+
+
+def layer_norm(**arguments):
+    kept = {name: np.array(value) for name, value in arguments.items()}
+    result = xnorm.layer_norm(**arguments)
+    judge(np.asarray(result), "layer_norm", **kept)
+    return result
+
+
+@pytest.fixture
+def arrays(rng):
+    shapes = {"x": SHAPE, "weight": SHAPE[-1], "out": SHAPE}
+    return {name: at_offset(normal(rng, shape), 0) for name, shape in shapes.items()}
+
+
+def test_a_repeated_call_finds_its_plan(arrays):
+    xnorm.layer_norm(**arrays)
+    before = _dispatch._plan.cache_info()
+    xnorm.layer_norm(**{name: at_offset(a, 0) for name, a in arrays.items()}, eps=0.25)
+    assert _dispatch._plan.cache_info().misses == before.misses > 0
+
+
+@on_kernels
+@pytest.mark.parametrize("name", ["x", "weight", "out"])
+def test_alignment(backend, arrays, name, monkeypatch):
+    # Streaming stores are the only host instructions that need an alignment.
+    monkeypatch.setattr(schedule, "STREAM_BYTES", 0)
+    expected = check(backend, "layer_norm", **arrays).copy()
+    for offset in (16, 8, 4, *[1] * (backend.name == "host")):
+        arrays[name] = at_offset(arrays[name], offset)
+        arrays["out"][...] = np.nan
+        assert_same_bits(backend.call("layer_norm", **arrays), expected)
+
+
+@pytest.mark.parametrize("name", ["x", "weight", "out"])
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda a: a.astype(a.dtype.newbyteorder()),
+        lambda a: a[::-1],
+        lambda a: a.view(type("Subclass", (np.ndarray,), {})),
+    ],
+    ids=["byte_order", "direction", "subclass"],
+)
+def test_another_kind_of_array(arrays, name, changed):
+    layer_norm(**arrays)
+    arrays[name] = changed(arrays[name])
+    assert layer_norm(**arrays) is arrays["out"]
+
+
+@pytest.mark.parametrize("dtypes", [("float16", "bfloat16", "int16"), ("int8", "uint8", "bool")])
+def test_dtypes_of_one_size(dtypes, rng):
+    for dtype in dtypes:
+        layer_norm(x=rng.integers(-3, 3, SHAPE).astype(dtype))
+
+
+def test_writability(arrays):
+    out = layer_norm(**arrays)
+    out[...] = 7
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out must be writable"):
+        xnorm.layer_norm(**arrays)
+    assert (out == 7).all()
+
+
+@pytest.mark.parametrize("name", ["x", "weight", "out"])
+def test_a_mask(arrays, name):
+    layer_norm(**arrays)
+    with pytest.raises(TypeError, match=f"{name} must be a dense array with no mask"):
+        xnorm.layer_norm(**arrays | {name: np.ma.masked_array(arrays[name])})
+
+
+def test_an_array_reshaped_in_place(rng):
+    x = normal(rng, SHAPE)
+    layer_norm(x=x)
+    x.resize((20, 80))
+    layer_norm(x=x)
+
+
+def test_overlap_after_separate_arrays(rng):
+    both = normal(rng, (41, 40))
+    layer_norm(x=both[:-1].copy(), out=both[1:].copy())
+    layer_norm(x=both[:-1], out=both.copy()[1:])
+    layer_norm(x=both[:-1], out=both[1:])
+
+
+def test_one_array_for_both_outputs_after_two(rng):
+    x, y, total = (normal(rng, SHAPE) for _ in range(3))
+    xnorm.add_rms_norm(x, x, out=y, residual_out=total)
+    with pytest.raises(ValueError, match="out must not overlap residual_out"):
+        xnorm.add_rms_norm(x, x, out=y, residual_out=y)
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "valid", "equal"),
+    [
+        ("layer_norm", "axis", 1, True),
+        ("layer_norm", "axis", 1, 1.0),
+        ("layer_norm", "axis", (0, 1), (False, True)),
+        ("layer_norm", "eps", 1, True),
+        ("layer_norm", "weight_offset", 0.0, False),
+        ("group_norm", "num_groups", 1, True),
+        ("group_norm", "num_groups", 2, 2.0),
+        ("instance_norm", "channel_axis", 1, np.True_),
+    ],
+)
+def test_a_wrong_option_that_equals_a_valid_one(function, name, valid, equal, rng):
+    x = normal(rng, SHAPE)
+    getattr(xnorm, function)(x, **{name: valid})
+    with pytest.raises(TypeError, match=f"{name} must be"):
+        getattr(xnorm, function)(x, **{name: equal})
+
+
+def test_a_number_and_an_array_trade_places(rng):
+    x, array = normal(rng, SHAPE), normal(rng, SHAPE)
+    y = xnorm.layer_norm(x)
+    for condition, other in [(array > 0, 2.0), (0.0, array > 0)]:
+        actual = xnorm.layer_norm(x, post=post.where(condition, other))
+        np.testing.assert_array_equal(actual, np.where(condition, y, other))

@@ -1,0 +1,201 @@
+"""xnorm in a living process: forks, threads, interrupts, exits and long runs."""
+
+import gc
+import sys
+import textwrap
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import xnorm
+from xnorm import _dispatch
+from xnorm._host import kernel
+
+from .bounds import assert_same_bits
+from .processes import run
+from .samples import GEOMETRIES, each, normal
+
+PRELUDE = """
+import os, signal, threading, time
+import numpy as np
+import xnorm
+
+xnorm.set_num_threads(4)
+x = np.random.default_rng(0).standard_normal((1024, 1024), np.float32)
+expected = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+
+def call(dtype=np.float32):
+    assert abs(xnorm.layer_norm(x, dtype=dtype) - expected).max() < 0.01
+
+def in_background(function):
+    threading.Thread(target=function, daemon=True).start()
+
+def call_forever():
+    while True:
+        xnorm.layer_norm(x)
+
+def start_compiling():
+    from xnorm._host.compiler import _lock
+    in_background(lambda: xnorm.layer_norm(x, post="gelu"))
+    while _lock.acquire(blocking=False):
+        _lock.release()
+        time.sleep(0.001)
+
+def in_child(function):
+    if not (child := os.fork()):
+        signal.alarm(120)
+        function()
+        assert threading.active_count() == 4, "the child has no workers of its own"
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def finishes(script):
+    assert run(PRELUDE + textwrap.dedent(script) + "\nprint('done')") == "done\n"
+
+
+def test_fork_and_spawn_after_use():
+    finishes("""
+        import multiprocessing
+        call()
+        in_child(call)
+        in_child(lambda: (call(np.float16), in_child(call)))
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            assert (pool.apply(xnorm.layer_norm, [x]) == xnorm.layer_norm(x)).all()
+    """)
+
+
+def test_fork_while_another_thread_runs():
+    finishes("""
+        call()
+        in_background(call_forever)
+        for _ in range(20):
+            time.sleep(0.001)
+            in_child(call)
+    """)
+
+
+def test_fork_while_another_thread_compiles():
+    finishes("""
+        call()
+        start_compiling()
+        in_child(lambda: call(np.float16))
+        call(np.float64)
+    """)
+
+
+def test_eight_threads_make_their_first_calls_together():
+    finishes("""
+        from concurrent.futures import ThreadPoolExecutor
+        start = threading.Barrier(8)
+        def first_call(dtype):
+            start.wait()
+            call(dtype)
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(first_call, [np.float32, np.float64] * 4))
+        assert threading.active_count() == 4
+    """)
+
+
+def test_threads_share_a_plan_and_no_scratch(set_threads, rng):
+    set_threads(3)
+    weight = normal(rng, 512)
+    inputs = [normal(rng, (2, 600, 512)) for _ in range(8)]
+
+    def gradients(dy_and_x):
+        return xnorm.layer_norm_backward(*dy_and_x, weight, weight)
+
+    expected = list(map(gradients, inputs))
+    with ThreadPoolExecutor(8) as threads:
+        for actual, alone in zip(threads.map(gradients, inputs * 10), expected * 10, strict=True):
+            assert_same_bits(actual, alone)
+
+
+def test_ctrl_c_during_calls():
+    """The arrays are so large that they are unmapped when freed, where a late write would crash."""
+    finishes("""
+        call()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        large = np.tile(x, (10, 1))
+        for delay in np.geomspace(1e-5, 0.03, 40):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while True:
+                    xnorm.layer_norm(large)
+            except KeyboardInterrupt:
+                call()
+        assert threading.active_count() == 4
+    """)
+
+
+def test_exit_while_a_daemon_thread_runs():
+    finishes("call(); in_background(call_forever); time.sleep(0.05)")
+
+
+def test_exit_waits_for_a_compilation_and_allows_another():
+    """An exit destroys LLVM's globals. Handlers run in reverse, so these run after xnorm's."""
+    finishes("""
+        import atexit
+        atexit.register(call, np.float16)
+        @atexit.register
+        def no_thread_is_compiling():
+            from xnorm._host.compiler import _lock
+            assert _lock.acquire(blocking=False)
+        call()
+        start_compiling()
+    """)
+
+
+def test_a_call_keeps_no_array_alive(set_threads, rng):
+    set_threads(4)
+    x = normal(rng, (1024, 1024))
+    arrays = [weakref.ref(x), weakref.ref(xnorm.layer_norm(x))]
+    del x
+    # A worker that woke too late to help still holds its job for a moment.
+    deadline = time.monotonic() + 30
+    while any(array() is not None for array in arrays):
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def test_nothing_grows_over_100_000_calls(set_threads, rng):
+    set_threads(3)
+    small, large = normal(rng, 20_000), normal(rng, (1000, 512))
+    widths = iter(range(16, len(small)))
+
+    def footprint_after(shapes, calls_each):
+        for _, width in zip(range(shapes), widths, strict=False):
+            x = small[:width]
+            for call in range(calls_each):
+                xnorm.rms_norm(x, eps=call / width)
+            if width % 10 == 0:
+                xnorm.rms_norm(large[width % 500 :])
+        gc.collect()
+        return sys.getallocatedblocks(), threading.active_count()
+
+    capacity = _dispatch._plan.cache_info().maxsize
+    blocks, threads = footprint_after(capacity + 100, 1)
+    later_blocks, later_threads = footprint_after(2500, 40)
+    # A leak of one object for each shape would be 2,500.
+    assert later_blocks - blocks < 1500
+    assert later_threads == threads
+
+
+@each(GEOMETRIES)
+def test_new_shapes_and_numbers_compile_nothing(case, set_threads, rng):
+    def forward_and_backward(shape, number):
+        x = normal(rng, shape)
+        options = case._replace(shape=shape).options(rng) | {"eps": number, "weight_offset": number}
+        getattr(xnorm, case.function)(x, **options)
+        getattr(xnorm, case.backward)(x, x, **options)
+
+    forward_and_backward((*case.shape[:-2], 48, 48), 0.0)
+    before = kernel.compiled.cache_info()
+    for threads, (height, width) in enumerate([(18, 18), (33, 129), (300, 51), (90, 600)], 1):
+        set_threads(threads)
+        forward_and_backward((threads, *case.shape[1:-2], height, width), 1 / width)
+    after = kernel.compiled.cache_info()
+    assert after.misses == before.misses
+    assert after.hits > before.hits
