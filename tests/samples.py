@@ -1,5 +1,6 @@
 """Random arguments for every function, and one example of each geometry."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -78,3 +79,13 @@ def each(cases, *names):
     """Parametrize `case` over a dictionary of cases, or over those of these names."""
     names = names or tuple(cases)
     return pytest.mark.parametrize("case", [cases[name] for name in names], ids=names)
+
+
+def pairs(names, firsts, seconds, quick):
+    """Parametrize over every pair. Each costs new kernels, so all but the `quick` ones are slow."""
+    every = list(itertools.product(firsts, seconds))
+    assert set(quick) <= set(every)
+    return pytest.mark.parametrize(
+        names,
+        [pytest.param(*pair, marks=() if pair in quick else pytest.mark.slow) for pair in every],
+    )

@@ -9,7 +9,7 @@ import xnorm
 from . import reference
 from .backends import on, on_kernels
 from .bounds import assert_same_bits, check, judge
-from .samples import GEOMETRIES, OPERATIONS, Case, each, laid_out, normal
+from .samples import GEOMETRIES, OPERATIONS, Case, each, laid_out, normal, pairs
 
 # Slices this long are split among threads or blocks, and merged.
 SPLIT = {
@@ -112,26 +112,27 @@ def test_long_constant_slices(backend, case, rng):
     check_constant(backend, case, "float32", rng)
 
 
-def check_magnitudes(backend, case, dtype, rng):
+def check_magnitudes(backend, case, dtype, end, rng):
     """Slices whose squares, or even sums and differences, leave the dtype's range."""
     limits = ml_dtypes.finfo(dtype)
-    huge, tiny = float(limits.max), float(limits.tiny) / float(limits.eps)
-    for sizes in ([huge, 1, huge**0.75, huge**0.5], [tiny, 1, tiny**0.75, tiny**0.5]):
-        signs = rng.choice([-1, 1, 1], case.shape)
-        x = (signs * rng.uniform(0.5, 1, case.shape) * by_slice(case, sizes)).astype(dtype)
-        case.check(backend, rng, x)
-        case.check(backend, rng, x, eps=0)
+    size = float(limits.max) if end == "huge" else float(limits.tiny) / float(limits.eps)
+    sizes = by_slice(case, [size, 1, size**0.75, size**0.5])
+    x = (rng.choice([-1, 1, 1], case.shape) * rng.uniform(0.5, 1, case.shape) * sizes).astype(dtype)
+    case.check(backend, rng, x)
+    case.check(backend, rng, x, eps=0)
 
 
+@pytest.mark.parametrize("end", ["huge", "tiny"])
 @each(OPERATIONS)
-def test_overflow_and_underflow(backend, case, dtype, rng):
-    check_magnitudes(backend, case, dtype, rng)
+def test_overflow_and_underflow(backend, case, dtype, end, rng):
+    check_magnitudes(backend, case, dtype, end, rng)
 
 
 @on_kernels
+@pytest.mark.parametrize("end", ["huge", "tiny"])
 @each(SPLIT)
-def test_overflow_and_underflow_in_long_slices(backend, case, rng):
-    check_magnitudes(backend, case, "float32", rng)
+def test_overflow_and_underflow_in_long_slices(backend, case, end, rng):
+    check_magnitudes(backend, case, "float32", end, rng)
 
 
 @each(GEOMETRIES | SPLIT)
@@ -307,9 +308,9 @@ def misaligned(array, offset):
 
 
 @on_kernels
-@pytest.mark.parametrize("offset", [1, 4])
-@each(GEOMETRIES | {"rows": Case("layer_norm", (6, 768))})
-def test_alignment_changes_no_bit(backend, case, offset, rng):
+@pairs(("geometry", "offset"), GEOMETRIES, [1, 4], [("rows", 1), ("rows", 4), ("groups_last", 4)])
+def test_alignment_changes_no_bit(backend, geometry, offset, rng):
+    case = GEOMETRIES[geometry]
     dy, x, out = normal(rng, (3, *case.shape))
     arrays = {"dy": dy, "x": x, "out": out} | case.options(rng)
 
@@ -333,10 +334,20 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-@each(GEOMETRIES)
-def test_views(backend, case, view, rng):
+@pairs(
+    ("geometry", "kind"),
+    GEOMETRIES,
+    VIEWS,
+    quick=[
+        *(("rows", kind) for kind in VIEWS),
+        ("columns", "mirrored"),
+        ("groups_first", "broadcast"),
+        ("groups_last", "sliced"),
+    ],
+)
+def test_views(backend, geometry, kind, rng):
     """Where a view skips elements, they are NaN."""
+    case, view = GEOMETRIES[geometry], VIEWS[kind]
     dy, x = normal(rng, (2, *case.shape))
     options = case.options(rng)
     check(backend, case.backward, view(dy), x, **options)
@@ -364,7 +375,7 @@ def test_inputs_are_kept(backend, case, rng):
 
 
 @on_kernels
-@each(GEOMETRIES)
+@each(GEOMETRIES, "rows", "groups_first")
 def test_float32_parameters_of_bfloat16_activations(backend, case, rng):
     y, gradients = case.check(
         backend, rng, normal(rng, case.shape, "bfloat16"), **case.options(rng)

@@ -6,7 +6,7 @@ import pytest
 from . import reference
 from .backends import on_kernels
 from .bounds import assert_same_bits, check
-from .samples import GEOMETRIES, OPERATIONS, Case, each, laid_out, normal
+from .samples import GEOMETRIES, OPERATIONS, Case, each, laid_out, normal, pairs
 
 TOKENS = (3, 5, 40)
 
@@ -106,10 +106,15 @@ def test_quantized_input_and_output(backend, name, source, target, rng):
     case, limits = OPERATIONS[name], np.iinfo(source)
     x = rng.integers(limits.min, limits.max, case.shape, source, endpoint=True)
     options = case.options(rng)
-    case.check(backend, rng, x, dy=normal(rng, case.shape), **options)
     q = check(backend, case.function, x, **options, post=[("multiply", 600.0)], dtype=target)
     assert q.min() == np.iinfo(target).min
     assert q.max() == np.iinfo(target).max
+
+
+@each(GEOMETRIES, "rows", "groups_last")
+def test_quantized_input_gives_float32(backend, case, rng):
+    x, dy = normal(rng, case.shape, "int8", std=30), normal(rng, case.shape)
+    case.check(backend, rng, x, dy=dy, **case.options(rng))
 
 
 @pytest.mark.parametrize("target", ["int8", "uint8"])
@@ -234,9 +239,14 @@ def test_accumulating_into_out(backend, case, rng):
     check(backend, case.function, x, **case.options(rng), post=[("add", y, 0.5)], out=y)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@each(GEOMETRIES, "groups_first", "groups_last")
-def test_group_norm_with_silu_trains(backend, case, dtype, rng):
+@pairs(
+    ("geometry", "dtype"),
+    ["groups_first", "groups_last"],
+    ["bfloat16", "float32"],
+    quick=[("groups_first", "float32"), ("groups_last", "bfloat16")],
+)
+def test_group_norm_with_silu_trains(backend, geometry, dtype, rng):
+    case = GEOMETRIES[geometry]
     dy, x = normal(rng, case.shape, dtype), normal(rng, case.shape, dtype, mean=100)
     options = case.options(rng, dtype) | {"post": "silu"}
     _, stats = check(backend, "group_norm", x, **options, return_stats=True)

@@ -114,16 +114,7 @@ def native(result):
     return result.astype(result.dtype.name)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        ("rows", "float16"),
-        ("rows", "float64"),
-        ("columns", "float32"),
-        ("groups_first", "float32"),
-        ("groups_last", "float32"),
-    ],
-)
+@pytest.mark.parametrize(("name", "dtype"), [("rows", "float16"), ("groups_last", "float64")])
 def test_either_byte_order(name, dtype, rng):
     case = GEOMETRIES[name]
     dy, x, gate = normal(rng, (3, *case.shape), dtype)

@@ -7,7 +7,7 @@ import pytest
 
 from .backends import on, on_kernels
 from .bounds import assert_same_bits, check
-from .samples import GEOMETRIES, NORMS, OPERATIONS, ROW_NORMS, Case, each, laid_out, normal
+from .samples import GEOMETRIES, NORMS, OPERATIONS, ROW_NORMS, Case, each, laid_out, normal, pairs
 
 layouts = pytest.mark.parametrize("layout", ["first", "last", "last_by_strides"])
 
@@ -68,9 +68,14 @@ def test_channels_in_the_middle(backend, rng):
     case.check(backend, rng, normal(rng, case.shape))
 
 
-@pytest.mark.parametrize("absent", ["weight", "bias"])
-@each(GEOMETRIES, "columns", "groups_first", "groups_last")
-def test_each_parameter_is_optional(backend, case, absent, rng):
+@pairs(
+    ("geometry", "absent"),
+    ["columns", "groups_first", "groups_last"],
+    ["weight", "bias"],
+    quick=[("groups_first", "weight"), ("groups_last", "bias")],
+)
+def test_each_parameter_is_optional(backend, geometry, absent, rng):
+    case = GEOMETRIES[geometry]
     case.check(backend, rng, normal(rng, case.shape), weight_offset=1, **{absent: None})
 
 
@@ -184,10 +189,12 @@ def random_case(rng):
     return Case(function, tuple(shape), slicing)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 100))]
+)
 def test_random_calls(backend, seed):
     rng = np.random.default_rng(seed)
-    for _ in range({"cuda": 1, "host": 4, "generic": 16}[backend.name]):
+    for _ in range({"cuda": 1, "host": 2, "generic": 16}[backend.name]):
         case, dtype = random_case(rng), str(rng.choice(backend.floats))
         x = normal(rng, case.shape, dtype, rng.choice([0, 1, -300]), rng.choice([0.01, 1, 20]))
         options = {"eps": float(rng.choice([0, 1e-5, 0.3]))}

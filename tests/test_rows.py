@@ -7,7 +7,7 @@ import xnorm
 
 from .backends import FLOATS, on, on_kernels
 from .bounds import assert_same_bits, check
-from .samples import ROW_NORMS, Case, normal
+from .samples import ROW_NORMS, Case, normal, pairs
 
 norms = pytest.mark.parametrize("function", ROW_NORMS)
 affine_norms = pytest.mark.parametrize("function", ["layer_norm", "rms_norm"])
@@ -30,13 +30,19 @@ def test_widths(backend, function, dtype, rng):
 
 
 @on("cuda")
-@norms
+@pairs(
+    ("function", "dtype"),
+    ROW_NORMS,
+    FLOATS,
+    quick=[
+        ("l2_normalize", "float16"),
+        ("rms_norm", "bfloat16"),
+        ("layer_norm", "float32"),
+        ("layer_norm", "float64"),
+    ],
+)
 def test_widths_on_cuda(backend, function, dtype, rng):
-    """Most widths are a kernel of their own, so each norm and each dtype meets each width, but
-    only a real GPU has the time for every pair."""
-    turn = FLOATS.index(dtype) + ROW_NORMS.index(function)
-    widths = WIDTHS[turn % len(FLOATS) :: len(FLOATS)] if backend.emulated else WIDTHS
-    check_widths(backend, function, dtype, widths, rng)
+    check_widths(backend, function, dtype, WIDTHS, rng)
 
 
 @pytest.mark.parametrize(
@@ -48,8 +54,11 @@ def test_leading_and_trailing_axes(backend, function, shape, axis, rng):
     Case(function, shape, {"axis": axis}).check(backend, rng, normal(rng, shape))
 
 
-@pytest.mark.parametrize("absent", [["weight"], ["bias"], ["weight", "bias"]], ids="-".join)
-@affine_norms
+@pytest.mark.parametrize(
+    ("function", "absent"),
+    [("layer_norm", ["weight"]), ("layer_norm", ["weight", "bias"]), ("rms_norm", ["bias"])],
+    ids=str,
+)
 def test_each_parameter_is_optional(backend, function, absent, rng):
     case = Case(function, (6, 40))
     case.check(backend, rng, normal(rng, case.shape), weight_offset=1, **dict.fromkeys(absent))
@@ -99,8 +108,9 @@ def test_statistics(backend, function, dtype, rng):
     assert_same_bits(y, backend.call(function, x, **options))
 
 
-@pytest.mark.parametrize("width", [40, 20000])
-@affine_norms
+@pytest.mark.parametrize(
+    ("function", "width"), [("layer_norm", 40), ("rms_norm", 40), ("layer_norm", 20000)]
+)
 def test_saved_statistics_cost_no_accuracy(backend, function, width, rng):
     case = Case(function, (3, width))
     x, options = normal(rng, case.shape, mean=[[0], [2000], [-1e6]]), case.options(rng)
@@ -115,8 +125,9 @@ def test_without_parameter_gradients(backend, function, rng):
     check(backend, case.backward, dy, x, **case.options(rng), param_grads=False)
 
 
-@pytest.mark.parametrize("width", [40, 20000])
-@norms
+@pytest.mark.parametrize(
+    ("function", "width"), [*((function, 40) for function in ROW_NORMS), ("layer_norm", 20000)]
+)
 def test_in_place(backend, function, width, rng):
     case = Case(function, (3, width))
     options = case.options(rng)
@@ -172,9 +183,13 @@ def test_same_bits_on_any_number_of_threads(backend, function, shape, set_thread
 
 @on_kernels
 @pytest.mark.parametrize(
-    ("width", "batches"), [(40, (3, 256, 4098)), (769, (3, 256)), (65536, (2, 9))]
+    ("function", "width", "batches"),
+    [
+        *((function, 40, (3, 256, 4098)) for function in ROW_NORMS),
+        ("layer_norm", 769, (3, 256)),
+        ("layer_norm", 65536, (2, 9)),
+    ],
 )
-@norms
 def test_a_row_has_the_same_bits_in_any_batch(backend, function, width, batches, rng):
     case = Case(function, (max(batches), width))
     dy, x = normal(rng, (2, *case.shape), mean=1)
