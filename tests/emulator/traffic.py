@@ -27,7 +27,7 @@ def counter_path():
 
 @contextmanager
 def counting():
-    """Gives (loaded, stored): the bytes of the launches inside, by allocation (`x.data.mem.ptr`)."""
+    """Gives (loaded, stored): the bytes that launches move, by allocation (`x.data.mem.ptr`)."""
     loaded, stored = Counter(), Counter()
     watched = ctypes.c_void_p.in_dll(ctypes.CDLL(counter_path()), "emulator_watched")
     run = launch.run

@@ -1,11 +1,13 @@
 """The backend for CuPy arrays: `xnorm._plan.Backend`, as a module."""
 
+import array
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xnorm import _dtypes, _geometry
 from xnorm._call import Array
@@ -14,6 +16,9 @@ from xnorm._cuda.layouts import WIDEST_ACCESS
 from xnorm._cuda.passes import Passes, Traits
 from xnorm._geometry import Problem
 from xnorm._plan import Launch, Layout
+
+_Kernels: TypeAlias = Callable[[tuple[Array, ...], NDArray[np.void]], None]
+"""Takes the arrays, and the scalars as one struct of the arithmetic dtype."""
 
 may_overlap = runtime.may_share_memory
 copy = memory.copy
@@ -54,8 +59,8 @@ def device(traits: Any, /) -> int:
     return Traits(*traits).device
 
 
-def address(array: Array, /) -> int:
-    return int(array.data.ptr)
+def address(of: Array, /) -> int:
+    return int(of.data.ptr)
 
 
 def allocator(layout: Layout, device: int, zeroed: bool, /) -> Callable[[], Array]:
@@ -74,24 +79,28 @@ def allocator(layout: Layout, device: int, zeroed: bool, /) -> Callable[[], Arra
 def prepare(problem: Problem, /) -> Launch:
     name, recipe = problem.name, problem.recipe
     on = device(problem.operands["x"].traits)
+    real = np.dtype(recipe.arithmetic)
+    as_struct = np.dtype([("numbers", real, (len(recipe.scalars),))])
     if recipe.given and not recipe.backward:
-        kernels: Sequence[Launch] = given.plan(problem)
+        kernels: Sequence[_Kernels] = given.plan(problem)
     else:
         kernels = [_launcher(strategies.plan(problem))]
 
     def launch(arrays: tuple[Array, ...], scalars: tuple[float, ...]) -> None:
+        # Unlike NumPy, `array` narrows a huge number to infinity without a warning.
+        numbers = np.frombuffer(array.array(real.char, scalars), as_struct)
         with runtime.on_device(on):
             runtime.push_range(name)
             try:
                 for kernel in kernels:
-                    kernel(arrays, scalars)
+                    kernel(arrays, numbers)
             finally:
                 runtime.pop_range()
 
     return launch
 
 
-def _launcher(passes: Passes) -> Launch:
+def _launcher(passes: Passes) -> _Kernels:
     # The buffers follow a call's arrays, so they count from the end.
     slots = {name: operand.slot for name, operand in passes.problem.operands.items()}
     slots |= {name: i - len(passes.buffers) for i, name in enumerate(passes.buffers)}
@@ -107,11 +116,11 @@ def _launcher(passes: Passes) -> Launch:
         for each in passes.launches
     ]
 
-    def launch(arrays: tuple[Array, ...], scalars: tuple[float, ...]) -> None:
+    def launch(arrays: tuple[Array, ...], scalars: NDArray[np.void]) -> None:
         # The pool hands freed memory only to the same stream, so these may go before they are used.
         for size in sizes:
             arrays += (runtime.empty(size, np.uint8),)
         for kernel, grid, block, arrays_of, geometry in launches:
-            runtime.launch(kernel, grid, block, (*arrays_of(arrays), *scalars, geometry))
+            runtime.launch(kernel, grid, block, (*arrays_of(arrays), scalars, geometry))
 
     return launch

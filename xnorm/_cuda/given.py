@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xnorm._call import Array
 from xnorm._cuda import functions, memory, runtime, source
@@ -35,7 +36,7 @@ class Elementwise:
             for names in (inputs, outputs)
         )
 
-    def __call__(self, arrays: tuple[Array, ...], scalars: tuple[float, ...]) -> None:
+    def __call__(self, arrays: tuple[Array, ...], scalars: NDArray[np.void]) -> None:
         # CuPy copies an input that overlaps an output, unless the two are one object.
         views: dict[object, Array] = {}
 
@@ -47,7 +48,7 @@ class Elementwise:
         inputs = [memory.aligned(view(*each)) for each in self._inputs]
         outputs = [view(*each) for each in self._outputs]
         results = list(map(memory.aligned, outputs))
-        runtime.elementwise(self._source, self._name, [*inputs, *map(np.float64, scalars)], results)
+        runtime.elementwise(self._source, self._name, [*inputs, *scalars["numbers"][0]], results)
         for output, result in zip(outputs, results, strict=True):
             if result is not output:
                 memory.copy_bytes(output, result)

@@ -15,6 +15,7 @@ from xnorm._recipe import PARAMETER_GRADIENTS
 
 # Short of 2**31, because a thread's index may overshoot the end a few times over.
 _MOST_32_BIT = 2**29
+_NONE: Mapping[str, Any] = {}
 _ALWAYS_EARLY = ("x", "residual", "total", "dy")
 
 
@@ -85,13 +86,13 @@ class Passes:
         grid: Grid,
         inputs: Iterable[str],
         outputs: Iterable[str],
-        holders: Mapping[str, str] | None = None,
-        **flags: bool,
+        flags: Mapping[str, bool] = _NONE,
+        holders: Mapping[str, str] = _NONE,
     ) -> None:
         """Launch a file of kernels/. `holders` names the tables that stand in for outputs."""
         problem, recipe = self.problem, self.problem.recipe
         inputs = sorted(inputs)
-        holders = {name: name for name in sorted({*inputs, *outputs})} | dict(holders or {})
+        holders = {name: name for name in sorted({*inputs, *outputs})} | dict(holders)
         name = kernel_name(problem, strategy)
         layouts = Layouts(walk)
         printed = [layouts.printed(n, held, self._items[held]) for n, held in holders.items()]
@@ -107,7 +108,7 @@ class Passes:
             "GRAIN": math.gcd(walk.pack, walk.length(walk.pack_axis)),
             "WIDE_INDEX": max(lengths) > _MOST_32_BIT,
             "NUMBERS": len(numbers),
-            "GROUPED": not flags.get("POOLED", True),
+            "GROUPED": bool(walk.group),
             "ARRAYS": list(holders),
             "SCALARS": recipe.scalars,
             **self._stages(walk, inputs, grid.variant),

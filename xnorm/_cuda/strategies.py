@@ -80,7 +80,7 @@ class _Strategy:
         else:
             outputs = recipe.arrays & _OUTPUTS
             self.passes.add(
-                "resident_forward", _orientation(walk), walk, grid, self.inputs, outputs, **flags
+                "resident_forward", _orientation(walk), walk, grid, self.inputs, outputs, flags
             )
         return True
 
@@ -151,8 +151,8 @@ class _Strategy:
 
     def _measure(self, dims: Sequence[Dim]) -> None:
         inputs = self.inputs & {"x", "residual", "saved_rstd"}
-        outputs = self.recipe.arrays & {"total"}
-        merging = self._by_pieces("measure", "moments", Moments, dims, inputs, outputs)
+        total = self.recipe.arrays & {"total"}
+        merging = self._by_pieces("measure", "moments", Moments, dims, inputs, total)
         outputs = {"moments", "slices", *self.statistics}
         self._merge("merge_moments", merging, self.inputs & _SAVED, outputs)
 
@@ -225,7 +225,7 @@ class _Strategy:
         outputs = {"out", *gradients}
         left_over = [dim for dim in dims if self._shared(dim) and not summed(dim)]
         if not gradients or (grid.pieces == 1 and not left_over):
-            self.passes.add(file, strategy, arranged(dims), grid, inputs, outputs, None, **flags)
+            self.passes.add(file, strategy, arranged(dims), grid, inputs, outputs, flags)
             return
         partials = {name: f"partial_{name}" for name in gradients}
         pieces = _marked(Dim(grid.pieces, False, {}), _PIECE)
@@ -234,7 +234,7 @@ class _Strategy:
                 partial, float, (pieces, *dims), lambda d: _has(_PIECE)(d) or not summed(d), buffer
             )
         walk = dataclasses.replace(arranged(dims), piece=(pieces,))
-        self.passes.add(file, strategy, walk, grid, inputs, outputs, partials, **flags)
+        self.passes.add(file, strategy, walk, grid, inputs, outputs, flags, partials)
         entries = (pieces, *(dim for dim in dims if self._shared(dim) and not summed(dim)))
         merging = Walk(_where(dims, self._shared, False), entries, across=True, pack=1)
         self._merge("merge_gradients", merging, set(partials.values()), set(gradients))

@@ -2,29 +2,29 @@
 //
 // The lists (ARRAYS, SCALARS, ...) are printed for each kernel, and apply a macro to each name.
 
-#define ARRAY_MEMBER(name) Array<name##_layout> name;
 #define SCALAR_MEMBER(name) real name;
-struct Arguments {
-    ARRAYS(ARRAY_MEMBER)
+struct Scalars {
     SCALARS(SCALAR_MEMBER)
 };
 
+#define ARRAY_MEMBER(name) Array<name##_layout> name;
+struct Arguments : Scalars {
+    ARRAYS(ARRAY_MEMBER)
+};
+
 #define ARRAY_PARAMETER(name) char* name##_data,
-#define SCALAR_PARAMETER(name) double name##_number,
-#define KERNEL                                                                      \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS) KERNEL_NAME( \
-        ARRAYS(ARRAY_PARAMETER) SCALARS(SCALAR_PARAMETER) const Geometry g)
+#define KERNEL                                                            \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS) \
+        KERNEL_NAME(ARRAYS(ARRAY_PARAMETER) const Scalars scalars, const Geometry g)
 
 #define ARRAY_ARGUMENT(name) {name##_data},
-#define SCALAR_ARGUMENT(name) real(name##_number),
-#define ARGUMENTS {ARRAYS(ARRAY_ARGUMENT) SCALARS(SCALAR_ARGUMENT)}
+#define ARGUMENTS {scalars, ARRAYS(ARRAY_ARGUMENT)}
 
 #define VALUE_MEMBER(name) name##_layout::Value name;
-struct Element {
+struct Element : Scalars {
     FIXED(VALUE_MEMBER)
     EARLY(VALUE_MEMBER)
     LATE(VALUE_MEMBER)
-    SCALARS(SCALAR_MEMBER)
 };
 
 // The inputs fall into three stages, each with one pack of each of its arrays.
@@ -46,11 +46,10 @@ DEVICE void prefetch_early(const Arguments& a, const Geometry& g, Place first) {
     UNROLL for (int k = 0; k < PACKS; ++k) { EARLY(PREFETCH) }
 }
 
-#define FILL_SCALAR(name) at.name = a.name;
 template <class... Stages>
 DEVICE Element element(const Arguments& a, int e, const Stages&... stages) {
     Element at;
-    SCALARS(FILL_SCALAR)
+    static_cast<Scalars&>(at) = a;
     (stages.fill(at, e), ...);
     return at;
 }

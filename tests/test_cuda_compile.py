@@ -1,0 +1,164 @@
+"""NVRTC compiles the sources that public calls produce, and the hot kernels' code is sound."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cupy")
+
+import xnorm
+from xnorm import post
+
+from . import nvrtc
+from .cuda_tools import cupy, dry_run, empty, emulated  # noqa: F401
+
+# ruff: noqa: F811
+
+REGISTERS = 65536  # of a multiprocessor, on each architecture here
+FLOAT64_ARITHMETIC = re.compile(r"\bD(ADD|MUL|FMA|SETP)\b")
+
+
+def rows(function, width, dtype):
+    x, weight = empty((64, width), dtype), empty(width, dtype)
+    parameters = (weight, weight) if "layer" in function else (weight,)
+    if function.endswith("backward"):
+        mean = empty((64, 1)) if "layer" in function else None
+        stats = xnorm.Stats(mean, empty((64, 1)), empty((64, 1)))
+        getattr(xnorm, function)(x, x, *parameters, stats=stats)
+    else:
+        getattr(xnorm, function)(*(x, x)[: 1 + function.startswith("add")], *parameters)
+
+
+def columns(backward, dtype):
+    x, weight = empty((4, 96, 56, 56), dtype), empty(96, dtype)
+    if backward:
+        xnorm.layer_norm_backward(x, x, weight, weight, axis=1)
+    else:
+        xnorm.layer_norm(x, weight, weight, axis=1)
+
+
+def groups(backward, channel_axis, dtype):
+    x, weight = empty((2, 128, 128, 128), dtype), empty(128, dtype)
+    if backward:
+        xnorm.group_norm_backward(x, x, 32, weight, weight, channel_axis=channel_axis)
+    else:
+        xnorm.group_norm(x, 32, weight, weight, channel_axis=channel_axis, post="silu")
+
+
+# (call, its arguments, architecture). Each kernel family meets both dtypes, and the row kernels do
+# so on both sm_80 and sm_90.
+HOT = [
+    (rows, ("layer_norm", 4096, "float32"), 90),
+    (rows, ("layer_norm", 32768, "bfloat16"), 90),
+    (rows, ("layer_norm", 32768, "float32"), 80),
+    (rows, ("rms_norm", 4096, "bfloat16"), 80),
+    (rows, ("add_rms_norm", 32768, "float32"), 90),
+    (rows, ("add_layer_norm", 4096, "bfloat16"), 75),
+    (rows, ("layer_norm_backward", 8192, "bfloat16"), 90),
+    (rows, ("layer_norm_backward", 1024, "float32"), 80),
+    (rows, ("rms_norm_backward", 4096, "float32"), 90),
+    (rows, ("rms_norm_backward", 64, "bfloat16"), 80),
+    (rows, ("rms_norm_backward", 32768, "bfloat16"), 75),
+    (columns, (False, "bfloat16"), 90),
+    (columns, (False, "float32"), 75),
+    (columns, (True, "bfloat16"), 80),
+    (columns, (True, "float32"), 90),
+    (groups, (False, 1, "bfloat16"), 90),
+    (groups, (True, 1, "float32"), 90),
+    (groups, (False, -1, "float32"), 80),
+    (groups, (True, -1, "bfloat16"), 90),
+]
+
+
+def compiled(launch, architecture):
+    return nvrtc.compile_kernels(launch.source, architecture)[launch.name]
+
+
+def loads_in_flight(sass):
+    """The most 16-byte loads that are issued before an instruction names what one of them loads."""
+    most, pending = 0, []
+    for instruction in re.findall(r"\*/\s+([^;/]*);", sass):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", instruction)]
+        pending = [first for first in pending if all(not 0 <= r - first < 4 for r in registers)]
+        if re.search(r"\bLDG\.E\.128", instruction):
+            pending.append(registers[0])
+            most = max(most, len(pending))
+    return most
+
+
+def test_loads_in_flight_stops_at_a_use():
+    load, use = "/*0*/ LDG.E.128 R{}, [R2.64] ;", "/*0*/ FADD R0, R{}, R0 ;"
+    assert loads_in_flight(load.format(4) + load.format(8) + use.format(5)) == 2
+    assert loads_in_flight(load.format(4) + use.format(5) + load.format(8)) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments", "architecture"),
+    HOT,
+    ids=["-".join(map(str, (call.__name__, *arguments, sm))) for call, arguments, sm in HOT],
+)
+def test_hot_kernels(dry_run, call, arguments, architecture):
+    call(*arguments)
+    hot = [launch for launch in dry_run.launches if "merge" not in launch.name]
+    assert hot
+    for launch in hot:
+        kernel = compiled(launch, architecture)
+        assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0), launch.name
+        assert not re.search(r"\b(LDL|STL)\b", kernel.sass), launch.name
+        assert not FLOAT64_ARITHMETIC.search(kernel.sass), launch.name
+        assert loads_in_flight(kernel.sass) >= 4, launch.name
+        if not re.search("measure|project", launch.name):
+            assert "STG.E.128" in kernel.sass, launch.name
+        if "apply" not in launch.name:
+            assert "SHFL" in kernel.sass, launch.name
+        # Enough threads for 16 KiB of loads in flight: an H100's bandwidth times its latency.
+        threads = math.prod(launch.block)
+        resident = REGISTERS // (-(-kernel.registers // 8) * 8 * threads) * threads
+        assert resident * loads_in_flight(kernel.sass) * 16 >= 16 * 1024, launch.name
+
+
+@pytest.mark.parametrize("architecture", nvrtc.ARCHITECTURES)
+def test_merge_kernels(dry_run, architecture):
+    groups(True, 1, "float32")
+    merges = [launch for launch in dry_run.launches if "merge" in launch.name]
+    assert len(merges) == 3
+    assert all(compiled(launch, architecture).spill_bytes == 0 for launch in merges)
+
+
+def unaligned(shape, dtype):
+    return cupy.ndarray(shape, np.dtype(dtype), empty(shape, dtype).data + 1)
+
+
+def every_step(x):
+    operands = [post.add(x), post.where(empty(x.shape, bool), 0), post.greater(x[0])]
+    return [*post.ACTIVATIONS, post.pow(3), post.clip(0, 1), *operands]
+
+
+RARE = {
+    "float64": lambda: xnorm.layer_norm(empty((3, 8), "int64"), dtype="float16", return_stats=True),
+    "float64_split": lambda: xnorm.l2_normalize_backward(*[empty((3, 10**5), "float64")] * 2),
+    "int8": lambda: xnorm.rms_norm(empty((3, 8), "int8"), empty(8, "float16"), dtype="uint8"),
+    "unaligned": lambda: xnorm.add_rms_norm(unaligned((3, 7), "float16"), empty((3, 7), "float64")),
+    "wide_index": lambda: xnorm.rms_norm(empty((2**33, 3))[::-1, ::2]),
+    "steps": lambda: xnorm.rms_norm(x := empty((3, 8), "float64"), post=every_step(x)),
+    "given_backward": lambda: xnorm.rms_norm_backward(
+        x := empty((3, 8)), x, x[0], var=x[:, :1], post="gelu"
+    ),
+}
+
+
+@pytest.mark.parametrize("call", RARE.values(), ids=RARE)
+def test_rare_variants(dry_run, call):
+    call()
+    assert dry_run.launches
+    assert all(compiled(launch, 75).registers for launch in dry_run.launches)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("bfloat16", "float16"), ("float64", "int8")])
+def test_elementwise_kernels(emulated, dtype, result):
+    x, stats = empty((3, 8), dtype), empty((3, 1), "float16")
+    xnorm.layer_norm(x, x[0], mean=stats, var=stats, post="gelu", dtype=result, return_stats=True)
+    assert len(emulated.launches) == 2
+    assert all(compiled(launch, 80).spill_bytes == 0 for launch in emulated.launches)

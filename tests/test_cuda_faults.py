@@ -1,0 +1,65 @@
+"""Faults planted in the real kernels do not get past the emulator and the accuracy checks."""
+
+import pytest
+
+pytest.importorskip("cupy")
+
+from xnorm._cuda import source
+
+from . import backends
+from .cuda_tools import emulated  # noqa: F401
+from .emulator import EmulatorError
+from .samples import Case, normal
+
+pytestmark = pytest.mark.usefixtures("emulated")
+
+# Several warps to a row, and the last pack of a lane beyond the row's end.
+ROWS = Case("layer_norm", (5, 3000))
+COLUMNS = Case("layer_norm", (2, 96, 24), {"axis": 1})
+SPLIT = Case("layer_norm", (1, 40000))
+
+# (case, file, its text, the faulty text, the error, its message)
+FAULTS = {
+    "barrier_between_warps": (
+        ROWS, "reduce.cuh", "__syncthreads();  // all warps have written", "", EmulatorError, "race"
+    ),
+    "barrier_between_sums": (
+        COLUMNS, "reduce.cuh", "__syncthreads();  // all have read", "//", EmulatorError, "race"
+    ),
+    "barrier_in_merge": (SPLIT, "merge_moments.cu", "__syncthreads();", "", EmulatorError, "race"),
+    "vote_of_one_warp": (
+        COLUMNS, "reduce.cuh", "within_warps ?", "threadIdx.y < 4 ?", EmulatorError, "barrier"
+    ),
+    "shuffle_width": (ROWS, "reduce.cuh", "distance, WARP)", "distance, 16)", AssertionError, "y"),
+    "store_out_of_bounds": (
+        ROWS, "pack.cuh", "element_of(place, e));\n            if constexpr (Layout::aligned) *",
+        "element_of(place, e + PACK));\n            if constexpr (Layout::aligned) *",
+        EmulatorError, "out-of-bounds",
+    ),
+    "load_out_of_bounds": (
+        ROWS, "pack.cuh", "if (exists(g, place, e)) {", "{", EmulatorError, "out-of-bounds"
+    ),
+}  # fmt: skip
+
+
+def check(case, rng):
+    case.check(backends.get("cuda"), rng, normal(rng, case.shape, mean=5))
+
+
+@pytest.mark.parametrize("case", [ROWS, COLUMNS, SPLIT], ids=["rows", "columns", "split"])
+def test_the_cases_pass_as_they_are(case, rng):
+    check(case, rng)
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_planted_fault(fault, rng, monkeypatch):
+    case, file, right, wrong, error, message = fault
+    read = source.read
+    assert right in read(file)
+    monkeypatch.setattr(
+        source,
+        "read",
+        lambda name: read(name).replace(right, wrong) if name == file else read(name),
+    )
+    with pytest.raises(error, match=message):
+        check(case, rng)

@@ -1,0 +1,283 @@
+"""What a CUDA call launches, where, and how many bytes it moves."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cupy")
+
+import xnorm
+from xnorm import _cuda
+from xnorm._cuda import runtime, settings
+
+from . import backends, bounds
+from .cuda_tools import cupy, dry_run, empty, emulated  # noqa: F401
+from .emulator import EmulatorError, launch, to_device, to_host, traffic
+from .samples import Case, each, normal
+
+# ruff: noqa: F811
+
+FAMILIES = {
+    "rows": Case("layer_norm", (70, 1024)),
+    "columns": Case("layer_norm", (4, 96, 160), {"axis": 1}),
+    "long_rows": Case("rms_norm", (3, 40000)),
+    "groups_first": Case("group_norm", (2, 8, 96, 96), {"num_groups": 2}),
+    "groups_last": Case("group_norm", (2, 32, 32, 24), {"num_groups": 2, "channel_axis": -1}),
+}
+SPLIT = "split_{0}_measure merge_moments split_{0}_apply"
+SPLIT_BACKWARD = (
+    "split_{0}_measure merge_moments split_{0}_project merge_projections split_{1}_apply"
+)
+STRATEGIES = {
+    "rows": ("rows", "rows merge_gradients"),
+    "columns": ("columns", "columns merge_gradients"),
+    "long_rows": (SPLIT.format("rows"), SPLIT_BACKWARD.format("rows", "columns")),
+    "groups_first": (
+        SPLIT.format("rows"),
+        SPLIT_BACKWARD.format("rows", "rows") + " merge_gradients",
+    ),
+    "groups_last": (
+        SPLIT.format("columns"),
+        SPLIT_BACKWARD.format("columns", "columns") + " merge_gradients",
+    ),
+}
+
+
+def on_device(case, rng, device=0):
+    """x, dy, and the options."""
+    options = {
+        name: to_device(value, device) if isinstance(value, np.ndarray) else value
+        for name, value in case.options(rng).items()
+    }
+    return (*(to_device(normal(rng, case.shape), device) for _ in range(2)), options)
+
+
+def both_ways(case, x, dy, options):
+    return getattr(xnorm, case.function)(x, **options), getattr(xnorm, case.backward)(
+        dy, x, **options
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_names_say_operation_strategy_and_dtype(dry_run, family):
+    case = FAMILIES[family]
+    x, weight = empty(case.shape, "float32"), empty(case.parameter_shape)
+    both_ways(case, x, x, case.slicing | {"weight": weight})
+    assert [each.name for each in dry_run.launches] == [
+        f"{function}_{strategy}_{x.dtype}"
+        for function, strategies in zip(
+            (case.function, case.backward), STRATEGIES[family], strict=True
+        )
+        for strategy in strategies.split()
+    ]
+
+
+def test_given_statistics_take_an_elementwise_kernel(dry_run):
+    xnorm.rms_norm(empty((1, 4)), var=empty((1, 1)))
+    assert [each.name for each in dry_run.launches] == ["rms_norm_given_float32_elementwise"]
+
+
+def test_launches_lie_in_a_range_named_for_the_function(dry_run, monkeypatch):
+    around = []
+    monkeypatch.setattr(launch, "run", lambda *_, **__: around.append(tuple(dry_run.open_ranges)))
+    x = empty((2, 40000))
+    xnorm.l2_normalize(x)
+    xnorm.rms_norm(x[:1, :2], var=x[:1, :1])
+    assert around == [("l2_normalize",)] * 3 + [("rms_norm",)]
+    assert list(dry_run.ranges) == ["l2_normalize", "rms_norm"]
+    assert not dry_run.open_ranges
+
+
+def test_a_failed_launch_closes_its_range(dry_run, monkeypatch):
+    def fail(*_):
+        raise EmulatorError("no luck")
+
+    monkeypatch.setattr(launch, "run", fail)
+    with pytest.raises(EmulatorError, match="no luck"):
+        xnorm.rms_norm(empty((2, 8)))
+    assert list(dry_run.ranges) == ["rms_norm"]
+    assert not dry_run.open_ranges
+
+
+def test_all_happens_on_the_device_of_x(emulated, rng):
+    case = FAMILIES["rows"]
+    x, dy, options = on_device(case, rng, device=1)
+    y, gradients = both_ways(case, x, dy, options | {"bias": [0.5] * x.shape[1]})
+    assert {array.device.id for array in (y, *gradients)} == {1}
+    assert {each.device for each in emulated.launches} == {1}
+    assert runtime.empty(1).device.id == 0
+
+
+def test_new_shapes_share_a_kernel(dry_run):
+    for rows, width in [(2, 8), (70000, 768), (3, 1000), (5, 4096)]:
+        xnorm.layer_norm(empty((rows, width)), empty(width))
+    assert len({each.source for each in dry_run.launches}) == 1
+
+
+HUGE = {
+    "many_rows": Case("layer_norm", (2**31 + 5, 3)),
+    "wide_rows": Case("layer_norm", (2**21 + 1, 4096)),
+    "one_row": Case("rms_norm", (1, 2**33 + 1)),
+    "columns": Case("layer_norm", (3, 2**31 + 1), {"axis": 0}),
+    "tall_columns": Case("layer_norm", (2**31 + 1, 4), {"axis": 0}),
+    "groups_first": Case("group_norm", (70000, 64, 32, 32), {"num_groups": 2}),
+    "groups_last": Case("group_norm", (70000, 32, 32, 64), {"num_groups": 8, "channel_axis": -1}),
+}
+
+
+@each(HUGE)
+def test_grids_cover_more_than_2_to_the_32_elements(dry_run, case, monkeypatch):
+    planned = []
+    plan = _cuda.strategies.plan
+    monkeypatch.setattr(_cuda.strategies, "plan", lambda p: planned.append(plan(p)) or planned[-1])
+    x = empty(case.shape, "float16")
+    both_ways(case, x, x, case.slicing | {"weight": empty(case.parameter_shape)})
+    assert x.size > 2**32
+    for each_pass in (each_pass for passes in planned for each_pass in passes.launches):
+        assert 0 < each_pass.blocks < 2**31
+        assert math.prod(each_pass.threads) <= 1024
+        _, *lengths, steps = each_pass.geometry["words"][0, :5].tolist()
+        assert max(lengths) < 2**31 or "#define WIDE_INDEX 1" in each_pass.source
+        if "merge" not in each_pass.name:
+            assert math.prod(lengths) == x.size
+            assert steps <= settings.TABLE.most_steps
+            per_thread = steps * (64 if "split" not in each_pass.name else 8)
+            assert each_pass.blocks * math.prod(each_pass.threads) * per_thread >= x.size
+
+
+@each(FAMILIES, "rows", "long_rows")
+def test_offsets_beyond_32_bits(emulated, case, rng, monkeypatch):
+    """The rows lie gigabytes apart, in memory that is touched nowhere else."""
+    monkeypatch.setattr("tests.emulator.memory.POISON_LIMIT", 0)
+    values = normal(rng, (3, case.shape[1]))
+    memory = empty((3, 2**29 + 2**20))
+    x = memory[:, : values.shape[1]]
+    runtime.copy_into(x, to_device(values))
+    getattr(xnorm, case.function)(x, out=x)
+    y = np.array([to_host(row) for row in x])
+    bounds.judge(y, case.function, values)
+
+
+@each(FAMILIES, "rows", "groups_last")
+def test_64_bit_indices(emulated, case, rng, monkeypatch):
+    monkeypatch.setattr(_cuda.passes, "_MOST_32_BIT", 0)
+    case.check(backends.get("cuda"), rng, normal(rng, case.shape))
+    assert all("#define WIDE_INDEX 1" in each.source for each in emulated.launches)
+
+
+def test_more_than_65535_blocks(emulated, rng, monkeypatch):
+    one_warp = dataclasses.replace(settings.TABLE.rows[0], threads=32, packs=1)
+    monkeypatch.setattr(settings, "TABLE", settings.Table(rows=(one_warp,)))
+    x = np.broadcast_to(normal(rng, 68), (2**16 + 3, 68))
+    y = backends.get("cuda").call("rms_norm", x)
+    assert emulated.launches[0].grid[0] > 65535
+    bounds.judge(y[-1], "rms_norm", x[-1])
+    assert (y == y[-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("case", "weight_shape"),
+    [
+        (Case("layer_norm", (900, 40)), (40,)),
+        (Case("layer_norm", (3, 200, 40)), (3, 1, 40)),
+        (Case("rms_norm", (30, 37, 40)), (37, 40)),
+        (Case("layer_norm", (40, 12, 40), {"axis": 1}), (12,)),
+        (Case("instance_norm", (30, 3, 3, 40), {"channel_axis": -1}), (40,)),
+    ],
+    ids=["shared", "per_sample", "per_head", "columns", "instances"],
+)
+def test_persistent_blocks_take_many_steps(emulated, case, weight_shape, rng, monkeypatch):
+    monkeypatch.setattr(settings, "TABLE", settings.Table(multiprocessors=1, most_steps=5))
+    weight = normal(rng, weight_shape)
+    case.check(backends.get("cuda"), rng, normal(rng, case.shape), weight=weight, bias=weight)
+    assert "merge_gradients" in emulated.launches[-1].name
+
+
+# How often x is read forward, and x and dy backward with saved statistics. The columns of a split
+# slice read the first eighth of each piece again, from the cache, for a pivot.
+READS = {
+    "rows": (1, 1),
+    "columns": (1, 1),
+    "long_rows": (2, 2),
+    "groups_first": (2, 2),
+    "groups_last": (2.125, 2),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bytes_moved(emulated, family, rng):
+    case = FAMILIES[family]
+    x, dy, options = on_device(case, rng)
+
+    def in_sizes_of_x(counts, *arrays):
+        return tuple(counts[array.data.mem.ptr] / x.nbytes for array in arrays)
+
+    def of_temporaries(counts, *others):
+        arrays = [a for a in (*others, *options.values()) if isinstance(a, cupy.ndarray)]
+        return counts.total() / x.nbytes - sum(in_sizes_of_x(counts, *arrays))
+
+    forward_reads, backward_reads = READS[family]
+    with traffic.counting() as (loaded, stored):
+        y, stats = getattr(xnorm, case.function)(x, **options, return_stats=True)
+    assert in_sizes_of_x(loaded, x, y) == (forward_reads, 0)
+    assert in_sizes_of_x(stored, x, y) == (0, 1)
+    assert of_temporaries(stored, y, *stats) < 0.05
+
+    with traffic.counting() as (loaded, stored):
+        dx, *others = getattr(xnorm, case.backward)(dy, x, **options, stats=stats)
+    assert in_sizes_of_x(loaded, x, dy, dx) == (backward_reads, backward_reads, 0)
+    assert in_sizes_of_x(stored, x, dy, dx) == (0, 0, 1)
+    assert of_temporaries(stored, dx, *others) < 0.15
+
+
+def assert_same_results(got, expected):
+    (y, gradients), (expected_y, expected_gradients) = got, expected
+    for one, other in zip((y, *gradients), (expected_y, *expected_gradients), strict=True):
+        bounds.assert_same_bits(to_host(one), to_host(other))
+
+
+@pytest.mark.gpu
+@each(FAMILIES)
+def test_work_is_ordered_on_the_current_stream(case, rng):
+    x, dy, options = on_device(case, rng)
+    expected = both_ways(case, x, dy, options)
+    late, busy = cupy.zeros_like(x), cupy.zeros(2**26)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        # A kernel on any other stream would run ahead of this, and find zeros.
+        for _ in range(50):
+            busy += 1
+        late[...] = x
+        got = both_ways(case, late, dy, options)
+    assert_same_results(got, expected)
+
+
+@pytest.mark.gpu
+@each(FAMILIES)
+def test_graph_capture(case, rng):
+    x, dy, options = on_device(case, rng)
+    expected = both_ways(case, x, dy, options)
+    late, pool = cupy.zeros_like(x), cupy.cuda.MemoryPool()
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
+        stream.begin_capture()
+        got = both_ways(case, late, dy, options)
+        graph = stream.end_capture()
+        late[...] = x
+        graph.launch(stream)
+    assert_same_results(got, expected)
+
+
+@pytest.mark.gpu
+@each(FAMILIES)
+def test_second_device(case):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs a GPU")
+    first, second = (
+        both_ways(case, *on_device(case, np.random.default_rng(0), device)) for device in (0, 1)
+    )
+    assert second[0].device.id == 1
+    assert cupy.cuda.Device().id == 0
+    assert_same_results(second, first)
