@@ -6,6 +6,8 @@ import math
 import sys
 from typing import Any, cast
 
+from numpy import ndarray
+
 from xnorm import _arguments, _checks, _dtypes
 from xnorm._call import Array, Function, Options, Spec
 from xnorm._plan import Backend, Layout, Plan
@@ -59,7 +61,14 @@ def run(
     scalars: tuple[float, ...],
 ) -> Any:
     """Run a call whose `Options` and scalars are checked. `arrays` follows `slots_of`."""
-    backend = _backends.get(type(arrays[0]))
+    kind = type(arrays[0])
+    # Tensors leave first, since torch.compile would watch `_backends` for changes.
+    torch = None if kind is ndarray else sys.modules.get("torch")
+    if torch is not None and issubclass(kind, torch.Tensor):
+        import xnorm._torch
+
+        return xnorm._torch.run(function, options, arrays, scalars)
+    backend = _backends.get(kind)
     if backend is None or not (
         plan := _plan(backend, function, options, *backend.describe(arrays))
     ):
@@ -100,12 +109,6 @@ def _run_foreign(
     function: Function, options: Options, values: tuple[Any, ...], scalars: tuple[float, ...]
 ) -> Any:
     """Run a call whose arrays are not yet known to be a backend's own."""
-    # torch.compile traces this far, and could not follow what comes after.
-    if (torch := sys.modules.get("torch")) and isinstance(values[0], torch.Tensor):
-        from xnorm import _torch
-
-        return _torch.run(function, options, values, scalars)
-
     from xnorm import _libraries
 
     slots = slots_of(function, options)

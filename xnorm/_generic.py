@@ -26,7 +26,7 @@ class ArrayMath:
         self.xp = xp
         self.dtype, self._narrow = getattr(xp, dtype), getattr(xp, narrow or dtype)
         self.device = device
-        self.abs, self.sqrt, self.round = xp.abs, xp.sqrt, xp.round
+        self.sqrt, self.round = xp.sqrt, xp.round
         self.exp, self.expm1, self.log, self.log1p = xp.exp, xp.expm1, xp.log, xp.log1p
 
     def value(self, v: Value) -> Value:
@@ -43,6 +43,10 @@ class ArrayMath:
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
+
+    def abs(self, v: Value) -> Value:
+        # JAX's own abs has a slope of 1 at zero.
+        return self.where(v == 0.0, 0.0, self.xp.abs(v))
 
     def pow(self, v: Value, exponent: Value) -> Value:
         return self.xp.pow(v, self.value(exponent))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xnorm import _dispatch, _libraries
+from xnorm import _libraries
 from xnorm._arguments import complaint
 from xnorm._call import Function, Options
 from xnorm._torch import autograd, buffers, routes
@@ -18,41 +18,39 @@ from xnorm._torch.request import SCHEMA, Request, Tensors
 
 
 def run(
-    function: Function, options: Options, values: tuple[Any, ...], scalars: tuple[float, ...]
+    function: Function,
+    options: tuple[Any, ...],
+    values: tuple[Any, ...],
+    scalars: tuple[float, ...],
 ) -> Any:
     """What a public function returns, when x is a tensor. `values` follows `slots_of`."""
-    request = Request(function, options, scalars)
-    tensors = values if _are_ready(function, values) else _adopted(request, values)
-    targets = request.targets(tensors)
-    if targets:
-        _check_targets(function, targets, tensors)
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    request = Request(function, Options(*options), scalars)
+    compiling = torch.compiler.is_compiling()
+    if function.backward and values[1] is None:
+        raise TypeError(complaint(function, "dy", "be an array", None))
+    is_direct = not compiling and routes.is_direct(values)
+    tensors = values if is_direct or _are_ready(values) else _adopted(request, values)
+    if targets := request.targets(tensors):
+        _check_targets(function, targets, tensors, compiling)
+
+    if compiling or (not is_direct and torch._C._is_tracing()):
         results = torch.ops.xnorm.call(list(tensors), *request.arguments())
     else:
-        results = _compute(request, tensors, targets)
+        route = routes.direct if is_direct else routes.choose(tensors)
+        results = autograd.compute(request, tensors, route)
+    if len(results) == 1 and not targets and not function.backward:
+        return results[0]
+
     outputs = dict(zip(request.output_names(tensors), results, strict=True))
     for name, target in targets.items():
-        if outputs[name] is not target:
+        if outputs[name] is target:
+            torch.autograd.graph.increment_version(target)
+        else:
             outputs[name] = target.copy_(outputs[name])
     return function.result(outputs)
 
 
-def _compute(request: Request, tensors: Tensors, targets: dict[str, Tensor]) -> list[Tensor]:
-    route = routes.choose(tensors)
-    if not targets or route is not routes.direct:
-        return autograd.compute(request, tensors, route)
-    for name, target in targets.items():
-        if target.is_inference() and not torch.is_inference_mode_enabled():
-            need, got = "be writable", "an inference tensor outside inference mode"
-            raise ValueError(complaint(request.function, name, need, got))
-    if any(target.is_neg() for target in targets.values()):
-        return routes.opaque(request, tensors)
-    results = route(request, tensors)
-    torch.autograd.graph.increment_version(targets.values())
-    return results
-
-
-def _are_ready(function: Function, values: tuple[Any, ...]) -> bool:
+def _are_ready(values: tuple[Any, ...]) -> bool:
     """Whether all are dense tensors that the kernels can read, on one device."""
     device = values[0].device
     for value in values:
@@ -63,7 +61,7 @@ def _are_ready(function: Function, values: tuple[Any, ...]) -> bool:
             and value.device == device
         ):
             return False
-    return not function.backward or values[1] is not None
+    return True
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -82,10 +80,10 @@ def _adopted(request: Request, values: tuple[Any, ...]) -> Tensors:
                 for v in values
             ]
         )
-        if _are_ready(function, values):
+        if _are_ready(values):
             return values
 
-    _, named = _libraries.gather(function, _dispatch.slots_of(function, request.options), values)
+    _, named = _libraries.gather(function, request.slots, values)
     for name, value in named.items():
         if isinstance(value, np.ndarray):
             whole = value.dtype.kind in "iub"
@@ -102,19 +100,23 @@ def _adopted(request: Request, values: tuple[Any, ...]) -> Tensors:
     )
 
 
-def _check_targets(function: Function, targets: dict[str, Tensor], tensors: Tensors) -> None:
+def _check_targets(
+    function: Function, targets: dict[str, Tensor], tensors: Tensors, compiling: bool
+) -> None:
     if autograd.wants_gradient(tensors):
         need = "be None while an argument requires grad, as in PyTorch's own functions"
         got = "a tensor (write to it under torch.no_grad())"
         raise ValueError(complaint(function, next(iter(targets)), need, got))
     if len(targets) == 2 and targets["out"] is targets["total"]:
         raise ValueError(complaint(function, "out", "not overlap residual_out", "the same tensor"))
+    for name, target in targets.items():
+        if not compiling and target.is_inference() and not torch.is_inference_mode_enabled():
+            got = "an inference tensor outside inference mode"
+            raise ValueError(complaint(function, name, "be writable", got))
 
 
 def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
-    route = routes.choose(tensors)
-    route = routes.opaque if route is routes.direct else route
-    return autograd.compute(Request.from_arguments(*arguments), tensors, route)
+    return autograd.compute(Request.from_arguments(*arguments), tensors, routes.indirect(tensors))
 
 
 torch.library.define("xnorm::call", SCHEMA, tags=[torch.Tag.pt2_compliant_tag])

@@ -8,7 +8,6 @@ from torch import Tensor
 from xnorm._torch import routes
 from xnorm._torch.request import TARGETS, Request, Tensors
 
-_SAVED_AS = {"total": "x", "mean_out": "saved_mean", "rstd_out": "saved_rstd"}
 _BY_KERNEL = {"x": "out", "residual": "out", "weight": "dweight", "bias": "dbias"}
 """The inputs that a backward function serves, and the output that does."""
 
@@ -33,32 +32,35 @@ def compute(request: Request, tensors: Tensors, route: routes.Route) -> list[Ten
 class _Normalization(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, route: routes.Route, *tensors: Any) -> Any:
-        saved = request.by_name(tensors)
+        saved, names = request.by_name(tensors), request.output_names(tensors)
         saving = request if "var" in saved else request.saving_statistics()
-        outputs = dict(zip(saving.output_names(tensors), route(saving, tensors), strict=True))
-        # A total stands for both of its terms.
-        saved.pop("residual", None)
-        saved |= {name: outputs[output] for output, name in _SAVED_AS.items() if output in outputs}
-        if "var" in saved:
-            saved = {name: t for name, t in saved.items() if not name.startswith("saved")}
+        results = route(saving, tensors)
+        outputs = dict(zip(saving.output_names(tensors), results, strict=True))
+        if "total" in outputs:
+            saved["x"] = outputs["total"]
+            saved.pop("residual", None)
+        if "rstd_out" in outputs and "var" not in saved:
+            saved["saved_rstd"] = outputs["rstd_out"]
+            if "mean_out" in outputs:
+                saved["saved_mean"] = outputs["mean_out"]
         ctx.save_for_backward(*saved.values())
         ctx.set_materialize_grads(False)
-        ctx.request, ctx.names, ctx.outputs = request, tuple(saved), request.output_names(tensors)
-        return tuple([outputs[name] for name in ctx.outputs])
+        ctx.request, ctx.names, ctx.outputs = request, tuple(saved), names
+        return tuple(results[: len(names)])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         request: Request = ctx.request
         saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
         incoming = {n: g for n, g in zip(ctx.outputs, upstream, strict=True) if g is not None}
-        needed = [name for name, need in request.by_name(ctx.needs_input_grad[2:]).items() if need]
+        needs = zip(request.slots, ctx.needs_input_grad[2:], strict=True)
+        needed = [name for name, need in needs if need]
 
         gradients = _by_kernel(request, saved, incoming, needed)
         if others := [name for name in needed if name not in _BY_KERNEL]:
             gradients |= _by_autograd(request, saved, incoming, others)
-        terms = [name for name in ("x", "residual") if name in needed]
-        of_statistics = {name: g for name, g in incoming.items() if name not in TARGETS}
-        if terms and of_statistics:
+        if request.options.extras and (terms := {"x", "residual"}.intersection(needed)):
+            of_statistics = {name: g for name, g in incoming.items() if name not in TARGETS}
             for more in _by_autograd(request, saved, of_statistics, ["x"]).values():
                 gradients |= {n: gradients[n] + more if n in gradients else more for n in terms}
         return None, None, *request.by_slot(gradients)
@@ -83,6 +85,8 @@ def _by_autograd(
     request: Request, saved: dict[str, Tensor], incoming: dict[str, Tensor], names: list[str]
 ) -> dict[str, Tensor]:
     """What these outputs pass on to these inputs, found by going through the generic path."""
+    if not incoming:
+        return {}
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view each, since one tensor may fill several slots.

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xnorm import _dispatch, _dtypes
-from xnorm._call import Array, Shape
+from xnorm._call import Array, Shape, Stats
 from xnorm._torch.request import Request, Tensors
 
 DTYPES: dict[torch.dtype, np.dtype[Any]] = {
@@ -29,7 +29,7 @@ class _Memory(ctypes.Array[ctypes.c_char]):
 
     _type_ = ctypes.c_char
     _length_ = sys.maxsize
-    owner: Tensor
+    __slots__ = ("owner",)
 
 
 def launch(request: Request, tensors: Tensors) -> list[Tensor]:
@@ -49,10 +49,13 @@ def launch_on_views(
     as_array: Callable[[Tensor], Array],
     as_tensor: Callable[[Array], Tensor],
 ) -> list[Tensor]:
-    views = tuple([t if t is None else as_array(_in_memory(t)) for t in tensors])
+    views = tuple([t if t is None else as_array(t) for t in tensors])
     result = _dispatch.run(request.function, request.options, views, request.scalars)
+    arrays = _flattened(result)
+    if not request.targets(tensors):
+        return list(map(as_tensor, arrays))
     given = dict(zip(map(id, views), tensors, strict=True))
-    return [as_tensor(a) if (t := given.get(id(a))) is None else t for a in _flattened(result)]
+    return [as_tensor(a) if (t := given.get(id(a))) is None else t for a in arrays]
 
 
 def byte_strides(tensor: Tensor) -> Shape:
@@ -60,21 +63,18 @@ def byte_strides(tensor: Tensor) -> Shape:
     return tuple([stride * itemsize for stride in tensor.stride()])
 
 
-def _in_memory(tensor: Tensor) -> Tensor:
-    """PyTorch can negate a tensor with a flag, and autograd's zeros may have no memory at all."""
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
-
-
-def _flattened(result: Any) -> list[Array]:
+def _flattened(result: Any) -> Sequence[Array]:
     if not isinstance(result, tuple):
-        return [result]
-    return [array for part in result if part is not None for array in _flattened(part)]
+        return (result,)
+    parts = result[:-1] + result[-1] if isinstance(result[-1], Stats) else result
+    return [array for array in parts if array is not None]
 
 
 def _as_numpy(tensor: Tensor) -> Array:
     memory: Any = _Memory.from_address(tensor.data_ptr())
     memory.owner = tensor
-    return np.ndarray(tensor.shape, DTYPES[tensor.dtype], memory, 0, byte_strides(tensor))
+    strides = None if tensor.is_contiguous() else byte_strides(tensor)
+    return np.ndarray(tensor.shape, DTYPES[tensor.dtype], memory, 0, strides)
 
 
 def _from_numpy(array: Array) -> Tensor:

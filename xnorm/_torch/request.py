@@ -1,6 +1,6 @@
 """A call apart from its tensors, and how it is spelled in an operator's arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -27,22 +27,32 @@ FUNCTIONS = {
 TARGETS = ("out", "total")
 """The slots in which a caller may pass an output."""
 
+_TARGET_SLOTS = {
+    name: tuple((slot, i) for i, slot in enumerate(function.slots) if slot in TARGETS)
+    for name, function in FUNCTIONS.items()
+}
+
 
 class Request(NamedTuple):
     function: Function
     options: Options
     scalars: tuple[float, ...]
 
+    @property
+    def slots(self) -> tuple[str, ...]:
+        function, options, _ = self
+        return _dispatch.slots_of(function, options) if options.chain else function.slots
+
     def by_name(self, tensors: Tensors) -> dict[str, Tensor]:
-        slots = _dispatch.slots_of(self.function, self.options)
-        return {name: t for name, t in zip(slots, tensors, strict=True) if t is not None}
+        return {name: t for name, t in zip(self.slots, tensors, strict=True) if t is not None}
 
-    def by_slot(self, named: dict[str, Any]) -> Tensors:
-        return [named.get(name) for name in _dispatch.slots_of(self.function, self.options)]
+    def by_slot(self, named: Mapping[str, Tensor | None]) -> Tensors:
+        return list(map(named.get, self.slots))
 
-    def targets(self, tensors: Tensors) -> dict[str, Tensor]:
-        pairs = zip(self.function.slots, tensors, strict=False)
-        return {name: t for name, t in pairs if t is not None and name in TARGETS}
+    def targets(self, tensors: Sequence[Any]) -> dict[str, Tensor]:
+        """The outputs that the caller passed."""
+        slots = _TARGET_SLOTS[self.function.name]
+        return {name: tensors[slot] for name, slot in slots if tensors[slot] is not None}
 
     def checked(self, named: dict[str, Tensor]) -> Call:
         specs = {name: Spec(tuple(t.shape), _dtypes.name_of(t.dtype)) for name, t in named.items()}
@@ -63,7 +73,8 @@ class Request(NamedTuple):
         """The forward request that also gives what its backward call can use."""
         if self.function.norm is Norm.L2:
             return self
-        return Request(self.function, self.options._replace(extras=True), self.scalars)
+        axis, num_groups, dtype, _, chain = self.options
+        return Request(self.function, Options(axis, num_groups, dtype, True, chain), self.scalars)
 
     def backward(self, param_grads: bool) -> "Request":
         function = FUNCTIONS[f"{self.function.name.removeprefix('add_')}_backward"]

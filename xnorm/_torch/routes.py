@@ -1,10 +1,11 @@
 """The three ways to compute a call: the kernels, an operator that hides them, the generic path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._C import _dispatch_keys
 from torch._C._functorch import is_legacy_batchedtensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -17,24 +18,55 @@ from xnorm._torch.request import SCHEMA, TARGETS, Request, Tensors
 Route: TypeAlias = Callable[[Request, Tensors], list[Tensor]]
 """Gives a call's outputs. Only `direct` writes to `out`; the others just take its dtype."""
 
-_ORDINARY = frozenset({type(None), Tensor, torch.nn.Parameter})
+_ORDINARY = frozenset({Tensor, torch.nn.Parameter})
 _TRACEABLE = _ORDINARY | {FakeTensor, FunctionalTensor}
 
 direct: Route = buffers.launch
 
 
+def _plain_keys(device: str) -> frozenset[int]:
+    """The dispatch keys of a dense tensor with no flag or wrapper: for inference, and otherwise."""
+    backend, autocast, autograd, versioning = (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+        for name in (device, f"Autocast{device}", f"Autograd{device}", "ADInplaceOrView")
+    )
+    inference = backend | autocast
+    return frozenset({inference.raw_repr(), (inference | autograd | versioning).raw_repr()})
+
+
+_CPU_KEYS = _plain_keys("CPU")
+_CUDA_KEYS = _plain_keys("CUDA") if torch.version.hip is None else frozenset()
+
+
+def is_direct(values: Sequence[Any]) -> bool:
+    """Whether the kernels can take these as they are, with nothing of PyTorch's looking on.
+
+    Small calls spend their time here, so one look at the dispatch keys does for many questions.
+    """
+    x = values[0]
+    on_host = x.is_cpu
+    plain = _CPU_KEYS if on_host else _CUDA_KEYS
+    for value in values:
+        if value is not None and not (
+            type(value) in _ORDINARY
+            and _dispatch_keys(value).raw_repr() in plain
+            and value.dtype in buffers.DTYPES
+            and (on_host or value.get_device() == x.get_device())
+        ):
+            return False
+    return not (transforming() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
 def choose(tensors: Tensors) -> Route:
-    x, kinds = tensors[0], set(map(type, tensors))
-    assert x is not None
-    has_kernels = x.is_cpu or (x.is_cuda and torch.version.hip is None)
-    if not has_kernels or not kinds <= _TRACEABLE or transforming():
-        return generic
-    if torch._C._len_torch_dispatch_stack() or not kinds <= _ORDINARY:
-        return opaque
-    # These are the gradients of `is_grads_batched`.
-    if any(map(is_legacy_batchedtensor, [t for t in tensors if t is not None])):
-        return generic
-    return direct
+    return direct if is_direct(tensors) else indirect(tensors)
+
+
+def indirect(tensors: Tensors) -> Route:
+    given = [tensor for tensor in tensors if tensor is not None]
+    has_kernels = given[0].is_cpu or (given[0].is_cuda and torch.version.hip is None)
+    # The gradients of `is_grads_batched` are batched without torch.func.
+    unusual = any(type(t) not in _TRACEABLE or is_legacy_batchedtensor(t) for t in given)
+    return generic if unusual or transforming() or not has_kernels else opaque
 
 
 def transforming() -> bool:
@@ -62,7 +94,11 @@ def opaque(request: Request, tensors: Tensors) -> list[Tensor]:
 
 def _kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
     request = Request.from_arguments(*arguments)
-    named = request.by_name(tensors)
+    # PyTorch can negate a tensor with a flag, and autograd's zeros may have no memory at all.
+    named = {
+        name: t.clone() if t.is_neg() or t._is_zerotensor() else t
+        for name, t in request.by_name(tensors).items()
+    }
     for name, target in request.targets(tensors).items():
         named[name] = _empty_in_order_of(named["x"], target.dtype)
     return direct(request, request.by_slot(named))
