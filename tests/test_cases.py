@@ -153,6 +153,16 @@ def test_saved_statistics_that_overflowed(backend, case, rng):
     check(backend, case.backward, dy, x, **options, stats=stats)
 
 
+@each(OPERATIONS)
+def test_dx_is_in_range_where_rstd_is_not(backend, case, rng):
+    limits = np.finfo(np.float32)
+    signs = rng.choice([-1, 1], case.shape)
+    close = limits.tiny * (2 + rng.integers(0, 1000, case.shape) * 2.0**-20)
+    for x, size in (signs * limits.max, 1e14), (close, 1e-14):
+        dy = normal(rng, case.shape, std=size)
+        check(backend, case.backward, dy, x.astype("float32"), **case.options(rng), eps=0)
+
+
 @pytest.mark.parametrize("size", [1e-14, 1e14])
 @each(OPERATIONS)
 def test_extreme_dy_and_weight(backend, case, size, rng):

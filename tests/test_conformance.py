@@ -248,7 +248,9 @@ def test_jit_keeps_the_accuracy(jax, case, eps, rng):
     extras = {"return_norm" if case.function == "l2_normalize" else "return_stats": True}
     for name, args, options in (case.function, (x,), extras), (case.backward, (dy, x), {}):
         function = jax.jit(functools.partial(getattr(xnorm, name), eps=eps, **options))
-        judge(to_numpy(function(*args, **parameters)), name, *args, eps=eps, **parameters, **options)
+        judge(
+            to_numpy(function(*args, **parameters)), name, *args, eps=eps, **parameters, **options
+        )
 
 
 @each(OPERATIONS, *ROWS)
@@ -269,7 +271,7 @@ def test_grad_through_steps(jax, case, rng):
 
 
 def test_grad_of_every_activation(jax):
-    """Given statistics of 0 and 1 hand x itself to the step, with the kinks at 0 and at the clip."""
+    """Given statistics of 0 and 1 hand x itself to the step, with kinks at 0 and at the clip."""
     x = np.array([-90, -2, -1, 0, 0.5, 2, 30], "float32")
     given = {"mean": 0, "var": 1, "eps": 0}
     steps = [*post.ACTIVATIONS.values(), post.clip(-1, 2), post.pow(3), post.maximum(1)]

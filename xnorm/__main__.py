@@ -85,7 +85,8 @@ def exact(function: str, x: Array, dy: Array, weight: Array, bias: Array) -> lis
 
 
 def checks() -> Iterator[Check]:
-    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    rng = np.random.default_rng(0)
+    normal: Callable[..., Array] = functools.partial(rng.standard_normal, dtype=np.float32)
     term, residual, dy = normal((3, *SHAPE))
     x = term + residual
     for function in ("layer_norm", "rms_norm", "group_norm", "instance_norm"):

@@ -54,15 +54,21 @@ class Moments(NamedTuple):
 class Normalizer(NamedTuple):
     """xhat = (x * scale - pivot) * gain + shift.
 
-    `rstd` is the factor from x to xhat, and `share` what each element adds to the mean square.
+    The factor from x to xhat, `rstd`, is held as slope * boost: it may leave the dtype's range
+    where dx does not. `share` is what each element adds to the mean square.
     """
 
     scale: Value
     pivot: Value
     gain: Value
     shift: Value
-    rstd: Value
+    slope: Value
+    boost: Value
     share: Value
+
+    @property
+    def rstd(self) -> Value:
+        return self.slope * self.boost
 
 
 class Projection(NamedTuple):
@@ -139,6 +145,14 @@ def merge(m: Math, norm: Norm, a: Moments, b: Moments) -> Moments:
     return recentered(m, Moments(count, scale, a.pivot, a.offset + step, m2))
 
 
+def _slope_and_boost(m: Math, root: Value, unit: Value) -> tuple[Value, Value]:
+    """root * unit as two factors, of which the second is 1 unless the product is extreme."""
+    product, far, step = root * unit, _power_of_two(m, 100), _power_of_two(m, 50)
+    boost = m.where(product > far, step, m.where(product < 1 / far, 1 / step, 1.0))
+    undo = m.where(product > far, 1 / step, m.where(product < 1 / far, step, 1.0))
+    return root * (unit * undo), boost
+
+
 def normalizer(m: Math, norm: Norm, slice_: Moments, eps: Value) -> Normalizer:
     """The normalizer of a whole slice."""
     count, scale, pivot, offset, m2 = slice_
@@ -146,7 +160,8 @@ def normalizer(m: Math, norm: Norm, slice_: Moments, eps: Value) -> Normalizer:
         clamped = length(m, slice_) < eps
         scale = m.where(clamped, 1.0, scale)
         gain = _reciprocal_or_zero(m, m.where(clamped, eps, m.sqrt(m2)))
-        return Normalizer(scale, pivot, gain, offset, gain * scale, m.where(clamped, 0.0, 1.0))
+        share = m.where(clamped, 0.0, 1.0)
+        return Normalizer(scale, pivot, gain, offset, *_slope_and_boost(m, gain, scale), share)
     # var + eps is formed in the scaled units, unless eps would overflow or vanish in them.
     constant = m2 == 0.0
     unit = m.where(constant | ((scale > 1.0) & (eps > 0.0)), 1.0, scale)
@@ -154,19 +169,19 @@ def normalizer(m: Math, norm: Norm, slice_: Moments, eps: Value) -> Normalizer:
     share = 1.0 / count
     root = _reciprocal_or_zero(m, m.sqrt(m2 * share * ratio * ratio + eps * unit * unit))
     gain = m.where(constant, 0.0, root * ratio)
-    return Normalizer(scale, pivot, gain, -offset * gain, root * unit, share)
+    return Normalizer(scale, pivot, gain, -offset * gain, *_slope_and_boost(m, root, unit), share)
 
 
 def given_normalizer(m: Math, mean: Value | None, var: Value, eps: Value) -> Normalizer:
     """The normalizer for statistics that the caller gives, which no element has a share in."""
     rstd = _reciprocal_or_zero(m, m.sqrt(var + eps))
-    zero = _constant(m, 0.0, rstd)
+    zero, one = _constant(m, 0.0, rstd), _constant(m, 1.0, rstd)
     if mean is None:
-        return Normalizer(zero + 1.0, zero, rstd, zero, rstd, zero)
+        return Normalizer(one, zero, rstd, zero, rstd, one, zero)
     # Halved, so that x - mean cannot overflow.
     pivot = m.narrow(mean * 0.5)
     gain = rstd * 2.0
-    return Normalizer(zero + 0.5, pivot, gain, (pivot - mean * 0.5) * gain, rstd, zero)
+    return Normalizer(zero + 0.5, pivot, gain, (pivot - mean * 0.5) * gain, rstd, one, zero)
 
 
 def can_restore(m: Math, rstd: Value) -> Value:
@@ -176,8 +191,8 @@ def can_restore(m: Math, rstd: Value) -> Value:
 
 def restored_normalizer(m: Math, mean: Value | None, rstd: Value, count: Value) -> Normalizer:
     """The normalizer from saved statistics. A mean was rounded, and needs `corrected`."""
-    zero = _constant(m, 0.0, rstd)
-    return Normalizer(zero + 1.0, zero if mean is None else mean, rstd, zero, rstd, 1.0 / count)
+    zero, one = _constant(m, 0.0, rstd), _constant(m, 1.0, rstd)
+    return Normalizer(one, zero if mean is None else mean, rstd, zero, rstd, one, 1.0 / count)
 
 
 def mean(slice_: Moments) -> Value:
@@ -185,7 +200,9 @@ def mean(slice_: Moments) -> Value:
 
 
 def variance(slice_: Moments) -> Value:
-    return slice_.m2 / slice_.count / slice_.scale / slice_.scale
+    # Not two divisions, which XLA would merge into one by an overflowed square.
+    unscale = 1.0 / slice_.scale
+    return slice_.m2 / slice_.count * unscale * unscale
 
 
 def length(m: Math, slice_: Moments) -> Value:
@@ -213,9 +230,9 @@ def corrected(by: Normalizer, along: Projection, sum_xhat: Value) -> tuple[Norma
 
 
 def input_gradient(
-    m: Math, norm: Norm, g: Value, xhat: Value, along: Projection, rstd: Value
+    m: Math, norm: Norm, g: Value, xhat: Value, along: Projection, by: Normalizer
 ) -> Value:
     """dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd."""
     if norm.centered:
         g = g - along.mean_g
-    return m.fma(xhat, -along.mean_g_xhat, g) * rstd
+    return m.fma(xhat, -along.mean_g_xhat, g) * by.slope * by.boost

@@ -163,7 +163,7 @@ def _rounded(m: ArrayMath, v: Value, shape: tuple[int, ...], dtype: str) -> Arra
         v = m.where(
             v < limits.min, float(limits.min), m.where(v > limits.max, float(limits.max), v)
         )
-    return xp.astype(xp.broadcast_to(v, shape), getattr(xp, dtype))
+    return xp.astype(v if v.shape == shape else xp.broadcast_to(v, shape), getattr(xp, dtype))
 
 
 def _gradient_stop(xp: Any) -> Callable[[Array], Array] | None:
@@ -239,7 +239,7 @@ class _Evaluation:
         if norm is Norm.L2:
             # The norm of a zero vector gets a slope of zero, as in PyTorch.
             slice_ = slice_._replace(m2=m.where(slice_.m2 == 0.0, 0.0, slice_.m2))
-        return slice_, by._replace(rstd=by.rstd / stretch), (xhat + change) / stretch
+        return slice_, by._replace(slope=by.slope / stretch), (xhat + change) / stretch
 
     def _sum(self, v: Value) -> Value:
         return self.m.sum(v, self.call.reduced)
@@ -253,7 +253,7 @@ class _Evaluation:
             along = formulas.projection(
                 recipe.norm, by, self.count, self._sum(g), self._sum(g * xhat)
             )
-        outputs = {"out": recipe.input_gradient(m, at, g, xhat, along, by.rstd)}
+        outputs = {"out": recipe.input_gradient(m, at, g, xhat, along, by)}
         for name in recipe.gradients:
             summed = tuple(axis for axis, size in enumerate(self.call.aligned[name]) if size == 1)
             outputs[name] = m.sum(upstream * xhat if name == "dweight" else upstream, summed)

@@ -1,5 +1,6 @@
 """Which library an argument belongs to, found without importing any that the caller has not."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,6 +56,9 @@ def gather(
             raise TypeError(
                 complaint(function, name, f"be an array of x's library, {library}", got)
             )
+        elif any(size is None or size != size for size in given[name].shape):
+            need = "have known sizes (see Dask's compute_chunk_sizes)"
+            raise ValueError(complaint(function, name, need, f"shape {given[name].shape}"))
     return library, given
 
 
@@ -64,6 +68,9 @@ def _from_plain(function: Function, name: str, value: Any) -> Array:
     except ValueError as error:
         got = "sequences of different lengths"
         raise ValueError(complaint(function, name, "be rectangular", got)) from error
+    if array.dtype == object and all(isinstance(v, numbers.Real) for v in array.flat):
+        # Such as integers beyond 64 bits.
+        array = array.astype(np.float64)
     if not _dtypes.is_real(array.dtype.name):
         got = f"{type(value).__name__} of dtype {array.dtype}"
         raise TypeError(complaint(function, name, "hold real numbers", got))

@@ -120,13 +120,13 @@ class Recipe:
         return upstream * self._weight(at) if "weight" in self.arrays else upstream
 
     def input_gradient(
-        self, m: Math, at: At, g: Value, xhat: Value, along: Projection | None, rstd: Value
+        self, m: Math, at: At, g: Value, xhat: Value, along: Projection | None, by: Normalizer
     ) -> Value:
         """dx. `along` is None with given statistics."""
         if along is None:
-            dx = g * rstd
+            dx = g * by.rstd
         else:
-            dx = formulas.input_gradient(m, self.norm, g, xhat, along, rstd)
+            dx = formulas.input_gradient(m, self.norm, g, xhat, along, by)
         return dx + at["dresidual"] if "dresidual" in self.arrays else dx
 
     def _weight(self, at: At) -> Value:

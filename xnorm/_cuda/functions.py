@@ -171,7 +171,7 @@ def _backward(recipe: Recipe) -> Iterator[Definition]:
 
     def input_gradient(m: Body, at: At, upstream: Value, xhat: Value, of: Slice) -> Value:
         g, along = recipe.weighted(at, upstream), None if recipe.given else of.along
-        return recipe.input_gradient(m, at, g, xhat, along, of.by.rstd)
+        return recipe.input_gradient(m, at, g, xhat, along, of.by)
 
     yield define("upstream", Value, recipe.upstream, at=At, xhat=Value)
     yield define("weighted", Value, lambda _, *both: recipe.weighted(*both), at=At, upstream=Value)

@@ -84,7 +84,7 @@ def _split_stages(call: Call, work: Work, graph: Graph) -> dict[str, str]:
     inputs, stages = dict(graph.inputs), {}
     slices = tuple(1 if axis in call.reduced else n for axis, n in enumerate(call.shape))
     if call.function.adds:
-        terms = {name: inputs.pop(name) for name in ("x", "residual") if name in inputs}
+        terms = {name: inputs.pop(name) for name in list(inputs) if name in ("x", "residual")}
         stages["total"] = graph.each_piece("add", work.total, terms)
         inputs["x"] = graph.field(stages["total"], "total"), call.shape
 

@@ -32,7 +32,7 @@ class Graph:
     def each_piece(
         self, label: str, task: Callable[..., Any], arrays: Mapping[str, Source], **others: Source
     ) -> str:
-        """A stage of `task(blocks, shapes by name, *others)`, with the blocks that a piece meets."""
+        """A stage of `task(blocks, shapes by name, *others)`, on the blocks that a piece meets."""
         sources = {**arrays, **others}
         blocks = {shape: self._grid.blocks(shape) for _, shape in sources.values()}
 
@@ -56,8 +56,9 @@ class Graph:
         return self._add(stage, tasks, [source])
 
     def reduced(self, label: str, combine: Callable[..., Any], source: str, aligned: Shape) -> str:
-        """A stage that combines the pieces of each block, in a tree that the chunks alone decide."""
-        stage, tasks = self._stage(label), []
+        """A stage that combines the pieces of each block, in a tree set by the chunks alone."""
+        stage = self._stage(label)
+        tasks: list[Task] = []
         for block, pieces in self._pieces_by_block(aligned).items():
             refs = [TaskRef((source, *piece)) for piece in pieces]
             while len(refs) > FAN_IN:

@@ -128,7 +128,7 @@ class Work:
         m, by = self._normalizer(slice_)
         xhat, outputs = self._to_xhat(arrays, slice_, parameter_gradients=False)
         along = formulas.projection(self.recipe.norm, by, slice_.count, *sums)
-        dx = self.recipe.input_gradient(m, at, outputs["out"], xhat, along, by.rstd)
+        dx = self.recipe.input_gradient(m, at, outputs["out"], xhat, along, by)
         return {"out": dx.astype(_dtypes.numpy_dtype(str(self.options.dtype)), copy=False)}
 
     @property

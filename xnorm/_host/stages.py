@@ -15,6 +15,8 @@ from xnorm._host.variant import SETTLED_FIELDS, Stage
 from xnorm._host.vector import Operand, Vector, select
 from xnorm._recipe import SLICE_INPUTS, SLICE_OUTPUTS
 
+_XHAT_FIELDS = ("scale", "pivot", "gain", "shift")
+
 
 class Stages:
     """Two walks cut the slices into pieces. "source" serves the one array that is measured, so that
@@ -91,7 +93,7 @@ class Stages:
 
         with self._pieces("all", self.element_names) as (index, piece):
             totals = self._summary(index)[: self._gradient_sums]
-            self.tile.sum(piece, self._settled(Normalizer._fields), terms, totals)
+            self.tile.sum(piece, self._settled(_XHAT_FIELDS), terms, totals)
 
     def project(self) -> None:
         """Find each slice's projection."""
@@ -123,11 +125,11 @@ class Stages:
         def backward(at: Elements) -> list[Term]:
             xhat, upstream, g = self._backward_values(at)
             along = None if recipe.given else Projection(at["mean_g"], at["mean_g_xhat"])
-            at.store("out", recipe.input_gradient(m, at, g, xhat, along, at["rstd"]))
+            at.store("out", recipe.input_gradient(m, at, g, xhat, along, _normalizer(at)))
             terms: dict[str, Term] = {"dweight": (upstream, xhat), "dbias": (upstream,)}
             return [terms[name] for name in recipe.gradients]
 
-        fields = self.settled if recipe.backward else self._settled(Normalizer._fields[:4])
+        fields = self.settled if recipe.backward else self._settled(_XHAT_FIELDS)
         with (
             self._pieces("all", self.element_names) as (_, piece),
             tile.sites(piece, fields) as site,
