@@ -8,8 +8,11 @@ import pytest
 
 pytest.importorskip("cupy")
 
+from cupy._core import _carray, _kernel
+
 import xnorm
 from xnorm import post
+from xnorm._cuda import runtime
 
 from . import nvrtc
 from .cuda_tools import cupy, dry_run, empty, emulated  # noqa: F401
@@ -105,6 +108,11 @@ def test_hot_kernels(dry_run, call, arguments, architecture):
     assert hot
     for launch in hot:
         kernel = compiled(launch, architecture)
+        print(  # for docs/cuda.md
+            f"\n{launch.name} {arguments} sm_{architecture}: {kernel.registers} registers,",
+            f"{kernel.spill_bytes} bytes spilled, {kernel.sass.count('LDG.E.128')} wide loads,",
+            f"{kernel.sass.count('STG.E.128')} wide stores",
+        )
         assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0), launch.name
         assert not re.search(r"\b(LDL|STL)\b", kernel.sass), launch.name
         assert not FLOAT64_ARITHMETIC.search(kernel.sass), launch.name
@@ -117,6 +125,14 @@ def test_hot_kernels(dry_run, call, arguments, architecture):
         threads = math.prod(launch.block)
         resident = REGISTERS // (-(-kernel.registers // 8) * 8 * threads) * threads
         assert resident * loads_in_flight(kernel.sass) * 16 >= 16 * 1024, launch.name
+
+
+def test_the_table_of_slices_is_read_in_wide_loads(dry_run):
+    """This kernel's inner loop loads an entry beside each pack."""
+    rows("layer_norm_backward", 32768, "float32")
+    (launch,) = (each for each in dry_run.launches if "apply" in each.name)
+    sass = compiled(launch, 90).sass
+    assert sass.count("LDG.E ") < sass.count("LDG.E.128")
 
 
 @pytest.mark.parametrize("architecture", nvrtc.ARCHITECTURES)
@@ -143,6 +159,12 @@ RARE = {
     "unaligned": lambda: xnorm.add_rms_norm(unaligned((3, 7), "float16"), empty((3, 7), "float64")),
     "wide_index": lambda: xnorm.rms_norm(empty((2**33, 3))[::-1, ::2]),
     "steps": lambda: xnorm.rms_norm(x := empty((3, 8), "float64"), post=every_step(x)),
+    "most_shared_memory": lambda: xnorm.layer_norm_backward(
+        *[empty((96, 64), "float16")] * 2,
+        *[empty(96)] * 2,
+        axis=0,
+        stats=xnorm.Stats(*[empty((1, 64))] * 3),
+    ),
     "given_backward": lambda: xnorm.rms_norm_backward(
         x := empty((3, 8)), x, x[0], var=x[:, :1], post="gelu"
     ),
@@ -156,9 +178,32 @@ def test_rare_variants(dry_run, call):
     assert all(compiled(launch, 75).registers for launch in dry_run.launches)
 
 
+def as_cupy_wraps_it(source, name, inputs, outputs):
+    """The text that an ElementwiseKernel compiles, where the emulator has a loop of its own."""
+    values = (*inputs, *outputs)
+    dtypes = tuple(value.dtype.name for value in values)
+    kernel = runtime.elementwise_kernel(source, name, dtypes, len(inputs))
+    array, indexer, scalar = 1, 2, 3
+    arguments = (
+        *(
+            _kernel._ArgInfo(array if v.ndim else scalar, type(v), v.dtype, v.ndim, False, True)
+            for v in values
+        ),
+        _kernel._ArgInfo(indexer, _carray.Indexer, None, outputs[0].ndim, True, True),
+    )
+    code = _kernel._get_elementwise_kernel_code.__wrapped__(
+        arguments, _kernel._TypeMap(()), kernel.params, kernel.operation, kernel.name, source
+    )
+    return f"#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n{code}"
+
+
 @pytest.mark.parametrize(("dtype", "result"), [("bfloat16", "float16"), ("float64", "int8")])
-def test_elementwise_kernels(emulated, dtype, result):
+def test_elementwise_kernels(dry_run, dtype, result, monkeypatch):
+    sources = []
+    monkeypatch.setattr(runtime, "elementwise", lambda *a: sources.append(as_cupy_wraps_it(*a)))
     x, stats = empty((3, 8), dtype), empty((3, 1), "float16")
     xnorm.layer_norm(x, x[0], mean=stats, var=stats, post="gelu", dtype=result, return_stats=True)
-    assert len(emulated.launches) == 2
-    assert all(compiled(launch, 80).spill_bytes == 0 for launch in emulated.launches)
+    assert len(sources) == 2
+    for source in sources:
+        (kernel,) = nvrtc.compile_kernels(source, 80).values()
+        assert kernel.spill_bytes == 0

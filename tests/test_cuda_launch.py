@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -108,6 +110,22 @@ def test_all_happens_on_the_device_of_x(emulated, rng):
     assert {array.device.id for array in (y, *gradients)} == {1}
     assert {each.device for each in emulated.launches} == {1}
     assert runtime.empty(1).device.id == 0
+
+
+def test_pytorch_streams_need_no_stream_protocol(monkeypatch):
+    """Before PyTorch 2.10, a stream has only its handle."""
+    torch = pytest.importorskip("torch")
+    from xnorm._torch import cuda
+
+    streams, from_external = [], cupy.cuda.Stream.from_external
+    stream_class = SimpleNamespace(
+        from_external=lambda stream: nullcontext(streams.append(from_external(stream)))
+    )
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=1234))
+    monkeypatch.setattr(cupy.cuda, "Device", nullcontext)
+    monkeypatch.setattr(cupy.cuda, "Stream", stream_class)
+    with cuda._on_current_stream(torch.device("cuda", 0)):
+        assert [stream.ptr for stream in streams] == [1234]
 
 
 def test_new_shapes_share_a_kernel(dry_run):
@@ -218,15 +236,22 @@ def test_bytes_moved(emulated, family, rng):
         arrays = [a for a in (*others, *options.values()) if isinstance(a, cupy.ndarray)]
         return counts.total() / x.nbytes - sum(in_sizes_of_x(counts, *arrays))
 
+    def show(direction, streamed, *results):  # for docs/cuda.md
+        moved = sum(in_sizes_of_x(loaded + stored, *streamed)) / len(streamed)
+        written = of_temporaries(stored, streamed[-1], *results)
+        print(f"\n{family} {direction}: {moved:.2f} of the minimum, temporaries {written:.1%} of x")
+
     forward_reads, backward_reads = READS[family]
     with traffic.counting() as (loaded, stored):
         y, stats = getattr(xnorm, case.function)(x, **options, return_stats=True)
+    show("forward", (x, y), *stats)
     assert in_sizes_of_x(loaded, x, y) == (forward_reads, 0)
     assert in_sizes_of_x(stored, x, y) == (0, 1)
     assert of_temporaries(stored, y, *stats) < 0.05
 
     with traffic.counting() as (loaded, stored):
         dx, *others = getattr(xnorm, case.backward)(dy, x, **options, stats=stats)
+    show("backward", (x, dy, dx), *others)
     assert in_sizes_of_x(loaded, x, dy, dx) == (backward_reads, backward_reads, 0)
     assert in_sizes_of_x(stored, x, dy, dx) == (0, 0, 1)
     assert of_temporaries(stored, dx, *others) < 0.15

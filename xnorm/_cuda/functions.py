@@ -31,6 +31,8 @@ class Slice(NamedTuple):
 
 
 _STRUCTS = (Moments, Normalizer, Projection, Projected, Slice)
+# An inner loop may load a `Slice` beside each pack, so it is padded to whole 16-byte words.
+_ALIGNMENTS = {Slice: 16}
 
 
 def _type_name(kind: Any) -> str:
@@ -42,15 +44,17 @@ def _members(kind: Any) -> dict[str, Any]:
     return get_type_hints(kind)
 
 
-def width(kind: Any) -> int:
-    """How many numbers a struct holds."""
-    return sum(map(width, _members(kind).values())) if kind in _STRUCTS else 1
+def size(kind: Any, itemsize: int) -> int:
+    """The bytes of a struct, or of one number."""
+    if kind not in _STRUCTS:
+        return itemsize
+    filled = sum(size(member, itemsize) for member in _members(kind).values())
+    return filled + -filled % _ALIGNMENTS.get(kind, itemsize)
 
 
 def _struct(kind: Any) -> str:
     members = _members(kind)
-    # One that fills whole 16-byte words is loaded in them.
-    alignment = "alignas(16) " if width(kind) % 4 == 0 else ""
+    alignment = f"alignas({_ALIGNMENTS[kind]}) " if kind in _ALIGNMENTS else ""
     converted = (
         f"{name}.template as<U>()" if member in _STRUCTS else f"U({name})"
         for name, member in members.items()

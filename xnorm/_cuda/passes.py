@@ -68,7 +68,7 @@ class Passes:
         time may share a buffer.
         """
         c_type = "real" if kind is float else f"{kind.__name__}<real>"
-        size = functions.width(kind) * np.dtype(self.problem.recipe.arithmetic).itemsize
+        size = functions.size(kind, np.dtype(self.problem.recipe.arithmetic).itemsize)
         self._items[name] = Item(c_type, size, WIDEST_ACCESS, c_type)
         self._buffer_of[name] = buffer
         result = []

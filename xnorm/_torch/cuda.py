@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,9 +27,18 @@ def launch(request: Request, tensors: Tensors, device: torch.device) -> list[Ten
 
 @contextmanager
 def _on_current_stream(device: torch.device) -> Iterator[None]:
-    stream = torch.cuda.current_stream(device)
+    stream = _Stream(torch.cuda.current_stream(device).cuda_stream)
     with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
         yield
+
+
+class _Stream(NamedTuple):
+    """The CUDA stream protocol, which PyTorch's own streams lack before version 2.10."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
 
 
 def _pointer(storage: torch.UntypedStorage, offset: int = 0) -> Any:
