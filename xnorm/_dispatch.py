@@ -4,13 +4,14 @@ import functools
 import importlib
 import math
 import sys
+from collections.abc import Hashable
 from typing import Any, cast
 
 from numpy import ndarray
 
 from xnorm import _arguments, _checks, _dtypes
 from xnorm._call import Array, Function, Options, Spec
-from xnorm._plan import Backend, Layout, Plan
+from xnorm._plan import Backend, Plan
 
 _KERNELS = {"numpy": "xnorm._host", "cupy": "xnorm._cuda"}
 _ADAPTERS = {"dask": "xnorm._dask"}
@@ -69,9 +70,7 @@ def run(
 
         return xnorm._torch.run(function, options, arrays, scalars)
     backend = _backends.get(kind)
-    if backend is None or not (
-        plan := _plan(backend, function, options, *backend.describe(arrays))
-    ):
+    if backend is None or not (plan := _plan(backend, function, options, backend.describe(arrays))):
         return _run_foreign(function, Options(*options), arrays, scalars)
     if plan.may_overlap and (overlapped := plan.overlapped_inputs(arrays)):
         arrays = tuple(backend.copy(a) if i in overlapped else a for i, a in enumerate(arrays))
@@ -86,17 +85,17 @@ def slots_of(function: Function, options: Options) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    backend: Backend, function: Function, options: tuple[Any, ...], *described: Any
+    backend: Backend, function: Function, options: tuple[Any, ...], description: Hashable
 ) -> Plan | None:
     """The plan, or None if the arrays must first be adopted.
 
     It sees nothing but its cache key, so it fits every call that finds it.
     """
-    if False in described:
+    if (described := backend.layouts_of(description)) is None:
         return None
     options = Options(*options)
     slots = slots_of(function, options)
-    layouts = {name: Layout(*one) for name, one in zip(slots, described, strict=True) if one}
+    layouts = {name: one for name, one in zip(slots, described, strict=True) if one}
     specs = {name: Spec(one.shape, one.dtype.name) for name, one in layouts.items()}
     if any(spec.dtype not in _dtypes.READABLE for spec in specs.values()) or (
         function.backward and "dy" not in specs

@@ -29,16 +29,19 @@ class Layout(NamedTuple):
 class Backend(Hashable, Protocol):
     """A module of kernels for one array type."""
 
-    def describe(self, arrays: Sequence[Array], /) -> list[Any]:
-        """For each array, a tuple of `Layout`'s fields. None stays, any other type is False."""
+    def describe(self, arrays: tuple[Array, ...], /) -> Hashable:
+        """The arrays' layouts, in whatever form is quickest to make and to look up."""
+
+    def layouts_of(self, description: Any, /) -> list[Layout | None] | None:
+        """Each argument's layout, or None for None. No list at all if one is of another type."""
 
     def adopt(self, values: Any, like: Array, /) -> Array:
         """A NumPy array, or an array of the backend, as a plain readable array beside `like`."""
 
     def is_writable(self, traits: Any, /) -> bool: ...
 
-    def owns_memory(self, traits: Any, /) -> bool:
-        """Whether the array is known to share memory with no other array that owns its own."""
+    def is_alone(self, traits: Any, /) -> bool:
+        """Whether the array is known to share memory with no other of the call."""
 
     def device(self, traits: Any, /) -> object: ...
 
@@ -70,6 +73,7 @@ class Plan:
 
         self._check_memory()
         self._suspects = [] if self._empty else self._possible_overlaps()
+        self.may_overlap = bool(self._suspects)
         for name, (shape, dtype) in call.outputs.items():
             if name not in layouts:
                 self._allocate(name, shape, dtype)
@@ -103,10 +107,6 @@ class Plan:
             return arrays[self._only_output]
         return self._call.function.result({n: arrays[slot] for n, slot in self._outputs.items()})
 
-    @property
-    def may_overlap(self) -> bool:
-        return bool(self._suspects)
-
     def _check_memory(self) -> None:
         backend, function = self._backend, self._call.function
         device = backend.device(self._layouts["x"].traits)
@@ -132,10 +132,10 @@ class Plan:
                     in_place = other in ("x", "residual")
                 else:
                     in_place = other not in ("total", *SLICE_INPUTS)
-                a, b = self._layouts[output], self._layouts[other]
                 in_place &= self._elements(output) == self._elements(other)
-                owners = all(self._backend.owns_memory(each.traits) for each in (a, b))
-                if not (owners and (in_place or a != b)):
+                if not any(
+                    self._backend.is_alone(self._layouts[n].traits) for n in (output, other)
+                ):
                     suspects.append((output, other, in_place))
         return suspects
 

@@ -24,15 +24,20 @@ may_overlap = runtime.may_share_memory
 copy = memory.copy
 
 
-def describe(arrays: Sequence[Array], /) -> list[Any]:
+def describe(arrays: Sequence[Array], /) -> tuple[Any, ...]:
     """The traits are the fields of `Traits`, in a plain tuple, which is quicker to make."""
     ndarray = runtime.ndarray
-    return [
+    described = [
         (a.shape, a.strides, a.dtype, ((data := a.data).device_id, data.ptr % WIDEST_ACCESS))
         if type(a) is ndarray
         else (None if a is None else False)
         for a in arrays
     ]
+    return tuple(described)
+
+
+def layouts_of(description: tuple[Any, ...], /) -> list[Layout | None] | None:
+    return None if False in description else [one and Layout(*one) for one in description]
 
 
 def adopt(values: Any, like: Array, /) -> Array:
@@ -50,8 +55,8 @@ def is_writable(traits: Any, /) -> bool:
     return True
 
 
-def owns_memory(traits: Any, /) -> bool:
-    """Never known: an array over another library's memory has no `base` either."""
+def is_alone(traits: Any, /) -> bool:
+    """Never known, since a description holds no addresses."""
     return False
 
 

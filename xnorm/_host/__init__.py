@@ -1,29 +1,20 @@
 """The backend for NumPy arrays: vector code, generated at run time, on a pool of threads."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xnorm import _dtypes
 from xnorm._call import Array
+from xnorm._host import description
 from xnorm._host.launch import Launch
 from xnorm._plan import Layout
 
-# Bits of ndarray.flags.num, which are an array's traits here.
-_OWNDATA, _WRITEABLE = 0x4, 0x400
-
 prepare = Launch
+describe, layouts_of = description.describe, description.layouts_of
 may_overlap = np.may_share_memory
-
-
-def describe(arrays: Sequence[Array]) -> list[Any]:
-    plain = np.ndarray
-    return [
-        a if a is None else type(a) is plain and (a.shape, a.strides, a.dtype, a.flags.num)
-        for a in arrays
-    ]
 
 
 def adopt(values: Any, like: Array) -> Array:
@@ -31,11 +22,11 @@ def adopt(values: Any, like: Array) -> Array:
 
 
 def is_writable(traits: int) -> bool:
-    return bool(traits & _WRITEABLE)
+    return bool(traits & description.WRITABLE)
 
 
-def owns_memory(traits: int) -> bool:
-    return bool(traits & _OWNDATA)
+def is_alone(traits: int) -> bool:
+    return bool(traits & description.ALONE)
 
 
 def device(traits: int) -> str:

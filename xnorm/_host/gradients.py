@@ -3,6 +3,7 @@
 import numpy as np
 
 from xnorm._host.lines import TERMS, Access, CrossSums, Line, Run, Terms
+from xnorm._host.objects import Ndarray
 from xnorm._host.table import Table
 from xnorm._host.tiles import FLOAT64, Site, Tile
 from xnorm._host.variant import Variant
@@ -42,7 +43,7 @@ class ParameterSums:
         with code.when(lines == TERMS):
             sums.flush(site.length)
 
-    def store(self, tile: Tile, site: Site, partials: Vector) -> None:
+    def store(self, tile: Tile, site: Site, partials: Ndarray) -> None:
         """Write a line's sums to the gradients, or to this block's row of `partials`."""
         table, sums = self.table, self._sums(site)
         line = tile.line(site._replace(length=self.distinct(site.axis, site.length)), "double")
@@ -52,15 +53,19 @@ class ParameterSums:
             zip(self.names, sums.recent, sums.totals, strict=True)
         ):
             start = (site.place["partial"] + i * table["partial_size"]) * self.dtype.itemsize
-            partial = Run(partials + start, self.dtype, Access.STRIDED, stride)
-            for condition, run in ((alone, line.runs[name]), (~alone, partial)):
-                with self.code.when(condition):
-                    for at in line.steps((1,) if self.one_per_line else (4, 1)):
-                        at.store(run, at.load(total) + at.load(recent))
+            with self.code.when(alone):
+                self._write(line, recent, total, line.runs[name])
+            with self.code.when(~alone):
+                row = Run(partials.data + start, self.dtype, Access.STRIDED, stride)
+                self._write(line, recent, total, row)
 
     def distinct(self, axis: str, length: Vector) -> Vector:
         """How many cells this many steps along an axis meet."""
         return select(self.table[f"{axis}.cell"] == 0, 1, length)
+
+    def _write(self, line: Line, recent: Run, total: Run, target: Run) -> None:
+        for at in line.steps((1,) if self.one_per_line else (4, 1)):
+            at.store(target, at.load(total) + at.load(recent))
 
     def _sums(self, site: Site) -> CrossSums:
         """The memory holds a byte a cell that counts lines, then the totals, then the recent."""

@@ -6,30 +6,40 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from xnorm._host import compiler
+from xnorm._host import compiler, objects
 from xnorm._host.code import Code
 from xnorm._host.compiler import Target
 from xnorm._host.gradients import ParameterSums
 from xnorm._host.lines import CACHE_LINE
+from xnorm._host.objects import Ndarray
 from xnorm._host.stages import Stages
 from xnorm._host.table import Table, TableLayout
 from xnorm._host.tiles import TILES
 from xnorm._host.variant import Stage, Variant
 from xnorm._host.vector import Vector, minimum
 
-# The table, the tuple of arrays, the scalars as doubles, the threads' counters, and which thread
-# this is. It returns whether it saw the last task finished. ctypes releases the GIL around it.
-_SIGNATURE = ctypes.CFUNCTYPE(
-    ctypes.c_int64,
-    ctypes.c_char_p,
-    ctypes.py_object,
-    ctypes.c_char_p,
-    ctypes.c_void_p,
-    ctypes.c_int64,
-)
+# A `Job`, and which thread this is. It returns whether it saw the last task finished. ctypes
+# releases the GIL around it.
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
 
 _PATIENCE = 400_000
 """How often the caller polls for the other threads' last tasks, before it would rather sleep."""
+
+
+class Job(NamedTuple):
+    """The items of the tuple that a kernel is given, since ctypes is slow over each argument."""
+
+    table: Vector
+    """Bytes."""
+    numbers: Vector
+    """The scalars, as the bytes of doubles."""
+    arrays: Vector
+    """A tuple, by slot."""
+    workspace: Vector
+    partials: Vector
+    """An array if the parameters' gradients are summed in several blocks."""
+    counters: Vector
+    """An array of zeros if several threads take part."""
 
 
 class Kernel(NamedTuple):
@@ -53,18 +63,19 @@ def name_of(variant: Variant) -> str:
 
 def generate(variant: Variant, target: Target) -> tuple[str, TableLayout]:
     """The kernel's LLVM text, and the layout of its table."""
-    code = Code(name_of(variant), target, "ptr", "ptr", "ptr", "ptr", "i64")
-    table_address, arrays, numbers, counters, thread = code.parameters
-    table = Table(table_address)
+    code = Code(name_of(variant), target, "ptr", "i64")
+    items, thread = code.parameters
+    job = Job(*(objects.item(items, i) for i in range(len(Job._fields))))
+    table = Table(objects.contents(job.table))
     finished = code.variable(code.constant("i1", 0))
-    with _claimed_tasks(table, counters, thread, finished.set) as task:
-        _run_task(variant, table, arrays, numbers, thread, task)
+    with _claimed_tasks(table, Ndarray(job.counters), thread, finished.set) as task:
+        _run_task(variant, table, job, thread, task)
     return code.returning(finished.get().cast("zext", "i64")), table.layout
 
 
 @contextmanager
 def _claimed_tasks(
-    table: Table, counters: Vector, thread: Vector, report: Callable[[Vector], None]
+    table: Table, counters: Ndarray, thread: Vector, report: Callable[[Vector], None]
 ) -> Iterator[Vector]:
     """A loop over the tasks that this thread wins.
 
@@ -82,7 +93,7 @@ def _claimed_tasks(
         def claim() -> Vector:
             task.add(1)
             with code.when(threads > 1):
-                task.set(first + code.fetch_add(counters + (1 + share) * CACHE_LINE, 1))
+                task.set(first + code.fetch_add(counters.data + (1 + share) * CACHE_LINE, 1))
             return task.get() < stop
 
         with code.repeat(claim):
@@ -90,34 +101,30 @@ def _claimed_tasks(
             done.add(1)
     code.fence()
     with code.when(threads > 1):
-        seen = code.variable(code.fetch_add(counters, done.get()) + done.get())
+        seen = code.variable(code.fetch_add(counters.data, done.get()) + done.get())
         polls = code.variable(0)
         with code.repeat(lambda: (thread == 0) & (seen.get() < tasks) & (polls.get() < _PATIENCE)):
-            seen.set(code.load_atomic(counters))
+            seen.set(code.load_atomic(counters.data))
             polls.add(1)
         report((seen.get() == tasks) & ((thread == 0) | (done.get() > 0)))
 
 
-def _run_task(
-    variant: Variant, table: Table, arrays: Vector, numbers: Vector, thread: Vector, task: Vector
-) -> None:
+def _run_task(variant: Variant, table: Table, job: Job, thread: Vector, task: Vector) -> None:
     """A task is a block of visits to tiles, all of which meet the same cells of the parameters."""
     code, recipe, zero = task.code, variant.recipe, task.code.integer(0)
-
-    def data(name: str) -> Vector:
-        # A tuple's items follow its header, and an ndarray's data pointer follows its own.
-        array = code.load_invariant(arrays + tuple.__basicsize__ + table[f"slot.{name}"] * 8, "ptr")
-        return code.load_invariant(array + object.__basicsize__, "ptr")
-
-    workspace = data("workspace")
+    workspace = Ndarray(job.workspace).data
     workspace += -workspace.cast("ptrtoint", "i64") & (CACHE_LINE - 1)
     own = workspace + thread * table["thread_bytes"]
     # A tile's fields are the thread's own, unless another launch will go on from them.
     kept = workspace + thread * table["kept_step"] + table["kept_start"]
+    numbers = objects.contents(job.numbers)
     scalars = {
         n: code.load_invariant(numbers + 8 * i, "double") for i, n in enumerate(recipe.scalars)
     }
-    origin = {array.name: data(array.name) for array in variant.arrays}
+    origin = {
+        name: Ndarray(objects.item(job.arrays, table[f"slot.{name}"])).data
+        for name, _, _ in variant.arrays
+    }
     origin |= dict.fromkeys(("first_slice", "first_piece", "kept"), zero)
 
     group, block = task // table["blocks"], task % table["blocks"]
@@ -139,4 +146,4 @@ def _run_task(
         stages.run(sums)
         if sums is not None:
             with code.when(applies & (visit == stop - 1)):
-                stages.store_gradients(sums, data("partials"))
+                stages.store_gradients(sums, Ndarray(job.partials))

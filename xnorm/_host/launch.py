@@ -31,22 +31,21 @@ class Launch:
         most = get_num_threads()
         phases, workspace_bytes, partials_shape = self._by_threads.get(most) or self._prepare(most)
         partials = partials_shape and np.empty(partials_shape, self._problem.recipe.arithmetic)
-        # The scratch comes first, at slots that do not depend on the call.
-        everything = (np.empty(workspace_bytes, np.uint8), partials, *arrays)
-        function, numbers = self._kernel.function, self._pack(*scalars)
+        workspace, numbers = np.empty(workspace_bytes, np.uint8), self._pack(*scalars)
         for threads, table in phases:
             if threads == 1:
-                function(table, everything, numbers, None, 0)
+                self._kernel.function((table, numbers, arrays, workspace, partials, None), 0)
             else:
-                pool.run(function, threads, table, everything, numbers)
+                pool.run(
+                    self._kernel.function, threads, table, numbers, arrays, workspace, partials
+                )
         if partials_shape:
             self._merge(partials, arrays)
 
     def _prepare(self, threads: int) -> _Prepared:
         problem = self._problem
         schedule = Schedule(problem, self._tiling, threads)
-        slots = {f"slot.{name}": 2 + operand.slot for name, operand in problem.operands.items()}
-        slots |= {"slot.workspace": 0, "slot.partials": 1}
+        slots = {f"slot.{name}": operand.slot for name, operand in problem.operands.items()}
         phases = [
             (phase.threads, self._kernel.layout.packed({**phase.values, **slots}, phase.nests))
             for phase in schedule.phases

@@ -1,11 +1,12 @@
 """The threads that help a caller with a launch."""
 
-import ctypes
 import os
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from xnorm._host.lines import CACHE_LINE
 
@@ -48,10 +49,10 @@ def run(kernel: Callable[..., int], threads: int, *arguments: Any) -> None:
     """Run a kernel on this thread and others. It waits for no thread that has claimed nothing."""
     if _pool.workers < threads - 1:
         _pool.grow(threads - 1)
-    counters = (ctypes.c_int64 * ((1 + threads) * CACHE_LINE // 8))()
+    job = (*arguments, np.zeros((1 + threads) * CACHE_LINE, np.uint8))
     finished = threading.Lock()
     finished.acquire()
     for thread in range(1, threads):
-        _pool.jobs.put((kernel, finished, *arguments, counters, thread))
-    if not kernel(*arguments, counters, 0):
+        _pool.jobs.put((kernel, finished, job, thread))
+    if not kernel(job, 0):
         finished.acquire()

@@ -10,6 +10,7 @@ from xnorm._formulas import Moments, Normalizer, Projection
 from xnorm._host.gradients import ParameterSums
 from xnorm._host.lines import Elements, Run, Term
 from xnorm._host.math import VectorMath
+from xnorm._host.objects import Ndarray
 from xnorm._host.tiles import FLOAT64, Piece, Tile
 from xnorm._host.variant import SETTLED_FIELDS, Stage
 from xnorm._host.vector import Operand, Vector, select
@@ -141,7 +142,7 @@ class Stages:
             for at in line.steps((16, 8, 1) if recipe.backward else (32, 8, 1)):
                 (backward if recipe.backward else forward)(at)
 
-    def store_gradients(self, sums: ParameterSums, partials: Vector) -> None:
+    def store_gradients(self, sums: ParameterSums, partials: Ndarray) -> None:
         """Write out the cells that this tile meets, which are all of its task's."""
         tile = replace(self.tile, size=sums.distinct("slice", self.tile.size))
         with self._pieces("all", [*sums.names, "cell", "partial"]) as (_, piece):
