@@ -40,7 +40,6 @@ def set_threads():
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "slow: runs only when -m names it")
-    config.pluginmanager.register(WholeRun())
 
 
 def pytest_collection_modifyitems(config, items):
@@ -66,21 +65,14 @@ def pytest_runtest_setup(item):
         pytest.skip(NEEDS_GPU)
 
 
-class WholeRun:
-    """What applies outside this folder too, such as to the package's doctests."""
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return without_skip((yield))
 
-    @pytest.fixture(scope="session", autouse=True)
-    @staticmethod
-    def doctest_names(doctest_namespace):
-        doctest_namespace.update(np=np, xnorm=xnorm)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self):
-        return without_skip((yield))
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_make_collect_report(self):
-        return without_skip((yield))
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return without_skip((yield))
 
 
 def without_skip(report):
