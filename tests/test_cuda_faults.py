@@ -21,7 +21,8 @@ SPLIT = Case("layer_norm", (1, 40000))
 # (case, file, its text, the faulty text, the error, its message)
 FAULTS = {
     "barrier_between_warps": (
-        ROWS, "reduce.cuh", "__syncthreads();  // all warps have written", "", EmulatorError, "race"
+        ROWS, "reduce.cuh", "__syncthreads();  // all warps have written", "",
+        EmulatorError, "race|barrier",  # warps that read different sums may part ways
     ),
     "barrier_between_sums": (
         COLUMNS, "reduce.cuh", "__syncthreads();  // all have read", "//", EmulatorError, "race"

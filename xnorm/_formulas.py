@@ -150,7 +150,7 @@ def _slope_and_boost(m: Math, root: Value, unit: Value) -> tuple[Value, Value]:
     product, far, step = root * unit, _power_of_two(m, 100), _power_of_two(m, 50)
     boost = m.where(product > far, step, m.where(product < 1 / far, 1 / step, 1.0))
     undo = m.where(product > far, 1 / step, m.where(product < 1 / far, step, 1.0))
-    return root * (unit * undo), boost
+    return root * undo * unit, boost
 
 
 def normalizer(m: Math, norm: Norm, slice_: Moments, eps: Value) -> Normalizer:
@@ -176,11 +176,12 @@ def given_normalizer(m: Math, mean: Value | None, var: Value, eps: Value) -> Nor
     """The normalizer for statistics that the caller gives, which no element has a share in."""
     rstd = _reciprocal_or_zero(m, m.sqrt(var + eps))
     zero, one = _constant(m, 0.0, rstd), _constant(m, 1.0, rstd)
+    # A float64 var may be too small for float32. A finite gain still takes the mean itself to 0.
+    gain = m.where(rstd > _power_of_two(m, 126), _power_of_two(m, 126), rstd)
     if mean is None:
-        return Normalizer(one, zero, rstd, zero, rstd, one, zero)
+        return Normalizer(one, zero, gain, zero, rstd, one, zero)
     # Halved, so that x - mean cannot overflow.
-    pivot = m.narrow(mean * 0.5)
-    gain = rstd * 2.0
+    pivot, gain = m.narrow(mean * 0.5), gain * 2.0
     return Normalizer(zero + 0.5, pivot, gain, (pivot - mean * 0.5) * gain, rstd, one, zero)
 
 

@@ -56,7 +56,7 @@ def gather(
             raise TypeError(
                 complaint(function, name, f"be an array of x's library, {library}", got)
             )
-        elif any(size is None or size != size for size in given[name].shape):
+        elif other != "torch" and any(n is None or n != n for n in given[name].shape):
             need = "have known sizes (see Dask's compute_chunk_sizes)"
             raise ValueError(complaint(function, name, need, f"shape {given[name].shape}"))
     return library, given

@@ -131,8 +131,9 @@ def replace_norms(model: nn.Module, *, rms_types: Iterable[type[nn.Module]] = ()
 
     Examples
     --------
+    >>> import torch, xnorm.torch
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8))
-    >>> replace_norms(model)
+    >>> xnorm.torch.replace_norms(model)
     1
     """
     if not isinstance(model, nn.Module):
