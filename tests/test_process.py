@@ -153,11 +153,7 @@ def test_a_call_keeps_no_array_alive(set_threads, rng):
     x = normal(rng, (1024, 1024))
     arrays = [weakref.ref(x), weakref.ref(xnorm.layer_norm(x))]
     del x
-    # A worker that woke too late to help still holds its job for a moment.
-    deadline = time.monotonic() + 30
-    while any(array() is not None for array in arrays):
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
+    assert all(array() is None for array in arrays)
 
 
 def test_nothing_grows_over_100_000_calls(set_threads, rng):

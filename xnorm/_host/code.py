@@ -53,6 +53,9 @@ class Code:
         self._declarations[name] = f"declare {result_type} @{name}({types})"
         return f"call {result_type} @{name}({', '.join(map(str, arguments))})"
 
+    def call_address(self, kind: str, function: Vector, *arguments: Vector) -> Vector:
+        return self.value(kind, 1, f"call {kind} {function.name}({', '.join(map(str, arguments))})")
+
     def load(self, address: Vector, kind: str, lanes: int = 1) -> Vector:
         return self.value(kind, lanes, f"load {type_name(kind, lanes)}, {address}, align 1")
 
@@ -82,11 +85,28 @@ class Code:
     def load_atomic(self, address: Vector) -> Vector:
         return self.value("i64", 1, f"load atomic i64, {address} acquire, align 8")
 
+    def swap_if(self, address: Vector, expected: Operand, new: Operand) -> Vector:
+        """Whether the word was as expected, and so was replaced, in one atomic step."""
+        operands = f"{address}, {self.integer(expected)}, {self.integer(new)}"
+        pair = self.value("{i64, i1}", 1, f"cmpxchg {operands} acq_rel acquire")
+        return self.value("i1", 1, f"extractvalue {pair}, 1")
+
+    def pause(self) -> None:
+        """A few dozen idle cycles, for a loop that polls."""
+        if self.target.is_x86:
+            self.emit(self.call("void", "llvm.x86.sse2.pause"))
+        elif self.target.triple.startswith(("aarch64", "arm64")):
+            self.emit(self.call("void", "llvm.aarch64.isb", self.constant("i32", 15)))
+
+    def stack(self, llvm_type: str) -> Vector:
+        """The address of room for one value, which lasts until the function returns."""
+        cell = Vector(self, "ptr", 1, f"%v{next(self._numbers)}")
+        self._variables.append(f"{cell.name} = alloca {llvm_type}, align 8")
+        return cell
+
     def variable(self, initial: Operand) -> "Variable":
         initial = self.integer(initial)
-        cell = Vector(self, "ptr", 1, f"%v{next(self._numbers)}")
-        self._variables.append(f"{cell.name} = alloca {initial.type}, align 8")
-        return Variable(cell, initial)
+        return Variable(self.stack(initial.type), initial)
 
     @contextmanager
     def when(self, condition: Vector) -> Iterator[None]:

@@ -18,12 +18,8 @@ from xnorm._host.tiles import TILES
 from xnorm._host.variant import Stage, Variant
 from xnorm._host.vector import Vector, minimum
 
-# A `Job`, and which thread this is. It returns whether it saw the last task finished. ctypes
-# releases the GIL around it.
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
-
-_PATIENCE = 400_000
-"""How often the caller polls for the other threads' last tasks, before it would rather sleep."""
+# A `Job`, and which thread this is. ctypes releases the GIL around it.
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int64)
 
 
 class Job(NamedTuple):
@@ -43,7 +39,8 @@ class Job(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    function: Callable[..., int]
+    address: int
+    function: Callable[..., None]
     layout: TableLayout
     engine: object
 
@@ -52,7 +49,7 @@ class Kernel(NamedTuple):
 def compiled(variant: Variant, target: Target) -> Kernel:
     source, layout = generate(variant, target)
     address, engine = compiler.load(source, name_of(variant), target)
-    return Kernel(_SIGNATURE(address), layout, engine)
+    return Kernel(address, _SIGNATURE(address), layout, engine)
 
 
 def name_of(variant: Variant) -> str:
@@ -67,24 +64,21 @@ def generate(variant: Variant, target: Target) -> tuple[str, TableLayout]:
     items, thread = code.parameters
     job = Job(*(objects.item(items, i) for i in range(len(Job._fields))))
     table = Table(objects.contents(job.table))
-    finished = code.variable(code.constant("i1", 0))
-    with _claimed_tasks(table, Ndarray(job.counters), thread, finished.set) as task:
+    with _claimed_tasks(table, Ndarray(job.counters), thread) as task:
         _run_task(variant, table, job, thread, task)
-    return code.returning(finished.get().cast("zext", "i64")), table.layout
+    code.fence()
+    return code.returning(code.integer(0)), table.layout
 
 
 @contextmanager
-def _claimed_tasks(
-    table: Table, counters: Ndarray, thread: Vector, report: Callable[[Vector], None]
-) -> Iterator[Vector]:
+def _claimed_tasks(table: Table, counters: Ndarray, thread: Vector) -> Iterator[Vector]:
     """A loop over the tasks that this thread wins.
 
     Each thread has a share of adjacent tasks, so that threads meet in no page or cache line. When
     its own share is done it helps with the next, so one that is late or absent holds no one up.
-    The counters are a cache line apart: finished tasks, then the claims on each share.
+    The counters of the claims on each share are a cache line apart.
     """
     code, threads, tasks = thread.code, table["threads"], table["tasks"]
-    done = code.variable(0)
     with code.loop(thread, thread + threads) as turn:
         share = turn % threads
         first, stop = share * tasks // threads, (share + 1) * tasks // threads
@@ -93,20 +87,11 @@ def _claimed_tasks(
         def claim() -> Vector:
             task.add(1)
             with code.when(threads > 1):
-                task.set(first + code.fetch_add(counters.data + (1 + share) * CACHE_LINE, 1))
+                task.set(first + code.fetch_add(counters.data + share * CACHE_LINE, 1))
             return task.get() < stop
 
         with code.repeat(claim):
             yield task.get()
-            done.add(1)
-    code.fence()
-    with code.when(threads > 1):
-        seen = code.variable(code.fetch_add(counters.data, done.get()) + done.get())
-        polls = code.variable(0)
-        with code.repeat(lambda: (thread == 0) & (seen.get() < tasks) & (polls.get() < _PATIENCE)):
-            seen.set(code.load_atomic(counters.data))
-            polls.add(1)
-        report((seen.get() == tasks) & ((thread == 0) | (done.get() > 0)))
 
 
 def _run_task(variant: Variant, table: Table, job: Job, thread: Vector, task: Vector) -> None:

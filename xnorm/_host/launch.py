@@ -8,6 +8,7 @@ import numpy as np
 from xnorm._call import Array
 from xnorm._geometry import Problem
 from xnorm._host import compiler, kernel, pool, tiling
+from xnorm._host.lines import CACHE_LINE
 from xnorm._host.schedule import Schedule
 from xnorm._threads import get_num_threads
 
@@ -36,9 +37,9 @@ class Launch:
             if threads == 1:
                 self._kernel.function((table, numbers, arrays, workspace, partials, None), 0)
             else:
-                pool.run(
-                    self._kernel.function, threads, table, numbers, arrays, workspace, partials
-                )
+                counters = np.zeros(threads * CACHE_LINE, np.uint8)
+                job = (table, numbers, arrays, workspace, partials, counters)
+                pool.run(self._kernel.address, job, threads)
         if partials_shape:
             self._merge(partials, arrays)
 

@@ -28,10 +28,29 @@ def contents(text: Vector) -> Vector:
 
 def new_bytes(size: Vector) -> Vector:
     """A bytes object to fill in, or null with an exception set. It needs the GIL."""
-    code = size.code
-    address = ctypes.cast(ctypes.pythonapi.PyBytes_FromStringAndSize, ctypes.c_void_p).value
-    function = code.integer(address or 0).cast("inttoptr", "ptr")
-    return code.value("ptr", 1, f"call ptr {function.name}(ptr null, {size})")
+    return _call("ptr", "PyBytes_FromStringAndSize", size.code.integer(0), size)
+
+
+def held_lock() -> int:
+    """The address of a new lock of CPython's, which generated code may use without the GIL."""
+    lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+    ctypes.pythonapi["PyThread_acquire_lock"](ctypes.c_void_p(lock), 0)
+    return lock
+
+
+def acquire(lock: Vector, microseconds: int) -> None:
+    """Sleep until it is released, or for this long if that is not negative."""
+    timeout, interruptible = lock.code.integer(microseconds), lock.code.constant("i32", 0)
+    _call("i32", "PyThread_acquire_lock_timed", lock, timeout, interruptible)
+
+
+def release(lock: Vector) -> None:
+    _call("i32", "PyThread_release_lock", lock)  # whatever it "returns" is unused
+
+
+def _call(kind: str, name: str, *arguments: Vector) -> Vector:
+    code, address = arguments[0].code, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
+    return code.call_address(kind, code.integer(address or 0).cast("inttoptr", "ptr"), *arguments)
 
 
 def is_same(some: Vector, known: object) -> Vector:

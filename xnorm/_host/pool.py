@@ -1,37 +1,145 @@
-"""The threads that help a caller with a launch."""
+"""The threads that help a caller with a launch.
 
+A worker lives in generated code, and never needs the GIL. It watches one word, in which a caller
+offers it a ticket. After a job it polls for a moment, since waking takes longer than a small kernel
+does, and then sleeps on its lock.
+"""
+
+import ctypes
+import functools
 import os
-import queue
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from xnorm._host.lines import CACHE_LINE
+from xnorm._host import compiler, objects
+from xnorm._host.code import Code
+from xnorm._host.compiler import Target
+from xnorm._host.objects import Ndarray
+from xnorm._host.vector import Vector
+
+# A worker's word is one of these, or a ticket's address. It adds `_TAKEN` while it works on that.
+_POLLING, _ASLEEP, _TAKEN = 0, 2, 1
+
+_LINGER = 4000
+"""Polls of an idle worker before it sleeps: some 100 µs."""
+_PATIENCE = 10_000
+"""Polls of a waiting caller, before it leaves its core to the worker that it waits for."""
+_NAP_MICROSECONDS = 20
+
+
+class _Worker(NamedTuple):
+    """The words of an array that fills cache lines of its own."""
+
+    word: Vector
+
+    @property
+    def lock(self) -> Vector:
+        """Held, except when a caller wakes the worker."""
+        return self.word.code.load(self.word + 8, "ptr")
+
+    @property
+    def nap_lock(self) -> Vector:
+        """Always held."""
+        return self.word.code.load(self.word + 16, "ptr")
+
+
+def generate_serve(target: Target) -> str:
+    code = Code("xnorm_serve", target, "ptr")
+    worker = _Worker(Ndarray(code.parameters[0]).data)
+    polls = code.variable(0)
+    with code.repeat(lambda: code.constant("i1", 1)):
+        code.pause()
+        polls.add(1)
+        word = code.load_atomic(worker.word)
+        with code.when(word > _ASLEEP), code.when(code.swap_if(worker.word, word, word + _TAKEN)):
+            ticket = word.cast("inttoptr", "ptr")
+            kernel, job = code.load(ticket, "ptr"), code.load(ticket + 8, "ptr")
+            code.call_address("i64", kernel, job, code.fetch_add(ticket + 16, 1))
+            code.swap_if(worker.word, word + _TAKEN, _POLLING)
+            polls.set(0)
+        with (
+            code.when(polls.get() > _LINGER),
+            code.when(code.swap_if(worker.word, _POLLING, _ASLEEP)),
+        ):
+            objects.acquire(worker.lock, -1)
+            polls.set(0)
+    return code.returning(code.integer(0))
+
+
+def generate_run(target: Target) -> str:
+    code = Code("xnorm_run", target, "ptr", "ptr", "i64", "ptr")
+    kernel, job, threads, workers = code.parameters
+    # The ticket holds the kernel, its job, and the number of the next thread to join.
+    ticket = code.stack("[3 x i64]")
+    for i, v in enumerate((kernel, job, code.integer(1))):
+        code.store(ticket + 8 * i, v)
+    offer = ticket.cast("ptrtoint", "i64")
+
+    def worker_at(index: Vector) -> _Worker:
+        return _Worker(Ndarray(objects.item(workers, index)).data)
+
+    # A worker that serves another caller is passed over.
+    asked, wanted = code.variable(0), code.variable(threads - 1)
+    with code.repeat(lambda: (wanted.get() > 0) & (asked.get() < objects.length(workers))):
+        worker = worker_at(asked.get())
+        asked.add(1)
+        awake = code.swap_if(worker.word, _POLLING, offer)
+        with code.when(awake):
+            wanted.add(-1)
+        with code.when(~awake), code.when(code.swap_if(worker.word, _ASLEEP, offer)):
+            objects.release(worker.lock)
+            wanted.add(-1)
+
+    code.call_address("i64", kernel, job, code.integer(0))
+
+    # An offer that was not taken is withdrawn, so a thread that is late holds no one up.
+    polls = code.variable(0)
+    with code.loop(0, asked.get()) as index:
+        worker = worker_at(index)
+        code.swap_if(worker.word, offer, _POLLING)
+        with code.repeat(lambda: code.load_atomic(worker.word) == offer + _TAKEN):
+            code.pause()
+            polls.add(1)
+            with code.when(polls.get() > _PATIENCE):
+                objects.acquire(worker.nap_lock, _NAP_MICROSECONDS)
+    return code.returning(code.integer(0))
+
+
+_FUNCTIONS: dict[str, tuple[Callable[[Target], str], list[Any]]] = {
+    "xnorm_serve": (generate_serve, [ctypes.py_object]),
+    "xnorm_run": (
+        generate_run,
+        [ctypes.c_void_p, ctypes.py_object, ctypes.c_int64, ctypes.py_object],
+    ),
+}
+
+
+@functools.cache
+def _compiled(name: str) -> Callable[..., None]:
+    generate, parameters = _FUNCTIONS[name]
+    address, engine = compiler.load(generate(compiler.host()), name, compiler.host())
+    # Workers outlive the interpreter, and so must their code.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    function: Callable[..., None] = ctypes.CFUNCTYPE(None, *parameters)(address)
+    return function
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.jobs: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self.workers = 0
-        self.growing = threading.Lock()
+        self.workers: tuple[Any, ...] = ()
+        self._growing = threading.Lock()
 
-    def grow(self, workers: int) -> None:
-        with self.growing:
-            while self.workers < workers:
-                threading.Thread(target=self._serve, name="xnorm", daemon=True).start()
-                self.workers += 1
-
-    def _serve(self) -> None:
-        while True:
-            _help(*self.jobs.get())
-
-
-def _help(kernel: Callable[..., int], finished: threading.Lock, *arguments: Any) -> None:
-    """The job holds the arrays, so they outlive a caller that was interrupted."""
-    if kernel(*arguments):
-        finished.release()
+    def grow(self, size: int) -> None:
+        serve = _compiled("xnorm_serve")
+        with self._growing:
+            while len(self.workers) < size:
+                words = np.zeros(32, np.uintp)[16:]
+                words[1:3] = objects.held_lock(), objects.held_lock()
+                threading.Thread(target=serve, args=[words], name="xnorm", daemon=True).start()
+                self.workers += (words,)
 
 
 def _reset() -> None:
@@ -45,14 +153,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset)
 
 
-def run(kernel: Callable[..., int], threads: int, *arguments: Any) -> None:
-    """Run a kernel on this thread and others. It waits for no thread that has claimed nothing."""
-    if _pool.workers < threads - 1:
+def run(kernel: int, job: tuple[Any, ...], threads: int) -> None:
+    """Run the kernel at this address on up to so many threads, of which the caller is the first.
+
+    Ctrl-C takes effect when it returns, and then no worker touches the job.
+    """
+    if len(_pool.workers) < threads - 1:
         _pool.grow(threads - 1)
-    job = (*arguments, np.zeros((1 + threads) * CACHE_LINE, np.uint8))
-    finished = threading.Lock()
-    finished.acquire()
-    for thread in range(1, threads):
-        _pool.jobs.put((kernel, finished, job, thread))
-    if not kernel(job, 0):
-        finished.acquire()
+    _compiled("xnorm_run")(kernel, job, threads, _pool.workers)

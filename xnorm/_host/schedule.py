@@ -14,7 +14,7 @@ from xnorm._host.tiling import Cut, Tiling
 from xnorm._host.variant import Family, Stage
 
 TASK_BYTES = 64 << 10
-THREAD_BYTES = 256 << 10
+THREAD_BYTES = 128 << 10
 """The least of x that is worth waking a thread for."""
 STREAM_BYTES = 16 << 20
 """From here up, an output would push its inputs out of the cache, and is stored past it."""
