@@ -1,11 +1,14 @@
 """One LLVM function, written as text: its instructions, variables and control flow."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
 from xnorm._host.compiler import Target
-from xnorm._host.vector import Operand, Vector, literal, matched, type_name
+from xnorm._host.vector import BITS, Operand, Vector, literal, matched, type_name
+
+_NAME = re.compile(r"%v\d+")
 
 
 class Code:
@@ -19,6 +22,8 @@ class Code:
         self._variables: list[str] = []
         self._body: list[str] = []
         self.emit = self._body.append
+        self._hoisted: list[str] = []
+        self._varying: set[str] | None = None
 
     def returning(self, result: Vector) -> str:
         """The module that holds the finished function."""
@@ -36,8 +41,14 @@ class Code:
         return "\n".join(lines)
 
     def value(self, kind: str, lanes: int, instruction: str) -> Vector:
-        name = f"%v{next(self._numbers)}"
-        self.emit(f"{name} = {instruction}")
+        name, varying = f"%v{next(self._numbers)}", self._varying
+        movable = lanes > 1 and not instruction.startswith("load")
+        if varying is not None and movable and varying.isdisjoint(_NAME.findall(instruction)):
+            self._hoisted.append(f"{name} = {instruction}")
+        else:
+            self.emit(f"{name} = {instruction}")
+            if varying is not None:
+                varying.add(name)
         return Vector(self, kind, lanes, name)
 
     def constant(self, kind: str, number: float, lanes: int = 1) -> Vector:
@@ -66,17 +77,21 @@ class Code:
     def store(self, address: Vector, v: Vector) -> None:
         self.emit(f"store {v}, {address}, align 1")
 
-    def stream(self, address: Vector, v: Vector) -> None:
-        """A store past the caches, to a multiple of 16. It needs a `fence`."""
-        self.emit(f"store {v}, {address}, align 16, !nontemporal !1")
+    def stream(self, address: Vector, v: Vector, alignment: int) -> None:
+        """A store past the caches. It needs a `fence`."""
+        # LLVM would see through to a vector of bfloat, for which it has only the plain store.
+        words = v.lanes * BITS[v.kind] // 32
+        v = self.value("float", words, f"bitcast {v} to {type_name('float', words)}")
+        v = v.intrinsic("arithmetic.fence")
+        self.emit(f"store {v}, {address}, align {alignment}, !nontemporal !1")
 
     def fence(self) -> None:
         if self.target.is_x86:
             self.emit(self.call("void", "llvm.x86.sse.sfence"))
 
     def prefetch(self, address: Vector) -> None:
-        """Never faults, at any address."""
-        read, keep, data = (self.constant("i32", flag) for flag in (0, 3, 1))
+        """Into the second-level cache, which has more misses in flight. It never faults."""
+        read, keep, data = (self.constant("i32", flag) for flag in (0, 2, 1))
         self.emit(self.call("void", "llvm.prefetch.p0", address, read, keep, data))
 
     def fetch_add(self, address: Vector, amount: Operand) -> Vector:
@@ -132,6 +147,16 @@ class Code:
             i = index.get()
             yield i
             index.set(i + step)
+
+    @contextmanager
+    def hoisting(self) -> Iterator[None]:
+        """Vector arithmetic on values from before this block is done ahead of it, just once.
+
+        llvmlite offers no pass that moves such code out of a loop. These blocks do not nest.
+        """
+        start, self._hoisted, self._varying = len(self._body), [], set()
+        yield
+        self._body[start:start], self._varying = self._hoisted, None
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"

@@ -49,7 +49,7 @@ class Run:
     ahead: Vector | None = None
     """How many bytes further on the elements lie that are wanted next."""
     streams: Vector | None = None
-    """Whether stores go past the caches."""
+    """For an output. If this is 16 or more, it divides the address, and stores pass the caches."""
 
     def at(self, i: Operand) -> Vector:
         return self.address + i * (
@@ -72,15 +72,19 @@ class Run:
         if self.access is Access.STRIDED:
             for lane, address in enumerate(self._addresses(i, v.lanes)):
                 code.store(address, bits.part(lane, 1))
-        elif self.streams is None or v.lanes * self.dtype.itemsize < 16:
+        elif self.streams is None or (size := v.lanes * self.dtype.itemsize) < 16:
             code.store(self.at(i), bits)
         else:
-            with code.when(self.streams):
-                code.stream(self.at(i), bits)
-            with code.when(~self.streams):
+            with code.when(self.streams < 16):
+                self.prefetch(i, v.lanes)
                 code.store(self.at(i), bits)
+            with code.when(self.streams >= 16):
+                with code.when(self.streams >= CACHE_LINE):
+                    code.stream(self.at(i), bits, min(size, CACHE_LINE))
+                with code.when(self.streams < CACHE_LINE):
+                    code.stream(self.at(i), bits, 16)
 
-    def prefetch(self, i: Vector, lanes: int) -> None:
+    def prefetch(self, i: Operand, lanes: int) -> None:
         if self.ahead is not None:
             for offset in range(0, lanes * self.dtype.itemsize, CACHE_LINE):
                 self.address.code.prefetch(self.at(i) + self.ahead + offset)
@@ -156,10 +160,11 @@ class Line:
     ) -> Iterator[Elements]:
         start = position.get()
         end = start + ((stop - start) & -lanes)
-        with self.code.loop(start, end, lanes) as i:
+        with self.code.hoisting(), self.code.loop(start, end, lanes) as i:
             if prefetches:
                 for run in self.runs.values():
-                    run.prefetch(i, lanes)
+                    if run.streams is None:
+                        run.prefetch(i, lanes)
             yield Elements(self, i, lanes)
         position.set(end)
 

@@ -16,7 +16,7 @@ from xnorm._host.variant import Family, Stage
 TASK_BYTES = 64 << 10
 THREAD_BYTES = 128 << 10
 """The least of x that is worth waking a thread for."""
-STREAM_BYTES = 16 << 20
+STREAM_BYTES = 8 << 20
 """From here up, an output would push its inputs out of the cache, and is stored past it."""
 SCRATCH_BYTES = 8 << 20
 
@@ -26,7 +26,7 @@ BLOCK_TERMS = 128
 """The fewest terms that a block adds to a cell, which keeps the blocks' partial sums small."""
 MOST_BLOCKS = 256
 
-LINES_AHEAD = 2
+LINES_AHEAD = 4
 
 
 class Phase(NamedTuple):

@@ -54,7 +54,7 @@ class Stages:
             self._pieces("all", [a.name for a in arrays]) as (_, piece),
             self.tile.sites(piece, {}) as site,
         ):
-            for at in self.tile.line(site, kind).steps((32, 8, 1)):
+            for at in self.tile.line(site, kind, "all.ahead").steps((32, 8, 1)):
                 at.store("total", self.recipe.total(at))
 
     def measure(self) -> None:

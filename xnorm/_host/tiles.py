@@ -15,7 +15,7 @@ from xnorm._host.vector import Vector, minimum
 from xnorm._recipe import SLICE_INPUTS, SLICE_OUTPUTS
 
 FLOAT64 = np.dtype(np.float64)
-PREFETCHED = ("x", "residual", "dy", "dresidual")
+PREFETCHED = ("x", "residual", "dy", "dresidual", "out", "total")
 
 Fields = Mapping[str, Run]
 """By name, one number for each slice of a tile."""
@@ -96,8 +96,8 @@ class Tile(ABC):
             if access is Access.DENSE and ahead and name in PREFETCHED:
                 run = replace(run, ahead=self.table[f"{ahead}.{name}"])
             if access is Access.DENSE and name == "out":
-                misaligned = run.address.cast("ptrtoint", "i64") & 15
-                run = replace(run, streams=self.table["streams"] > misaligned)
+                address = run.address.cast("ptrtoint", "i64")
+                run = replace(run, streams=(address & -address) * self.table["streams"])
             runs[name] = run
         return Line(site.length, kind or self.kind, runs, self.scalars)
 
@@ -122,9 +122,8 @@ class Rows(Tile):
         with code.loop(0, self.size) as row:
             running = [code.variable(code.constant("double", 0.0)) for _ in totals]
             with self._runs_of(row, piece, fields) as site:
-                for variable, v in zip(
-                    running, self.line(site).sums(len(totals), terms), strict=True
-                ):
+                line = self.line(site, ahead=f"{piece.walk}.ahead")
+                for variable, v in zip(running, line.sums(len(totals), terms), strict=True):
                     variable.add(v)
             for total, variable in zip(totals, running, strict=True):
                 total.store(row, variable.get())

@@ -22,7 +22,7 @@ ROW_PIECE = 16384
 COLUMN_PIECE = 512
 """Lines."""
 
-ROW_TILE_BYTES = 8 << 10
+ROW_TILE_BYTES = 16 << 10
 COLUMN_TILE_BYTES = 128 << 10
 
 
@@ -117,9 +117,10 @@ def _walk(dims: Sequence[Dim], most: int) -> Walk:
 
 def _even_part(size: int, most: int, multiple: int) -> int:
     """The size of the fewest, nearly equal parts; a multiple of `multiple` if `most` allows."""
-    part = -(-size // -(-size // most))
-    rounded = -(-part // multiple) * multiple
-    return min(size, rounded if rounded <= most else part)
+    unit = multiple if most >= multiple else 1
+    units = -(-size // unit)
+    parts = -(-units // (most // unit))
+    return min(size, -(-units // parts) * unit)
 
 
 def _access(along: Dim, name: str, itemsize: int, by_element: bool) -> Access:
