@@ -70,6 +70,22 @@ class Code:
     def load(self, address: Vector, kind: str, lanes: int = 1) -> Vector:
         return self.value(kind, lanes, f"load {type_name(kind, lanes)}, {address}, align 1")
 
+    def load_first(self, count: Vector, address: Vector, kind: str, lanes: int) -> Vector:
+        """So many lanes, and zeros. The memory of the others is not touched."""
+        zeros, mask = self.constant(kind, 0, lanes), self.first(count, lanes)
+        name = f"llvm.masked.load.v{lanes}{kind}.p0"
+        call = self.call(zeros.type, name, address, self.constant("i32", 1), mask, zeros)
+        return self.value(kind, lanes, call)
+
+    def store_first(self, count: Vector, address: Vector, v: Vector) -> None:
+        name, mask = f"llvm.masked.store.v{v.lanes}{v.kind}.p0", self.first(count, v.lanes)
+        self.emit(self.call("void", name, v, address, self.constant("i32", 1), mask))
+
+    def first(self, count: Vector, lanes: int) -> Vector:
+        """A condition that holds in the first so many lanes."""
+        bits = ((self.integer(1) << count) - 1).cast("trunc", f"i{lanes}")
+        return self.value("i1", lanes, f"bitcast {bits} to <{lanes} x i1>")
+
     def load_invariant(self, address: Vector, kind: str) -> Vector:
         """A load from memory that does not change during the call."""
         return self.value(kind, 1, f"load {kind}, {address}, !invariant.load !0")

@@ -29,6 +29,11 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether a load or store can leave out lanes, of any size."""
+        return self.is_x86 and self.has("avx512bw") and self.has("avx512vl")
+
     def has(self, x86_feature: str) -> bool:
         """Whether it has what this x86 feature brings. AArch64 has all that the kernels ask for."""
         return not self.is_x86 or f"+{x86_feature}" in self.features.split(",")

@@ -57,7 +57,7 @@ def _rounded_shift(bits: Vector, places: int) -> Vector:
 
 def _to_bfloat16(v: Vector) -> Vector:
     target = v.code.target
-    if target.is_x86 and target.has("avx512bf16") and target.has("avx512vl"):
+    if target.has_masks and target.has("avx512bf16"):
         if v.lanes < 32:
             return v.cast("fptrunc", "bfloat").cast("bitcast", "i16")
         name, halves = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", (v.part(16, 16), v.part(0, 16))

@@ -1,7 +1,7 @@
 """The innermost loops: several arrays, walked together along the vector axis."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, TypeAlias
@@ -11,12 +11,13 @@ import numpy as np
 from xnorm._host import conversions
 from xnorm._host.code import Variable
 from xnorm._host.math import fma
-from xnorm._host.vector import Operand, Vector, gathered, minimum
+from xnorm._host.vector import Operand, Vector, gathered, minimum, select
 
 SUM_WIDTHS = (32, 8, 1)
 """A line is covered by vectors of each width in turn, so nothing past its end is touched.
 
-The widths are logical: LLVM splits them for the CPU at hand, and sums keep their order on all.
+The widths are logical: LLVM splits them for the CPU at hand. Where it has masks, one partial vector
+stands in for the single elements.
 """
 
 TERMS = 32
@@ -59,19 +60,25 @@ class Run:
     def fixed_at(self, i: Operand) -> "Run":
         return replace(self, address=self.at(i), access=Access.FIXED)
 
-    def load(self, i: Operand, lanes: int, kind: str) -> Vector:
+    def load(self, i: Operand, lanes: int, kind: str, count: Vector | None = None) -> Vector:
+        """Of a partial vector, only `count` lanes lie within the line."""
         code, bits = self.address.code, f"i{8 * self.dtype.itemsize}"
         if self.access is Access.STRIDED:
-            v = gathered([code.load(address, bits) for address in self._addresses(i, lanes)])
+            v = gathered([code.load(address, bits) for address in self._addresses(i, lanes, count)])
+        elif count is not None:
+            v = code.load_first(count, self.at(i), bits, lanes)
         else:
             v = code.load(self.at(i), bits, lanes)
         return conversions.decode(v, self.dtype, kind)
 
-    def store(self, i: Operand, v: Vector) -> None:
+    def store(self, i: Operand, v: Vector, count: Vector | None = None) -> None:
         code, bits = self.address.code, conversions.encode(v, self.dtype)
         if self.access is Access.STRIDED:
-            for lane, address in enumerate(self._addresses(i, v.lanes)):
+            # Backwards, so that the last element gets its own lane's value last.
+            for lane, address in reversed([*enumerate(self._addresses(i, v.lanes, count))]):
                 code.store(address, bits.part(lane, 1))
+        elif count is not None:
+            code.store_first(count, self.at(i), bits)
         elif self.streams is None or (size := v.lanes * self.dtype.itemsize) < 16:
             code.store(self.at(i), bits)
         else:
@@ -89,19 +96,22 @@ class Run:
             for offset in range(0, lanes * self.dtype.itemsize, CACHE_LINE):
                 self.address.code.prefetch(self.at(i) + self.ahead + offset)
 
-    def _addresses(self, i: Operand, lanes: int) -> Iterator[Vector]:
+    def _addresses(self, i: Operand, lanes: int, count: Vector | None) -> Iterator[Vector]:
+        """Lanes beyond the count repeat the last element's."""
         address = self.at(i)
-        for _ in range(lanes):
+        for lane in range(1, lanes + 1):
             yield address
-            address += self.stride
+            address += self.stride if count is None else select(count > lane, self.stride, 0)
 
 
 class Elements(dict[str, Vector]):
     """The values at one step of a line, by name. Each is loaded when it is first asked for."""
 
-    def __init__(self, line: "Line", index: Vector, lanes: int) -> None:
+    def __init__(
+        self, line: "Line", index: Vector, lanes: int, count: Vector | None = None
+    ) -> None:
         super().__init__()
-        self.line, self.index, self.lanes = line, index, lanes
+        self.line, self.index, self.lanes, self.count = line, index, lanes, count
 
     def __missing__(self, name: str) -> Vector:
         fixed = self.line.fixed.get(name)
@@ -110,13 +120,13 @@ class Elements(dict[str, Vector]):
         return v
 
     def load(self, run: Run, kind: str | None = None) -> Vector:
-        return run.load(self.index, self.lanes, kind or self.line.kind)
+        return run.load(self.index, self.lanes, kind or self.line.kind, self.count)
 
     def store(self, run: Run | str, v: Operand) -> None:
         if not isinstance(v, Vector):
             v = self.index.code.constant(self.line.kind, v)
         run = self.line.runs[run] if isinstance(run, str) else run
-        run.store(self.index, v.splat(self.lanes))
+        run.store(self.index, v.splat(self.lanes), self.count)
 
 
 class Line:
@@ -134,8 +144,12 @@ class Line:
         """Generates a loop of each width, with the body of the `for` statement inside."""
         position = self.code.variable(0)
         for lanes in widths:
-            with self._loop(position, self.length, lanes, lanes == widths[0]) as at:
-                yield at
+            if lanes == 1 and 8 in widths and self.code.target.has_masks:
+                with self._rest(position, self.length, 8) as at:
+                    yield at
+            else:
+                with self._loop(position, self.length, lanes, lanes == widths[0]) as at:
+                    yield at
 
     def sums(self, count: int, terms: Terms) -> list[Vector]:
         """The `count` sums of the elements' terms, in float64."""
@@ -144,15 +158,34 @@ class Line:
         with code.loop(0, self.length, block) as start:
             position, stop = code.variable(start), minimum(start + block, self.length)
             sums = [code.constant(self.kind, 0.0, SUM_WIDTHS[0])] * count
-            for lanes in SUM_WIDTHS:
+            for lanes, step in self._sum_steps(position, stop):
                 running = [code.variable(v.folded(lanes)) for v in sums]
-                with self._loop(position, stop, lanes, lanes == SUM_WIDTHS[0]) as at:
+                with step as at:
                     for variable, term in zip(running, terms(at), strict=True):
-                        variable.set(_plus(variable.get(), term))
+                        v = _plus(variable.get(), term)
+                        if at.count is not None:
+                            v = select(code.first(at.count, lanes), v, variable.get())
+                        variable.set(v)
                 sums = [variable.get() for variable in running]
             for total, v in zip(totals, sums, strict=True):
-                total.add(v.to("double"))
+                total.add(v.folded(1).to("double"))
         return [total.get() for total in totals]
+
+    def _sum_steps(
+        self, position: Variable, stop: Vector
+    ) -> list[tuple[int, AbstractContextManager[Elements]]]:
+        widest, *narrower = SUM_WIDTHS
+        steps = [(widest, self._loop(position, stop, widest, prefetches=True))]
+        if self.code.target.has_masks:
+            return [*steps, (widest, self._rest(position, stop, widest))]
+        return steps + [(n, self._loop(position, stop, n, prefetches=False)) for n in narrower]
+
+    @contextmanager
+    def _rest(self, position: Variable, stop: Vector, lanes: int) -> Iterator[Elements]:
+        start = position.get()
+        with self.code.when(start < stop):
+            self._prefetch(start, lanes)
+            yield Elements(self, start, lanes, stop - start)
 
     @contextmanager
     def _loop(
@@ -162,11 +195,15 @@ class Line:
         end = start + ((stop - start) & -lanes)
         with self.code.hoisting(), self.code.loop(start, end, lanes) as i:
             if prefetches:
-                for run in self.runs.values():
-                    if run.streams is None:
-                        run.prefetch(i, lanes)
+                self._prefetch(i, lanes)
             yield Elements(self, i, lanes)
         position.set(end)
+
+    def _prefetch(self, i: Vector, lanes: int) -> None:
+        """An output does so itself, where it does not stream."""
+        for run in self.runs.values():
+            if run.streams is None:
+                run.prefetch(i, lanes)
 
 
 @dataclass(frozen=True)

@@ -176,17 +176,26 @@ class Schedule:
             steps["cell"] = self._cell_step.get(id(dim), 0)
         return steps
 
+    def _streams(self) -> bool:
+        """Whether to store past the caches. The end of a line that fills no vector takes a plain
+        store, and one of those into a streamed cache line costs as much as a thousand elements.
+        """
+        tiling, itemsize = self._tiling, self._problem.operands["out"].dtype.itemsize
+        cut = tiling.walks["all"].inner if self._variant.family is Family.ROWS else tiling.slices
+        every_line = math.gcd(cut.dim.size, cut.most) * tiling.columns.size
+        whole = every_line % (8 if itemsize > 1 else 32) == 0
+        return whole and self._elements * itemsize >= STREAM_BYTES
+
     def _strides(self) -> dict[str, int]:
         """The table's entries that every phase shares."""
         problem, tiling = self._problem, self._tiling
-        out_bytes = self._elements * problem.operands["out"].dtype.itemsize
         values = {
             "slices": tiling.slices.dim.size,
             "tile_size": tiling.slices.most,
             "group": tiling.columns.size,
             "slice_length": problem.slice_length,
             "partial_size": self.parameter_size,
-            "streams": int(out_bytes >= STREAM_BYTES),
+            "streams": int(self._streams()),
         }
         axes = {"slice": self._steps(tiling.slices.dim), "column": self._steps(tiling.columns)}
         for name, walk in tiling.walks.items():
