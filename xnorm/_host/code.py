@@ -162,7 +162,9 @@ class Code:
         with self.repeat(lambda: index.get() < stop):
             i = index.get()
             yield i
-            index.set(i + step)
+            # This call does nothing, but hides the step from LLVM's strength reduction, which would
+            # double the time to compile and gain nothing.
+            index.set((i + step).intrinsic("expect", self.integer(0)))
 
     @contextmanager
     def hoisting(self) -> Iterator[None]:
