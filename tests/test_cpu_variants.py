@@ -8,7 +8,7 @@ import pytest
 
 import xnorm
 from xnorm import _dispatch, post
-from xnorm._host import compiler, kernel
+from xnorm._host import compiler, kernel, pool
 from xnorm._host.variant import Family
 from xnorm._plan import Plan
 
@@ -149,6 +149,15 @@ def test_emitted_code_calls_nothing(name, registers, variants):
         assert called(assembly) == []
         assert re.search(registers, assembly)
         assert name != "sse2" or "%ymm" not in assembly
+
+
+@pytest.mark.parametrize("name", ["sse2", "avx512", "neon"])
+@pytest.mark.parametrize("generate", [pool.generate_serve, pool.generate_run])
+def test_the_pool_calls_by_address_alone(name, generate):
+    target = cpus.TARGETS[name]
+    calls = called(compiler.assembly(generate(target), target))
+    assert calls
+    assert all(re.fullmatch(r"\*\S+|x\d+", callee) for callee in calls)
 
 
 @pytest.mark.parametrize("name", ["sse2", "neon"])

@@ -128,6 +128,18 @@ def test_pytorch_streams_need_no_stream_protocol(monkeypatch):
         assert [stream.ptr for stream in streams] == [1234]
 
 
+def test_overlap_of_arrays_that_were_imported_one_by_one(emulated, rng):
+    def imported(view):
+        memory = cupy.cuda.UnownedMemory(view.data.ptr, view.nbytes, view, 0)
+        return cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    rows = normal(rng, (41, 64))
+    memory = to_device(rows)
+    y = xnorm.rms_norm(imported(memory[:-1]), out=imported(memory[1:]))
+    bounds.judge(to_host(y), "rms_norm", rows[:-1])
+    assert emulated.copies
+
+
 def test_new_shapes_share_a_kernel(dry_run):
     for rows, width in [(2, 8), (70000, 768), (3, 1000), (5, 4096)]:
         xnorm.layer_norm(empty((rows, width)), empty(width))

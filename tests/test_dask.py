@@ -267,6 +267,12 @@ def test_names_tell_calls_apart():
     assert len({*names[0], xnorm.rms_norm(x, eps=1e-5).name}) == len(calls) + 1
 
 
+def test_names_tell_groupings_apart():
+    x = da.ones((2, 8, 8), chunks=(1, 8, 8))
+    results = [xnorm.group_norm(x, n, channel_axis=axis) for n in (2, 4) for axis in (1, 2)]
+    assert len({y.name for y in results}) == len(results)
+
+
 def test_a_pickled_graph_finds_the_cached_plans():
     y = xnorm.rms_norm(da.ones((6, 40), chunks=WHOLE), post="silu")
     y.compute()

@@ -235,6 +235,8 @@ def test_sparse_arrays():
         ([1j, 2], TypeError),
         ([1, None], TypeError),
         ({1, 2}, TypeError),
+        pytest.param([np.ma.array([1.0, 2.0], mask=[0, 1])], TypeError, id="masked row"),
+        pytest.param([10**400, 1], ValueError, id="beyond float64"),
     ],
     ids=repr,
 )

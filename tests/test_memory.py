@@ -147,6 +147,11 @@ def test_modulation(meter, shape):
     assert_lean_both_ways(meter, CASES["rows"], x, dy, weight=weight, bias=bias)
 
 
+def test_parameters_of_two_shapes(meter):
+    x, dy, weight, bias = map(meter.array, (TOKENS, TOKENS, (1024,), (8, 1, 1024)))
+    assert_lean_both_ways(meter, CASES["rows"], x, dy, weight=weight, bias=bias)
+
+
 @each(CASES, "rows", "groups_last")
 def test_post(meter, case):
     x, dy, gate = (meter.array(case.shape) for _ in range(3))

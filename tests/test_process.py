@@ -129,6 +129,15 @@ def test_ctrl_c_during_calls():
     """)
 
 
+def test_no_thread_can_be_started():
+    finishes("""
+        def refuse(thread):
+            raise RuntimeError("can't start new thread")
+        threading.Thread.start = refuse
+        call()
+    """)
+
+
 def test_exit_while_a_daemon_thread_runs():
     finishes("call(); in_background(call_forever); time.sleep(0.05)")
 

@@ -155,6 +155,17 @@ def test_subclass_keeps_its_type():
     torch.testing.assert_close(y.as_subclass(torch.Tensor), xnorm.layer_norm(x))
 
 
+def test_overlapping_outputs_beside_a_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    x, out = torch.randn(4, 8).as_subclass(Tagged), torch.zeros(4, 8)
+    for total in (out[:], torch.zeros(8).expand(4, 8)):
+        with pytest.raises(ValueError, match="must not overlap"):
+            xnorm.add_rms_norm(x, x, out=out, residual_out=total)
+        assert not out.any()
+
+
 def inference_tensor():
     with torch.inference_mode():
         return torch.zeros(4, 8)

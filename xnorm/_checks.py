@@ -78,7 +78,8 @@ def _element_outputs(
         return Spec(x.shape, dtype)
 
     allowed = _dtypes.FLOATS if function.backward else _dtypes.FLOATS + _dtypes.QUANTIZED
-    out = output("dtype", options.dtype or _dtypes.default_result(x.dtype), allowed)
+    asked = _dtypes.default_result(x.dtype) if options.dtype is None else options.dtype
+    out = output("dtype", asked, allowed)
     if "out" in specs:
         if options.dtype not in (None, specs["out"].dtype):
             need = f"have the requested dtype {options.dtype}"

@@ -12,6 +12,7 @@ from numpy import ndarray
 from xnorm import _arguments, _checks, _dtypes
 from xnorm._call import Array, Function, Options, Spec
 from xnorm._plan import Backend, Plan
+from xnorm._recipe import TARGETS
 
 _KERNELS = {"numpy": "xnorm._host", "cupy": "xnorm._cuda"}
 _ADAPTERS = {"dask": "xnorm._dask"}
@@ -125,7 +126,7 @@ def _run_foreign(
     _backends[type(adopted["x"])] = backend
     result = run(function, options, tuple(map(adopted.get, slots)), scalars)
     # An output of a subclass, such as a memmap, is returned as it was given.
-    originals = {id(adopted[name]): given[name] for name in ("out", "total") if name in given}
+    originals = {id(adopted[name]): given[name] for name in TARGETS if name in given}
     return _substituted(result, originals)
 
 

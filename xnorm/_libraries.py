@@ -10,11 +10,10 @@ import numpy as np
 from xnorm import _dtypes
 from xnorm._arguments import complaint
 from xnorm._call import Array, Function
+from xnorm._recipe import TARGETS
 
 PLAIN = "plain"
 """Lists, numbers and pandas objects, which join the library of x."""
-
-_OUTPUTS = ("out", "total")
 
 
 def library_of(function: Function, name: str, value: Any) -> str:
@@ -48,7 +47,7 @@ def gather(
     for name, other in libraries.items():
         # The arrays beside a Dask array may be of its chunks' library, which it checks itself.
         beside_dask = library == "dask" and other in ("numpy", "cupy")
-        if other == PLAIN and name not in _OUTPUTS:
+        if other == PLAIN and name not in TARGETS:
             given[name] = _from_plain(function, name, given[name])
         elif other != library and not beside_dask:
             kind = type(given[name])
@@ -63,6 +62,9 @@ def gather(
 
 
 def _from_plain(function: Function, name: str, value: Any) -> Array:
+    for row in value if isinstance(value, list | tuple) else ():
+        if isinstance(row, np.ndarray):
+            library_of(function, name, row)  # NumPy would drop a mask
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -70,7 +72,10 @@ def _from_plain(function: Function, name: str, value: Any) -> Array:
         raise ValueError(complaint(function, name, "be rectangular", got)) from error
     if array.dtype == object and all(isinstance(v, numbers.Real) for v in array.flat):
         # Such as integers beyond 64 bits.
-        array = array.astype(np.float64)
+        try:
+            array = array.astype(np.float64)
+        except OverflowError as error:
+            raise ValueError(complaint(function, name, "fit float64", "a larger number")) from error
     if not _dtypes.is_real(array.dtype.name):
         got = f"{type(value).__name__} of dtype {array.dtype}"
         raise TypeError(complaint(function, name, "hold real numbers", got))

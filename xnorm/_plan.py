@@ -163,9 +163,13 @@ class Plan:
         if len({aligned[name] for name in recipe.gradients}) < 2:
             return [self._launch(recipe)]
         # Gradients of two shapes take a launch each. The first must leave dy and x as they are.
-        self._allocate("spare", *self._call.outputs["out"])
+        if self.may_overlap:
+            self._allocate("spare", *self._call.outputs["out"])
+        first_out = "spare" if self.may_overlap else "out"
         return [
-            self._launch(dataclasses.replace(recipe, arrays=recipe.arrays - {"dweight"}), "spare"),
+            self._launch(
+                dataclasses.replace(recipe, arrays=recipe.arrays - {"dweight"}), first_out
+            ),
             self._launch(dataclasses.replace(recipe, arrays=recipe.arrays - {"dbias"})),
         ]
 

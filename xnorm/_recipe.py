@@ -24,6 +24,8 @@ from xnorm._steps import Rule
 
 At: TypeAlias = Mapping[str, Value]
 
+TARGETS = ("out", "total")
+"""The outputs that a caller may pass."""
 SLICE_INPUTS = ("mean", "var", "saved_mean", "saved_rstd")
 SLICE_OUTPUTS = ("mean_out", "var_out", "rstd_out", "norm_out")
 PARAMETER_GRADIENTS = ("dweight", "dbias")

@@ -18,6 +18,7 @@ REPLACED = (
     "launch",
     "elementwise",
     "copy_into",
+    "zeros",
     "upload",
     "push_range",
     "pop_range",
@@ -122,6 +123,10 @@ def copy_into(destination, source):
     machine.copies.append(destination.nbytes)
     with np.errstate(all="ignore"):
         np.copyto(operand(destination), operand(source), casting="unsafe")
+
+
+def zeros(shape, dtype):
+    return upload(np.zeros(shape, dtype))
 
 
 def upload(array):

@@ -76,7 +76,7 @@ def allocator(layout: Layout, device: int, zeroed: bool, /) -> Callable[[], Arra
 
     def allocate() -> Array:
         with runtime.on_device(device):
-            return runtime.upload(np.zeros(shape, dtype)) if zeroed else make()
+            return runtime.zeros(shape, dtype) if zeroed else make()
 
     return allocate
 

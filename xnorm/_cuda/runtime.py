@@ -16,7 +16,6 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 # Allocation goes through CuPy's allocator, on the current device.
 empty = cupy.empty
 ndarray = cupy.ndarray
-may_share_memory = cupy.may_share_memory
 
 push_range = cupy.cuda.nvtx.RangePush
 pop_range = cupy.cuda.nvtx.RangePop
@@ -28,6 +27,12 @@ class Limits(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that one block can opt in to
     compute_capability: tuple[int, int]
+
+
+def may_share_memory(a: Any, b: Any) -> bool:
+    """CuPy's test takes two allocations to be apart, which imported ones need not be."""
+    pooled = type(a.data.mem) is type(b.data.mem) is cupy.cuda.memory.PooledMemory
+    return not pooled or bool(cupy.may_share_memory(a, b))
 
 
 def absence() -> str | None:
@@ -102,6 +107,10 @@ def elementwise_kernel(source: str, name: str, dtypes: tuple[str, ...], input_co
 def copy_into(destination: Any, source: Any) -> None:
     """Copy between device arrays of any strides, broadcasting and casting as needed."""
     cupy.copyto(destination, source, casting="unsafe")
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> Any:
+    return cupy.zeros(shape, dtype)
 
 
 def upload(array: Any) -> Any:

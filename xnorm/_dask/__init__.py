@@ -11,7 +11,7 @@ from xnorm._call import Array, Call, Function, Options
 from xnorm._dask.graph import Graph
 from xnorm._dask.grid import Grid
 from xnorm._dask.tasks import Work, chunk_library
-from xnorm._recipe import PARAMETER_GRADIENTS, SLICE_OUTPUTS
+from xnorm._recipe import PARAMETER_GRADIENTS, SLICE_OUTPUTS, TARGETS
 
 
 def run(
@@ -30,7 +30,7 @@ def run(
     split = grid.splits_slices and not call.recipe.given
     aligned = _inputs(call, split)
     inputs = {name: (grid.cut(arrays[name], shape), shape) for name, shape in aligned.items()}
-    token = tokenize(work.token(), {name: array.name for name, (array, _) in inputs.items()})
+    token = tokenize(work.token(), {name: (a.name, shape) for name, (a, shape) in inputs.items()})
     graph = Graph(grid, f"{call.function.name}-{token}", inputs)
     stages = _split_stages(call, work, graph) if split else _whole_stages(call, work, graph)
 
@@ -51,7 +51,7 @@ def run(
 def _check(function: Function, arrays: Mapping[str, Array]) -> None:
     library = chunk_library(function, "x", _sample(arrays["x"]))
     for name, array in arrays.items():
-        if name in ("out", "total"):
+        if name in TARGETS:
             need = "be None, as a Dask array cannot be written in place (see dask.array.store)"
             raise TypeError(complaint(function, name, need, type(array).__name__))
         other = chunk_library(function, name, _sample(array))

@@ -8,11 +8,10 @@ import numpy as np
 
 from xnorm import _dtypes
 from xnorm._call import Array
-from xnorm._host import description
-from xnorm._host.launch import Launch
+from xnorm._host import description, launch
 from xnorm._plan import Layout
 
-prepare = Launch
+prepare = launch.prepare
 describe, layouts_of = description.describe, description.layouts_of
 may_overlap = np.may_share_memory
 

@@ -1,6 +1,7 @@
 """From LLVM text to machine code."""
 
 import atexit
+import ctypes
 import functools
 import os
 import threading
@@ -48,12 +49,13 @@ def host() -> Target:
         return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def load(source: str, name: str, target: Target) -> tuple[int, object]:
-    """The address of the compiled function, and the object that keeps it in memory."""
+def load(source: str, name: str, target: Target) -> int:
+    """The address of the compiled function. It is never freed: threads outlive the interpreter."""
     with _lock:
         engine = llvm.create_mcjit_compiler(*_optimized(source, target))
         engine.finalize_object()
-        return engine.get_function_address(name), engine
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+        return int(engine.get_function_address(name))
 
 
 def assembly(source: str, target: Target) -> str:

@@ -111,7 +111,7 @@ def _extent(array: Ndarray) -> tuple[Vector, Vector]:
     return start.get(), stop.get()
 
 
-_address, _engine = compiler.load(_generate(compiler.host()), "xnorm_describe", compiler.host())
+_address = compiler.load(_generate(compiler.host()), "xnorm_describe", compiler.host())
 describe: Callable[[tuple[Any, ...]], bytes] = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.py_object
 )(_address)

@@ -42,14 +42,13 @@ class Kernel(NamedTuple):
     address: int
     function: Callable[..., None]
     layout: TableLayout
-    engine: object
 
 
 @functools.cache
 def compiled(variant: Variant, target: Target) -> Kernel:
     source, layout = generate(variant, target)
-    address, engine = compiler.load(source, name_of(variant), target)
-    return Kernel(address, _SIGNATURE(address), layout, engine)
+    address = compiler.load(source, name_of(variant), target)
+    return Kernel(address, _SIGNATURE(address), layout)
 
 
 def name_of(variant: Variant) -> str:

@@ -10,6 +10,8 @@ from xnorm._geometry import Problem
 from xnorm._host import compiler, kernel, pool, tiling
 from xnorm._host.lines import CACHE_LINE
 from xnorm._host.schedule import Schedule
+from xnorm._host.table import TableLayout
+from xnorm._plan import Launch
 from xnorm._threads import get_num_threads
 
 
@@ -20,45 +22,53 @@ class _Prepared(NamedTuple):
     partials_shape: tuple[int, int, int] | None
 
 
-class Launch:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self._tiling = tiling.tile(problem)
-        self._kernel = kernel.compiled(self._tiling.variant, compiler.host())
-        self._pack = struct.Struct(f"{len(problem.recipe.scalars)}d").pack
-        self._by_threads: dict[int, _Prepared] = {}
+def prepare(problem: Problem) -> Launch:
+    cut = tiling.tile(problem)
+    address, function, layout = kernel.compiled(cut.variant, compiler.host())
+    pack = struct.Struct(f"{len(problem.recipe.scalars)}d").pack
+    by_threads: dict[int, _Prepared] = {}
 
-    def __call__(self, arrays: tuple[Array, ...], scalars: tuple[float, ...]) -> None:
+    def prepared(threads: int) -> _Prepared:
+        by_threads[threads] = _prepared(problem, Schedule(problem, cut, threads), layout)
+        return by_threads[threads]
+
+    def launch(arrays: tuple[Array, ...], scalars: tuple[float, ...]) -> None:
         most = get_num_threads()
-        phases, workspace_bytes, partials_shape = self._by_threads.get(most) or self._prepare(most)
-        partials = partials_shape and np.empty(partials_shape, self._problem.recipe.arithmetic)
-        workspace, numbers = np.empty(workspace_bytes, np.uint8), self._pack(*scalars)
+        phases, size, partials_shape = by_threads.get(most) or prepared(most)
+        partials = partials_shape and np.empty(partials_shape, problem.recipe.arithmetic)
+        job = (pack(*scalars), arrays, np.empty(size, np.uint8), partials)
         for threads, table in phases:
             if threads == 1:
-                self._kernel.function((table, numbers, arrays, workspace, partials, None), 0)
+                function((table, *job, None), 0)
             else:
-                counters = np.zeros(threads * CACHE_LINE, np.uint8)
-                job = (table, numbers, arrays, workspace, partials, counters)
-                pool.run(self._kernel.address, job, threads)
+                pool.run(address, (table, *job, np.zeros((threads, CACHE_LINE), np.uint8)), threads)
         if partials_shape:
-            self._merge(partials, arrays)
+            _merge(problem, partials, arrays)
 
-    def _prepare(self, threads: int) -> _Prepared:
-        problem = self._problem
-        schedule = Schedule(problem, self._tiling, threads)
-        slots = {f"slot.{name}": operand.slot for name, operand in problem.operands.items()}
-        phases = [
-            (phase.threads, self._kernel.layout.packed({**phase.values, **slots}, phase.nests))
-            for phase in schedule.phases
-        ]
-        shape = (schedule.blocks, len(problem.recipe.gradients), schedule.parameter_size)
-        prepared = _Prepared(phases, schedule.workspace_bytes, shape if shape[0] > 1 else None)
-        self._by_threads[threads] = prepared
-        return prepared
+    ((threads, table), *later), size, partials_shape = prepared(2)
+    if threads > 1 or later or partials_shape:
+        return launch
 
-    def _merge(self, partials: Any, arrays: tuple[Array, ...]) -> None:
-        """Add up the blocks' sums, in their order."""
-        with np.errstate(all="ignore"):
-            totals = partials.sum(axis=0, dtype=np.float64)
-            for name, total in zip(self._problem.recipe.gradients, totals, strict=True):
-                arrays[self._problem.operands[name].slot].reshape(-1)[:] = total
+    def small_launch(arrays: tuple[Array, ...], scalars: tuple[float, ...]) -> None:
+        """What has no use for a second thread is mostly Python's time."""
+        function((table, pack(*scalars), arrays, np.empty(size, np.uint8), None, None), 0)
+
+    return small_launch
+
+
+def _prepared(problem: Problem, schedule: Schedule, layout: TableLayout) -> _Prepared:
+    slots = {f"slot.{name}": operand.slot for name, operand in problem.operands.items()}
+    phases = [
+        (phase.threads, layout.packed({**phase.values, **slots}, phase.nests))
+        for phase in schedule.phases
+    ]
+    shape = (schedule.blocks, len(problem.recipe.gradients), schedule.parameter_size)
+    return _Prepared(phases, schedule.workspace_bytes, shape if shape[0] > 1 else None)
+
+
+def _merge(problem: Problem, partials: Any, arrays: tuple[Array, ...]) -> None:
+    """Add up the blocks' sums, in their order."""
+    with np.errstate(all="ignore"):
+        totals = partials.sum(axis=0, dtype=np.float64)
+        for name, total in zip(problem.recipe.gradients, totals, strict=True):
+            arrays[problem.operands[name].slot].reshape(-1)[:] = total

@@ -45,7 +45,7 @@ def acquire(lock: Vector, microseconds: int) -> None:
 
 
 def release(lock: Vector) -> None:
-    _call("i32", "PyThread_release_lock", lock)  # whatever it "returns" is unused
+    _call("i32", "PyThread_release_lock", lock)
 
 
 def _call(kind: str, name: str, *arguments: Vector) -> Vector:

@@ -5,6 +5,7 @@ offers it a ticket. After a job it polls for a moment, since waking takes longer
 does, and then sleeps on its lock.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -120,9 +121,7 @@ _FUNCTIONS: dict[str, tuple[Callable[[Target], str], list[Any]]] = {
 @functools.cache
 def _compiled(name: str) -> Callable[..., None]:
     generate, parameters = _FUNCTIONS[name]
-    address, engine = compiler.load(generate(compiler.host()), name, compiler.host())
-    # Workers outlive the interpreter, and so must their code.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    address = compiler.load(generate(compiler.host()), name, compiler.host())
     function: Callable[..., None] = ctypes.CFUNCTYPE(None, *parameters)(address)
     return function
 
@@ -134,7 +133,8 @@ class _Pool:
 
     def grow(self, size: int) -> None:
         serve = _compiled("xnorm_serve")
-        with self._growing:
+        # If no thread can be started, as during exit, the caller does the work.
+        with self._growing, contextlib.suppress(RuntimeError):
             while len(self.workers) < size:
                 words = np.zeros(32, np.uintp)[16:]
                 words[1:3] = objects.held_lock(), objects.held_lock()

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
-from xnorm import _libraries
+from xnorm import _libraries, _overlap
 from xnorm._arguments import complaint
 from xnorm._call import Function, Options
 from xnorm._torch import autograd, buffers, routes
@@ -32,6 +33,8 @@ def run(
     tensors = values if is_direct or _are_ready(values) else _adopted(request, values)
     if targets := request.targets(tensors):
         _check_targets(function, targets, tensors, compiling)
+        if not compiling and not is_direct:
+            _check_overlap(function, targets)
 
     if compiling or (not is_direct and torch._C._is_tracing()):
         results = torch.ops.xnorm.call(list(tensors), *request.arguments())
@@ -113,6 +116,22 @@ def _check_targets(
         if not compiling and target.is_inference() and not torch.is_inference_mode_enabled():
             got = "an inference tensor outside inference mode"
             raise ValueError(complaint(function, name, "be writable", got))
+
+
+def _check_overlap(function: Function, targets: dict[str, Tensor]) -> None:
+    """For results that are copied to their targets, where no plan sees the targets' memory."""
+    footprints = []
+    for name, target in targets.items():
+        if is_fake(target) or target.is_meta or not torch._C._has_storage(target):
+            return
+        layout = tuple(target.shape), buffers.byte_strides(target), target.itemsize
+        if _overlap.overlaps_itself(*layout):
+            got = f"shape {layout[0]} with strides {target.stride()}"
+            raise ValueError(complaint(function, name, "not overlap itself", got))
+        if target.numel() and target.data_ptr():
+            footprints.append(_overlap.footprint(target.data_ptr(), *layout))
+    if len(footprints) == 2 and _overlap.overlap(*footprints):
+        raise ValueError(complaint(function, "out", "not overlap residual_out", "shared memory"))
 
 
 def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:

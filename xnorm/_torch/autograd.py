@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xnorm._recipe import TARGETS
 from xnorm._torch import routes
-from xnorm._torch.request import TARGETS, Request, Tensors
+from xnorm._torch.request import Request, Tensors
 
 _BY_KERNEL = {"x": "out", "residual": "out", "weight": "dweight", "bias": "dbias"}
 """The inputs that a backward function serves, and the output that does."""

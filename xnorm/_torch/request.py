@@ -8,6 +8,7 @@ from torch import Tensor
 from xnorm import _backward, _checks, _dispatch, _dtypes, _forward, post
 from xnorm._call import Call, Function, Options, Spec
 from xnorm._formulas import Norm
+from xnorm._recipe import TARGETS
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 """A call's arrays, by slot."""
@@ -23,9 +24,6 @@ FUNCTIONS = {
     for value in vars(module).values()
     if isinstance(value, Function)
 }
-
-TARGETS = ("out", "total")
-"""The slots in which a caller may pass an output."""
 
 _TARGET_SLOTS = {
     name: tuple((slot, i) for i, slot in enumerate(function.slots) if slot in TARGETS)

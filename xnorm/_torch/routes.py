@@ -12,8 +12,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from xnorm import _generic, _geometry
+from xnorm._recipe import TARGETS
 from xnorm._torch import buffers
-from xnorm._torch.request import SCHEMA, TARGETS, Request, Tensors
+from xnorm._torch.request import SCHEMA, Request, Tensors
 
 Route: TypeAlias = Callable[[Request, Tensors], list[Tensor]]
 """Gives a call's outputs. Only `direct` writes to `out`; the others just take its dtype."""

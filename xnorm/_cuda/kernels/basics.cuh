@@ -10,6 +10,11 @@ DEVICE Item rounded(T v) {
     if constexpr (sizeof(Item) == 1) {
         constexpr int least = Item(-1) < 0 ? -128 : 0;
         return Item(int(v == v ? fmin(fmax(rint(v), T(least)), T(least + 255)) : T(0)));
+    } else if constexpr (sizeof(Item) == 2 && sizeof(T) == 8) {
+        // CuPy's classes go by way of float. Rounding that to odd makes the two roundings one.
+        const float nearest = float(v);
+        const unsigned truncated = __float_as_uint(nearest) - (fabs(T(nearest)) > fabs(v));
+        return Item(__uint_as_float(truncated | (T(nearest) != v)));
     } else {
         return Item(v);
     }
