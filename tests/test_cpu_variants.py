@@ -10,7 +10,6 @@ import xnorm
 from xnorm import _dispatch, post
 from xnorm._host import compiler, kernel, pool
 from xnorm._host.variant import Family
-from xnorm._plan import Plan
 
 from . import backends, cpus, reference_post
 from .bounds import STEP_TOLERANCE, assert_within, check
@@ -122,7 +121,7 @@ def variants():
     steps = ["abs", "sqrt", "log", "elu", "softplus", post.pow(0.3), "round"]
     weight = x["float16"][0, 0]
     _dispatch._plan.cache_clear()
-    with mock.patch.object(kernel, "compiled") as compiled, mock.patch.object(Plan, "run"):
+    with mock.patch.object(kernel, "compiled", wraps=kernel.compiled) as compiled:
         xnorm.rms_norm(x["float16"], var=1, post=steps, dtype="int8")
         xnorm.rms_norm(x["uint64"], var=1, post=steps, dtype="float16")
         xnorm.add_layer_norm(x["bfloat16"], x[">f4"], axis=(1, 2), return_stats=True)

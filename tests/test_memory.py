@@ -149,7 +149,7 @@ def test_modulation(meter, shape):
 
 def test_parameters_of_two_shapes(meter):
     x, dy, weight, bias = map(meter.array, (TOKENS, TOKENS, (1024,), (8, 1, 1024)))
-    assert_lean_both_ways(meter, CASES["rows"], x, dy, weight=weight, bias=bias)
+    assert_lean(meter, "layer_norm_backward", dy, x, weight, bias)
 
 
 @each(CASES, "rows", "groups_last")

@@ -173,7 +173,7 @@ class Line:
 
     def _sum_steps(
         self, position: Variable, stop: Vector
-    ) -> list[tuple[int, AbstractContextManager[Elements]]]:
+    ) -> Sequence[tuple[int, AbstractContextManager[Elements]]]:
         widest, *narrower = SUM_WIDTHS
         steps = [(widest, self._loop(position, stop, widest, prefetches=True))]
         if self.code.target.has_masks:
