@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import xnorm
+from xnorm import _dispatch
+from xnorm._host import compiler, schedule
 
 from . import backends
 
@@ -35,6 +37,14 @@ def set_threads():
     before = xnorm.get_num_threads()
     yield xnorm.set_num_threads
     xnorm.set_num_threads(before)
+
+
+@pytest.fixture
+def always_streaming(monkeypatch):
+    """Host outputs are stored past the caches, at any size and on any CPU."""
+    monkeypatch.setattr(schedule, "STREAM_BYTES", 0)
+    monkeypatch.setattr(compiler.Target, "streams_slowly", False)
+    _dispatch._plan.cache_clear()
 
 
 def pytest_configure(config):

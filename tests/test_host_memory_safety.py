@@ -14,7 +14,7 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 from xnorm import _dispatch, _host
-from xnorm._host import launch, schedule
+from xnorm._host import launch
 
 from . import backends
 from .bounds import check
@@ -159,8 +159,8 @@ def test_tiles_pieces_and_tasks(host, case, threads, set_threads, rng):
 
 @each(GEOMETRIES)
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_streaming_stores(host, case, dtype, monkeypatch, rng):
-    monkeypatch.setattr(schedule, "STREAM_BYTES", 0)
+@pytest.mark.usefixtures("always_streaming")
+def test_streaming_stores(host, case, dtype, rng):
     case.check(host, rng, normal(rng, case.shape, dtype))
     uneven = case._replace(shape=(*case.shape[:-1], 3 * 15))
     uneven.check(host, rng, normal(rng, uneven.shape, dtype))

@@ -8,7 +8,6 @@ import pytest
 
 import xnorm
 from xnorm import _dispatch, post
-from xnorm._host import schedule
 
 from .backends import on_kernels
 from .bounds import assert_same_bits, check, judge
@@ -54,9 +53,9 @@ def test_a_repeated_call_finds_its_plan(arrays):
 
 @on_kernels
 @pytest.mark.parametrize("name", ["x", "weight", "out"])
-def test_alignment(backend, arrays, name, monkeypatch):
+@pytest.mark.usefixtures("always_streaming")
+def test_alignment(backend, arrays, name):
     # Streaming stores are the only host instructions that need an alignment.
-    monkeypatch.setattr(schedule, "STREAM_BYTES", 0)
     expected = check(backend, "layer_norm", **arrays).copy()
     for offset in (16, 8, 4, *[1] * (backend.name == "host")):
         arrays[name] = at_offset(arrays[name], offset)

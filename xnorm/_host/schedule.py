@@ -8,9 +8,10 @@ import numpy as np
 
 from xnorm._formulas import Moments
 from xnorm._geometry import Dim, Problem
+from xnorm._host import compiler
 from xnorm._host.lines import CACHE_LINE
 from xnorm._host.table import Level
-from xnorm._host.tiling import Cut, Tiling
+from xnorm._host.tiling import Cut, Tiling, Walk
 from xnorm._host.variant import Family, Stage
 
 TASK_BYTES = 64 << 10
@@ -27,6 +28,8 @@ BLOCK_TERMS = 128
 MOST_BLOCKS = 256
 
 LINES_AHEAD = 4
+BYTES_AHEAD = 16 << 10
+"""Within a long row. To fetch all of the next would push this one out of the cache."""
 
 
 class Phase(NamedTuple):
@@ -184,7 +187,16 @@ class Schedule:
         cut = tiling.walks["all"].inner if self._variant.family is Family.ROWS else tiling.slices
         every_line = math.gcd(cut.dim.size, cut.most) * tiling.columns.size
         whole = every_line % (8 if itemsize > 1 else 32) == 0
-        return whole and self._elements * itemsize >= STREAM_BYTES
+        large = self._elements * itemsize >= STREAM_BYTES
+        return whole and large and not compiler.host().streams_slowly
+
+    def _ahead(self, walk: Walk) -> dict[str, int]:
+        """How many bytes ahead each array is prefetched."""
+        rows = self._variant.family is Family.ROWS
+        dim, distance = self._tiling.slices if rows else (walk.inner.dim, LINES_AHEAD)
+        if rows and self._x_bytes // self._problem.slice_count > BYTES_AHEAD:
+            return dict.fromkeys(self._steps(dim), BYTES_AHEAD)
+        return {name: step * distance for name, step in self._steps(dim).items()}
 
     def _strides(self) -> dict[str, int]:
         """The table's entries that every phase shares."""
@@ -205,9 +217,7 @@ class Schedule:
                     cut.most,
                 )
                 axes[f"{name}.{axis}"] = self._steps(cut.dim)
-            rows = self._variant.family is Family.ROWS
-            dim, distance = tiling.slices if rows else (walk.inner.dim, LINES_AHEAD)
-            axes[f"{name}.ahead"] = {n: step * distance for n, step in self._steps(dim).items()}
+            axes[f"{name}.ahead"] = self._ahead(walk)
         return values | {f"{a}.{n}": step for a, steps in axes.items() for n, step in steps.items()}
 
 
