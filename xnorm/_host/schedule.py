@@ -27,6 +27,8 @@ BLOCK_TERMS = 128
 """The fewest terms that a block adds to a cell, which keeps the blocks' partial sums small."""
 MOST_BLOCKS = 256
 
+PREFETCH_BYTES = 8 << 20
+"""A smaller x is likely in the cache, where to prefetch its rows only costs time."""
 LINES_AHEAD = 4
 BYTES_AHEAD = 16 << 10
 """Within a long row. To fetch all of the next would push this one out of the cache."""
@@ -192,11 +194,14 @@ class Schedule:
 
     def _ahead(self, walk: Walk) -> dict[str, int]:
         """How many bytes ahead each array is prefetched."""
-        rows = self._variant.family is Family.ROWS
-        dim, distance = self._tiling.slices if rows else (walk.inner.dim, LINES_AHEAD)
-        if rows and self._x_bytes // self._problem.slice_count > BYTES_AHEAD:
-            return dict.fromkeys(self._steps(dim), BYTES_AHEAD)
-        return {name: step * distance for name, step in self._steps(dim).items()}
+        if self._variant.family is not Family.ROWS:
+            return {name: step * LINES_AHEAD for name, step in self._steps(walk.inner.dim).items()}
+        slices = self._tiling.slices
+        next_tile = {name: step * slices.most for name, step in self._steps(slices.dim).items()}
+        if self._x_bytes < PREFETCH_BYTES:
+            return dict.fromkeys(next_tile, 0)
+        long = self._x_bytes // self._problem.slice_count > BYTES_AHEAD
+        return dict.fromkeys(next_tile, BYTES_AHEAD) if long else next_tile
 
     def _strides(self) -> dict[str, int]:
         """The table's entries that every phase shares."""
