@@ -27,8 +27,8 @@ BLOCK_TERMS = 128
 """The fewest terms that a block adds to a cell, which keeps the blocks' partial sums small."""
 MOST_BLOCKS = 256
 
-PREFETCH_BYTES = 8 << 20
-"""A smaller x is likely in the cache, where to prefetch its rows only costs time."""
+PREFETCH_BYTES = 2 << 20
+"""A smaller x is likely in the cores' own caches, where to prefetch its rows only costs time."""
 LINES_AHEAD = 4
 BYTES_AHEAD = 16 << 10
 """Within a long row. To fetch all of the next would push this one out of the cache."""
