@@ -175,14 +175,19 @@ def normalizer(m: Math, norm: Norm, slice_: Moments, eps: Value) -> Normalizer:
 def given_normalizer(m: Math, mean: Value | None, var: Value, eps: Value) -> Normalizer:
     """The normalizer for statistics that the caller gives, which no element has a share in."""
     rstd = _reciprocal_or_zero(m, m.sqrt(var + eps))
-    zero, one = _constant(m, 0.0, rstd), _constant(m, 1.0, rstd)
-    # A float64 var may be too small for float32. A finite gain still takes the mean itself to 0.
-    gain = m.where(rstd > _power_of_two(m, 126), _power_of_two(m, 126), rstd)
+    zero, largest = _constant(m, 0.0, rstd), _power_of_two(m, 126)
+    # A float64 var may put rstd outside float32. Then x takes the boost, if the mean can too.
+    slope, boost = _slope_and_boost(m, rstd, 1.0)
+    fits = m.abs(zero if mean is None else mean) * boost < largest
+    scale, gain = m.where(fits, boost, 1.0), m.where(fits, slope, rstd)
+    # A finite gain still takes the mean itself to 0.
+    gain = m.where(gain > largest, largest, gain)
     if mean is None:
-        return Normalizer(one, zero, gain, zero, rstd, one, zero)
+        return Normalizer(scale, zero, gain, zero, slope, boost, zero)
     # Halved, so that x - mean cannot overflow.
-    pivot, gain = m.narrow(mean * 0.5), gain * 2.0
-    return Normalizer(zero + 0.5, pivot, gain, (pivot - mean * 0.5) * gain, rstd, one, zero)
+    scale, gain = scale * 0.5, gain * 2.0
+    pivot = m.narrow(mean * scale)
+    return Normalizer(scale, pivot, gain, (pivot - mean * scale) * gain, slope, boost, zero)
 
 
 def can_restore(m: Math, rstd: Value) -> Value:

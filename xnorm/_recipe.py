@@ -126,7 +126,7 @@ class Recipe:
     ) -> Value:
         """dx. `along` is None with given statistics."""
         if along is None:
-            dx = g * by.rstd
+            dx = g * by.slope * by.boost
         else:
             dx = formulas.input_gradient(m, self.norm, g, xhat, along, by)
         return dx + at["dresidual"] if "dresidual" in self.arrays else dx

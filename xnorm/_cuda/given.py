@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from xnorm._call import Array
 from xnorm._cuda import functions, memory, runtime, source
-from xnorm._cuda.passes import kernel_name
+from xnorm._cuda.passes import given_type, kernel_name
 from xnorm._geometry import Dim, Problem
 
 
@@ -26,6 +26,7 @@ class Elementwise:
         self._name = kernel_name(problem, strategy)
         macros = {
             "KERNEL_NAME": self._name,
+            "GIVEN_TYPE": given_type(problem),
             "INPUTS": (*inputs, *recipe.scalars),
             "OUTPUTS": outputs,
         }

@@ -138,6 +138,8 @@ class Passes:
         if "total" in operands and name in ("x", "residual"):
             terms = (operands[n].dtype.name for n in ("x", "residual", "total") if n in operands)
             value = source.C_TYPES[_dtypes.widest_arithmetic(terms)]
+        elif name in ("mean", "var"):
+            value = given_type(self.problem)
         return Item(source.C_TYPES[dtype.name], dtype.itemsize, alignment, value)
 
     def _contents(self, arrays: Iterable[str]) -> dict[str, Any]:
@@ -178,6 +180,12 @@ class Passes:
 
 def kernel_name(problem: Problem, strategy: str) -> str:
     return f"{problem.name}_{strategy}_{problem.operands['x'].dtype.name}"
+
+
+def given_type(problem: Problem) -> str:
+    """The C type in which given statistics are read: float64 ones keep their range and digits."""
+    given = (problem.operands[n].dtype.name for n in problem.recipe.arrays & {"mean", "var"})
+    return source.C_TYPES[_dtypes.widest_arithmetic([problem.recipe.arithmetic, *given])]
 
 
 def resident_blocks(grid: Grid) -> int:

@@ -1,6 +1,7 @@
 // The body of an ElementwiseKernel: y, or the returned statistics, from the caller's statistics.
 
-#define MEMBER(name) real name;
+#define MEMBER(name) T name;
+template <class T>
 struct Element {
     INPUTS(MEMBER)
 };
@@ -14,12 +15,14 @@ DEVICE real out(const At& at, const Normalizer<real>& by) {
 #define INPUT_TYPE(name) class name##_type,
 #define INPUT_PARAMETER(name) const name##_type& name,
 #define WIDENED(name) widened<real>(name),
+#define AS_GIVEN(name) widened<GIVEN_TYPE>(name),
 #define RESULT(name) name(at, by),
 
 template <INPUTS(INPUT_TYPE) class... Items>
 DEVICE void KERNEL_NAME(INPUTS(INPUT_PARAMETER) Items&... outputs) {
-    const Element at = {INPUTS(WIDENED)};
-    const Normalizer<real> by = given_normalizer<real>(at);
+    const Element<real> at = {INPUTS(WIDENED)};
+    const Element<GIVEN_TYPE> given = {INPUTS(AS_GIVEN)};
+    const Normalizer<real> by = given_normalizer<GIVEN_TYPE>(given).template as<real>();
     const real results[] = {OUTPUTS(RESULT)};
     const real* result = results;
     ((outputs = rounded<Items>(*result++)), ...);

@@ -5,7 +5,7 @@
 
 DEVICE Slice<real> slice_at(const Element& at) {
 #if GIVEN
-    return {given_normalizer<real>(at), {}};
+    return {given_normalizer<decltype(at.var)>(at).as<real>(), {}};
 #else
     return at.slices;
 #endif
