@@ -72,6 +72,19 @@ def test_add_with_outputs_crossed_or_one_array_twice(backend, rng):
     check_add(backend, "rms_norm", x, x, **options, residual_out=x)
 
 
+@pytest.mark.parametrize(
+    ("whole", "part", "axis"),
+    [
+        pytest.param((152, 17, 9), np.s_[..., :7], 0, id="columns"),
+        pytest.param((40, 6, 60), np.s_[..., :30], (0, 2), id="groups"),
+        pytest.param((400, 6, 8, 8), np.s_[..., 1:-1, 1:-1], (0, 2, 3), id="cropped"),
+    ],
+)
+def test_add_of_views_with_gaps_that_total_lacks(backend, whole, part, axis, rng):
+    x, residual = (normal(rng, whole)[part] for _ in range(2))
+    check_add(backend, "layer_norm", x, residual, axis=axis, return_stats=True)
+
+
 def test_add_with_every_option(backend, rng):
     x, residual = normal(rng, (2, *TOKENS))
     options = {"eps": 0.1, "weight_offset": 1, "post": [("relu",)], "return_stats": True}
@@ -169,6 +182,19 @@ def test_given_statistics_are_returned_and_may_be_zero(backend, rng):
     given = {"mean": normal(rng, (5, 1), "float64"), "var": np.int32([[0], [1], [2], [0], [4]])}
     x, options = normal(rng, TOKENS), case.options(rng)
     check(backend, "layer_norm", x, **options, **given, eps=0, return_stats=True)
+
+
+@on_kernels
+@pytest.mark.parametrize("norm", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize(("size", "std"), [(1e37, 1e42), (1e20, 1e25), (1e-32, 1e-43)])
+def test_given_variance_beyond_float32(backend, norm, size, std, rng):
+    x = normal(rng, TOKENS, std=size)
+    given = {"var": np.full((5, 1), std**2), "eps": 0}
+    if norm == "layer_norm":
+        given["mean"] = normal(rng, (5, 1), "float64", std=size)
+    check(backend, norm, x, **given)
+    dy = normal(rng, TOKENS, std=1e14 if std > 1 else 1e-14)
+    check(backend, f"{norm}_backward", dy, x, normal(rng, 40), **given)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,13 @@ class Problem:
     @property
     def slice_count(self) -> int:
         return math.prod(dim.size for dim in self.dims if not dim.reduced)
+
+    def after_add(self) -> "Problem":
+        """What is left once `total` is stored: the plain function, with that as its x."""
+        recipe = replace(self.recipe, arrays=self.recipe.arrays - {"residual", "total"})
+        operands = {n: self.operands["total" if n == "x" else n] for n in sorted(recipe.arrays)}
+        dims = (d._replace(strides={**d.strides, "x": d.strides["total"]}) for d in self.dims)
+        return Problem(self.name, recipe, operands, merged(dims, operands))
 
 
 def memory_order(shape: Shape, strides: Sequence[int]) -> list[int]:

@@ -11,6 +11,7 @@ from xnorm._host import compiler, kernel, pool, tiling
 from xnorm._host.lines import CACHE_LINE
 from xnorm._host.schedule import Schedule
 from xnorm._host.table import TableLayout
+from xnorm._host.variant import Stage
 from xnorm._plan import Launch
 from xnorm._threads import get_num_threads
 
@@ -24,12 +25,29 @@ class _Prepared(NamedTuple):
 
 def prepare(problem: Problem) -> Launch:
     cut = tiling.tile(problem)
+    if problem.recipe.source == "total":
+        plain = problem.after_add()
+        plain_cut = tiling.tile(plain)
+        # The layouts of x and the residual must not decide the order in which total is summed.
+        if plain_cut.variant.family is not cut.variant.family:
+            add = _launch(problem, cut, Stage.ADD)
+            normalize = _launch(plain, plain_cut, plain_cut.variant.stages)
+
+            def in_turn(arrays: tuple[Array, ...], scalars: tuple[float, ...]) -> None:
+                add(arrays, scalars)
+                normalize(arrays, scalars)
+
+            return in_turn
+    return _launch(problem, cut, cut.variant.stages)
+
+
+def _launch(problem: Problem, cut: tiling.Tiling, stages: Stage) -> Launch:
     address, function, layout = kernel.compiled(cut.variant, compiler.host())
     pack = struct.Struct(f"{len(problem.recipe.scalars)}d").pack
     by_threads: dict[int, _Prepared] = {}
 
     def prepared(threads: int) -> _Prepared:
-        by_threads[threads] = _prepared(problem, Schedule(problem, cut, threads), layout)
+        by_threads[threads] = _prepared(problem, Schedule(problem, cut, stages, threads), layout)
         return by_threads[threads]
 
     def launch(arrays: tuple[Array, ...], scalars: tuple[float, ...]) -> None:

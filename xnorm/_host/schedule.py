@@ -47,7 +47,7 @@ class Schedule:
     get a launch for each stage, in which every piece is work of its own. The bits are the same.
     """
 
-    def __init__(self, problem: Problem, tiling: Tiling, threads: int) -> None:
+    def __init__(self, problem: Problem, tiling: Tiling, stages: Stage, threads: int) -> None:
         self._problem, self._tiling, self._variant = problem, tiling, tiling.variant
         self._gradients = problem.recipe.gradients
         self._elements = problem.slice_count * problem.slice_length
@@ -56,7 +56,6 @@ class Schedule:
         self.parameter_size = math.prod(dim.size for dim in problem.dims if self._varies(dim))
         self._split = self._should_split()
         self._lay_out_scratch()
-        stages = self._variant.stages
         self.phases = [self._phase(stage) for stage in (stages if self._split else [stages])]
         self.blocks = self.phases[-1].values["blocks"] if self._gradients else 1
 

@@ -100,7 +100,9 @@ def _family(problem: Problem, by_element: Sequence[str]) -> Family:
     if problem.slice_length < SHORT_SLICE:
         return Family.COLUMNS
     if not dims[-1].reduced:
-        return Family.COLUMNS if dims[-1].size >= FEW_COLUMNS else Family.ROWS
+        # Going by the source alone, so that no other array's layout changes the bits.
+        columns = merged(dims, [problem.recipe.source])[-1].size
+        return Family.COLUMNS if columns >= FEW_COLUMNS else Family.ROWS
     if len(dims) > 2 and not dims[-2].reduced and any(dim.reduced for dim in dims[:-2]):
         size, _, strides = dims[-1]
         if size <= WIDEST_GROUP and continues(dims[-2], size, strides, by_element):
