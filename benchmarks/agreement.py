@@ -27,7 +27,7 @@ def reference(case, inputs, device):
         wide = {name: device.widen(a[block] if a.ndim > 1 else a) for name, a in inputs.items()}
         if case.backward:
             stats = expressions.statistics(device.xp, case, wide["x"], "float64")
-            by_block.append(expressions.backward(case, "float64", stats, **wide))
+            by_block.append(expressions.backward(device.xp, case, "float64", stats, **wide))
         else:
             by_block.append(expressions.forward(device.xp, case, "float64", **wide))
     return [parts if parts[0].ndim > 1 else [sum(parts)] for parts in zip(*by_block, strict=True)]

@@ -43,23 +43,29 @@ def _normalized(case, x, stats, dtype):
     return (x - mean if case.centred else x) * factor
 
 
+def _affine(case, xhat, weight, bias, dtype):
+    y = xhat if weight is None else xhat * _widen(case, weight, dtype)
+    return y if bias is None else y + _widen(case, bias, dtype)
+
+
 def forward(xp, case, dtype, x, weight=None, bias=None, residual=None):
     if case.adds:
         x = x + residual
-    y = _normalized(case, x, statistics(xp, case, x, dtype), dtype)
-    if weight is not None:
-        y = y * _widen(case, weight, dtype)
-    if bias is not None:
-        y = y + _widen(case, bias, dtype)
+    xhat = _normalized(case, x, statistics(xp, case, x, dtype), dtype)
+    y = _affine(case, xhat, weight, bias, dtype)
     if case.silu:
         y = y / (1 + xp.exp(-y))
     y = y.astype(x.dtype, copy=False).reshape(x.shape)
     return (y, x) if case.adds else (y,)
 
 
-def backward(case, dtype, stats, dy, x, weight=None, bias=None):
+def backward(xp, case, dtype, stats, dy, x, weight=None, bias=None):
     _, axes, parameter_shape = _view(case)
     xhat, dy = _normalized(case, x, stats, dtype), _widen(case, dy, dtype)
+    if case.silu:
+        y = _affine(case, xhat, weight, bias, dtype)
+        sigmoid = 1 / (1 + xp.exp(-y))
+        dy = dy * sigmoid * (1 + y * (1 - sigmoid))
     g = dy if weight is None else dy * _widen(case, weight, dtype)
     along_xhat = (g * xhat).sum if case.function == "l2_normalize" else (g * xhat).mean
     dx = g - xhat * along_xhat(axes, keepdims=True)

@@ -13,7 +13,7 @@ def _function_and_arguments(xp, case, inputs):
     if not case.backward:
         return partial(expressions.forward, xp, case, dtype), inputs
     stats = expressions.statistics(xp, case, inputs["x"], dtype)
-    return partial(expressions.backward, case, dtype), inputs | {"stats": stats}
+    return partial(expressions.backward, xp, case, dtype), inputs | {"stats": stats}
 
 
 class Plain:
