@@ -184,7 +184,6 @@ def test_given_statistics_are_returned_and_may_be_zero(backend, rng):
     check(backend, "layer_norm", x, **options, **given, eps=0, return_stats=True)
 
 
-@on_kernels
 @pytest.mark.parametrize("norm", ["layer_norm", "rms_norm"])
 @pytest.mark.parametrize(("size", "std"), [(1e37, 1e42), (1e20, 1e25), (1e-32, 1e-43)])
 def test_given_variance_beyond_float32(backend, norm, size, std, rng):
