@@ -16,7 +16,7 @@ from . import report
 from .devices import Cuda
 
 ROOT = Path(__file__).parent.parent
-NEVER_ON_DEVICE = "test_cuda_compile or test_cuda_faults or test_cuda_launch or test_emulator"
+NEVER_ON_DEVICE = "test_compile.py or test_faults.py or test_launch.py or test_emulator.py"
 LOG_TAIL = 30  # lines
 
 

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 import xnorm
+from tests.support import backends
 from xnorm._core import plan
 from xnorm._host.kernel.variant import Traffic
 from xnorm._host.planning import caching
-
-from . import backends
 
 NEEDS_GPU = "needs a GPU"
 
@@ -55,8 +54,7 @@ def tensors_as_cuda():
     """CPU tensors stand in for CUDA ones, as the emulator's device memory is the host's."""
     pytest.importorskip("cupy")
     from benchmarks.stand_ins import cpu_tensors_as_cuda
-
-    from .cuda_tools import emulating
+    from tests.support.cuda_tools import emulating
 
     with emulating() as machine, cpu_tensors_as_cuda():
         yield machine

@@ -1,0 +1,350 @@
+"""NVRTC compiles the sources that public calls produce, and the hot kernels' code is sound."""
+
+import ctypes
+import math
+import re
+from importlib import metadata
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cupy")
+
+
+import xnorm
+from benchmarks import source
+from tests.api.test_float8 import assert_same_numbers, roundings
+from tests.support import nvrtc
+from tests.support.backends import FLOAT8
+from tests.support.cuda_tools import cupy, dry_run, empty, emulated  # noqa: F401
+from tests.support.emulator import build
+from xnorm import post
+
+pytestmark = pytest.mark.thorough
+
+# ruff: noqa: F811
+
+REGISTERS = 65536  # of a multiprocessor, on each architecture here
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 90: 227 << 10}  # of a block
+FLOAT64_ARITHMETIC = re.compile(r"\bD(ADD|MUL|FMA|SETP)\b")
+
+
+def rows(function, width, dtype):
+    x, weight = empty((64, width), dtype), empty(width, dtype)
+    parameters = (weight, weight) if "layer" in function else (weight,)
+    if function.endswith("backward"):
+        mean = empty((64, 1)) if "layer" in function else None
+        stats = xnorm.Stats(mean, empty((64, 1)), empty((64, 1)))
+        getattr(xnorm, function)(x, x, *parameters, stats=stats)
+    else:
+        getattr(xnorm, function)(*(x, x)[: 1 + function.startswith("add")], *parameters)
+
+
+def columns(backward, dtype):
+    x, weight = empty((4, 96, 56, 56), dtype), empty(96, dtype)
+    if backward:
+        xnorm.layer_norm_backward(x, x, weight, weight, axis=1)
+    else:
+        xnorm.layer_norm(x, weight, weight, axis=1)
+
+
+def groups(backward, channel_axis, dtype, pixels=128):
+    shape = (2, 128, pixels, pixels) if channel_axis == 1 else (2, pixels, pixels, 128)
+    x, weight = empty(shape, dtype), empty(128, dtype)
+    if backward:
+        xnorm.group_norm_backward(x, x, 32, weight, weight, channel_axis=channel_axis)
+    else:
+        xnorm.group_norm(x, 32, weight, weight, channel_axis=channel_axis, post="silu")
+
+
+def gated(side, backward):
+    x, weight = empty((64, 4096), "bfloat16"), empty(4096, "bfloat16")
+    step = {side: post.gate(empty(x.shape, "bfloat16"))}
+    if backward:
+        stats = xnorm.Stats(None, empty((64, 1)), empty((64, 1)))
+        xnorm.rms_norm_backward(x, x, weight, **step, stats=stats, return_operand_grads=True)
+    else:
+        xnorm.rms_norm(x, weight, **step)
+
+
+def modulated(backward):
+    x, step = (
+        empty((8, 1024, 1152), "bfloat16"),
+        post.modulate(*[empty((8, 1, 1152), "bfloat16")] * 2),
+    )
+    if backward:
+        xnorm.layer_norm_backward(x, x, post=step, return_operand_grads=True)
+    else:
+        xnorm.layer_norm(x, post=step)
+
+
+def batch(backward, channel_axis):
+    x, weight = empty((64, 64, 64, 64), "bfloat16"), empty(64)
+    if backward:
+        xnorm.batch_norm_backward(x, x, weight, weight, channel_axis=channel_axis)
+    else:
+        xnorm.batch_norm(x, weight, weight, channel_axis=channel_axis)
+
+
+def masked(width, dtype):
+    x = empty((64, width), dtype)
+    xnorm.layer_norm(x, x[0], x[0], where=empty(x.shape, "bool"))
+
+
+# (call, its arguments, architecture). Each kernel family meets both dtypes, and the row kernels do
+# so on both sm_80 and sm_90.
+HOT = [
+    (rows, ("layer_norm", 4096, "float32"), 90),
+    (rows, ("layer_norm", 32768, "bfloat16"), 90),
+    (rows, ("layer_norm", 32768, "float32"), 80),
+    (rows, ("rms_norm", 4096, "bfloat16"), 80),
+    (rows, ("add_rms_norm", 32768, "float32"), 90),
+    (rows, ("add_layer_norm", 4096, "bfloat16"), 75),
+    (rows, ("layer_norm_backward", 8192, "bfloat16"), 90),
+    (rows, ("layer_norm_backward", 1024, "float32"), 80),
+    (rows, ("rms_norm_backward", 4096, "float32"), 90),
+    (rows, ("rms_norm_backward", 64, "bfloat16"), 80),
+    (rows, ("rms_norm_backward", 32768, "bfloat16"), 75),
+    (columns, (False, "bfloat16"), 90),
+    (columns, (False, "float32"), 75),
+    (columns, (True, "bfloat16"), 80),
+    (columns, (True, "float32"), 90),
+    (groups, (False, 1, "bfloat16"), 90),
+    (groups, (True, 1, "float32"), 90),
+    (groups, (False, -1, "float32"), 80),
+    (groups, (True, -1, "bfloat16"), 90),
+    (rows, ("rms_norm", 2**16, "bfloat16"), 90),
+    (rows, ("layer_norm", 2**18, "bfloat16"), 90),
+    (rows, ("rms_norm_backward", 2**16, "bfloat16"), 90),
+    (rows, ("layer_norm_backward", 2**18, "bfloat16"), 90),
+    *((gated, (side, backward), 90) for side in ("pre", "post") for backward in (False, True)),
+    *((modulated, (backward,), 90) for backward in (False, True)),
+    *((batch, (backward, axis), 90) for backward in (False, True) for axis in (1, -1)),
+    (masked, (4096, "bfloat16"), 90),
+    (masked, (32768, "float32"), 90),
+]
+
+
+def compiled(launch, architecture):
+    return nvrtc.compile_kernels(launch.source, architecture)[launch.name]
+
+
+def loads_in_flight(sass):
+    """The most 16-byte loads that are issued before an instruction names what one of them loads."""
+    most, pending = 0, []
+    for instruction in re.findall(r"\*/\s+([^;/]*);", sass):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", instruction)]
+        pending = [first for first in pending if all(not 0 <= r - first < 4 for r in registers)]
+        if re.search(r"\bLDG\.E\.128", instruction):
+            pending.append(registers[0])
+            most = max(most, len(pending))
+    return most
+
+
+def test_loads_in_flight_stops_at_a_use():
+    load, use = "/*0*/ LDG.E.128 R{}, [R2.64] ;", "/*0*/ FADD R0, R{}, R0 ;"
+    assert loads_in_flight(load.format(4) + load.format(8) + use.format(5)) == 2
+    assert loads_in_flight(load.format(4) + use.format(5) + load.format(8)) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments", "architecture"),
+    HOT,
+    ids=["-".join(map(str, (call.__name__, *arguments, sm))) for call, arguments, sm in HOT],
+)
+def test_hot_kernels(dry_run, call, arguments, architecture, monkeypatch):
+    monkeypatch.setattr(dry_run, "compute_capability", divmod(architecture, 10))
+    monkeypatch.setattr(dry_run, "shared_bytes", SHARED_BYTES[architecture])
+    call(*arguments)
+    hot = [launch for launch in dry_run.launches if "merge" not in launch.name]
+    assert hot
+    for launch in hot:
+        kernel = compiled(launch, architecture)
+        print(  # for docs/cuda.md
+            f"\n{launch.name} {arguments} sm_{architecture}: {kernel.registers} registers,",
+            f"{kernel.spill_bytes} bytes spilled, {kernel.sass.count('LDG.E.128')} wide loads,",
+            f"{kernel.sass.count('STG.E.128')} wide stores",
+        )
+        assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0), launch.name
+        assert not re.search(r"\b(LDL|STL)\b", kernel.sass), launch.name
+        assert not FLOAT64_ARITHMETIC.search(kernel.sass), launch.name
+        assert loads_in_flight(kernel.sass) >= 4, launch.name
+        if not re.search("measure|project", launch.name):
+            assert "STG.E.128" in kernel.sass, launch.name
+        if "apply" not in launch.name:
+            assert "SHFL" in kernel.sass, launch.name
+        # Enough threads for 16 KiB of loads in flight: an H100's bandwidth times its latency.
+        threads = math.prod(launch.block)
+        resident = REGISTERS // (-(-kernel.registers // 8) * 8 * threads) * threads
+        assert resident * loads_in_flight(kernel.sass) * 16 >= 16 * 1024, launch.name
+
+
+def instructions(kernel):
+    return [each for each in re.findall(r"\*/\s+([^;/]*);", kernel.sass) if each.split() != ["NOP"]]
+
+
+def per_element_in_last_pass(kernel):
+    """Instructions: of the loop around the stores of 8 elements, or else between those stores."""
+    code = instructions(kernel)
+    stores = [i for i, each in enumerate(code) if "STG.E.128" in each]
+    for end, each in enumerate(code[stores[-1] :], stores[-1]):
+        if "EXIT" in each:
+            break
+        if (target := re.search(r"BRA 0x(\w+)", each)) and int(target[1], 16) // 16 < stores[0]:
+            return (end + 1 - int(target[1], 16) // 16) / (8 * len(stores))
+    return (stores[-1] - stores[0]) / (8 * (len(stores) - 1))
+
+
+@pytest.mark.parametrize(
+    ("channel_axis", "pixels", "strategy"),
+    [
+        (1, 32, "norm_rows"),
+        (1, 128, "cluster"),
+        (1, 1024, "rows_apply"),
+        (-1, 128, "columns_apply"),
+    ],
+)
+def test_silu_costs_less_than_its_memory_traffic(dry_run, channel_axis, pixels, strategy):
+    groups(False, channel_axis, "bfloat16", pixels)
+    assert strategy in dry_run.launches[-1].name
+    count = per_element_in_last_pass(compiled(dry_run.launches[-1], 90))
+    print(f"\n{strategy}: {count:.1f} instructions for each element")  # for docs/performance.md
+    assert 10 < count <= 20
+
+
+def test_three_blocks_of_the_16_bit_backward_pass_fit_a_multiprocessor(dry_run):
+    rows("layer_norm_backward", 1024, "bfloat16")
+    launch = dry_run.launches[0]
+    kernel = compiled(launch, 90)
+    assert (math.prod(launch.block), kernel.spill_bytes) == (128, 0)
+    assert 3 * 128 * (kernel.registers + -kernel.registers % 8) <= REGISTERS
+    assert 3 * (launch.shared_bytes + kernel.shared_bytes) <= SHARED_BYTES[90]
+
+
+# The registers and instructions, by NVRTC 13, of the kernels that an H200 timed at a copy's speed.
+TIMED = {
+    ("layer_norm", 768, "float32"): (48, 693),
+    ("layer_norm", 768, "bfloat16"): (71, 973),
+    ("layer_norm", 8192, "float32"): (48, 767),
+    ("layer_norm", 8192, "bfloat16"): (71, 973),
+    ("layer_norm", 32768, "float32"): (64, 1045),
+    ("layer_norm", 32768, "bfloat16"): (63, 1027),
+    ("rms_norm", 768, "float32"): (40, 545),
+    ("rms_norm", 768, "bfloat16"): (55, 756),
+    ("rms_norm", 8192, "float32"): (40, 598),
+    ("rms_norm", 8192, "bfloat16"): (55, 756),
+    ("rms_norm", 32768, "float32"): (56, 868),
+    ("rms_norm", 32768, "bfloat16"): (56, 825),
+    ("add_rms_norm", 768, "float32"): (56, 604),
+    ("add_rms_norm", 768, "bfloat16"): (78, 1013),
+    ("add_rms_norm", 8192, "float32"): (64, 686),
+    ("add_rms_norm", 8192, "bfloat16"): (78, 1013),
+    ("add_rms_norm", 32768, "float32"): (64, 1087),
+    ("add_rms_norm", 32768, "bfloat16"): (64, 1066),
+}
+
+
+@pytest.mark.parametrize("call", TIMED, ids=lambda call: "-".join(map(str, call)))
+def test_the_forward_rows_are_no_heavier_than_those_that_were_timed(dry_run, call):
+    rows(*call)
+    (launch,) = dry_run.launches
+    kernel, (registers, count) = compiled(launch, 90), TIMED[call]
+    assert kernel.registers <= registers
+    assert len(instructions(kernel)) <= count
+
+
+@pytest.mark.parametrize("architecture", nvrtc.ARCHITECTURES)
+@pytest.mark.parametrize(("narrow", "block"), [("float8_e4m3fn", True), ("float8_e5m2", 128)])
+def test_dynamic_scales(narrow, block, architecture):
+    arrays = "bfloat16[64, 4096], bfloat16[64, 4096], bfloat16[4096]"
+    call = f"add_rms_norm({arrays}, out={narrow}[64, 4096], dynamic_scale={block})"
+    ((launch, _, _),) = source.launched(call, architecture)
+    kernel = nvrtc.compile_kernels(launch.code, architecture)[launch.name]
+    assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
+    assert loads_in_flight(kernel.sass) >= 4
+    in_hardware = kernel.sass.count(f"F2FP.SATFINITE.{narrow[7:11].upper()}")
+    assert in_hardware == (16 if architecture >= 89 else 0)
+
+
+ROUND_TO_FLOAT8 = """
+#include <cuda_fp8.h>
+extern "C" void float8_e4m3fn(const float2* v, __nv_fp8x2_e4m3* to) { *to = __nv_fp8x2_e4m3(*v); }
+extern "C" void float8_e5m2(const float2* v, __nv_fp8x2_e5m2* to) { *to = __nv_fp8x2_e5m2(*v); }
+"""
+
+
+@pytest.mark.parametrize("narrow", FLOAT8)
+def test_cuda_s_own_rounding_to_float8(narrow, tmp_path):
+    """Before sm_89 a GPU runs this code of the header's. Later ones have an instruction."""
+    folders = {
+        f"-I{file.locate().parent}"
+        for file in metadata.files("nvidia-cuda-runtime")
+        if file.name == "cuda_fp8.h"
+    }
+    build.gxx(
+        *folders, "-shared", "-fPIC", "-o", tmp_path / "a.so", "-xc++", "-", text=ROUND_TO_FLOAT8
+    )
+    convert = getattr(ctypes.CDLL(tmp_path / "a.so"), narrow)
+    values, nearest = roundings(narrow, "float32")
+    found = np.empty(values.shape, np.uint8)
+    for pair, to in zip(values.reshape(-1, 2), found.reshape(-1, 2), strict=True):
+        convert(pair.ctypes, to.ctypes)
+    assert_same_numbers(found.view(narrow), nearest)
+
+
+def test_the_table_of_slices_is_read_in_wide_loads(dry_run):
+    """This kernel's inner loop loads an entry beside each pack."""
+    rows("layer_norm_backward", 2**18, "float32")
+    (launch,) = (each for each in dry_run.launches if "apply" in each.name)
+    sass = compiled(launch, 90).sass
+    assert sass.count("LDG.E ") < sass.count("LDG.E.128")
+
+
+@pytest.mark.parametrize("architecture", nvrtc.ARCHITECTURES)
+def test_merge_kernels(dry_run, architecture):
+    groups(True, -1, "float32", pixels=1024)
+    merges = [launch for launch in dry_run.launches if "merge" in launch.name]
+    assert len(merges) == 3
+    assert all(compiled(launch, architecture).spill_bytes == 0 for launch in merges)
+
+
+def unaligned(shape, dtype):
+    return cupy.ndarray(shape, np.dtype(dtype), empty(shape, dtype).data + 1)
+
+
+def every_step(x):
+    operands = [post.add(x), post.where(empty(x.shape, bool), 0), post.greater(x[0])]
+    return [*post.ACTIVATIONS, post.pow(3), post.clip(0, 1), *operands]
+
+
+RARE = {
+    "float64": lambda: xnorm.layer_norm(empty((3, 8), "int64"), dtype="float16", return_stats=True),
+    "float64_split": lambda: xnorm.l2_normalize_backward(*[empty((3, 10**5), "float64")] * 2),
+    "int8": lambda: xnorm.rms_norm(empty((3, 8), "int8"), empty(8, "float16"), dtype="uint8"),
+    "unaligned": lambda: xnorm.add_rms_norm(unaligned((3, 7), "float16"), empty((3, 7), "float64")),
+    "wide_index": lambda: xnorm.rms_norm(empty((2**33, 3))[::-1, ::2]),
+    "steps": lambda: xnorm.rms_norm(x := empty((3, 8), "float64"), post=every_step(x)),
+    "most_shared_memory": lambda: xnorm.layer_norm_backward(
+        *[empty((96, 64), "float16")] * 2,
+        *[empty(96)] * 2,
+        axis=0,
+        stats=xnorm.Stats(*[empty((1, 64))] * 3),
+    ),
+    "statistics": lambda: xnorm.moments(empty((10**5, 8), "float64"), axis=0, skip_nan=True),
+    "scales_of_long_rows": lambda: xnorm.layer_norm(
+        empty((3, 10**6), "float64"), dtype="int8", dynamic_scale=True
+    ),
+    "given": lambda: xnorm.layer_norm(
+        x := empty((3, 8), "bfloat16"), mean=x[:, :1], var=empty((), "float64"), return_stats=True
+    ),
+    "given_backward": lambda: xnorm.rms_norm_backward(
+        x := empty((3, 8)), x, x[0], var=x[:, :1], post="gelu"
+    ),
+}
+
+
+@pytest.mark.parametrize("call", RARE.values(), ids=RARE)
+def test_rare_variants(dry_run, call):
+    call()
+    assert dry_run.launches
+    assert all(compiled(launch, 75).registers for launch in dry_run.launches)

@@ -1,0 +1,72 @@
+"""The examples that need no framework, as scripts and by their functions."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def load(name):
+    return SimpleNamespace(**runpy.run_path(str(EXAMPLES / name)))
+
+
+@pytest.fixture
+def run_script(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], pytest.param(["--cuda"], marks=pytest.mark.gpu)], ids=["numpy", "cupy"]
+)
+def test_the_network_learns(run_script, arguments):
+    printed = run_script("train_network.py", *arguments)
+    assert float(re.search(r"new points: ([\d.]+)%", printed)[1]) > 95
+
+
+def test_the_network_s_gradients_match_finite_differences(rng):
+    example, step = load("train_network.py"), 1e-7
+    parameters, batch = example.initial_parameters(rng), example.spirals(rng, 8)
+    loss, gradients = example.loss_and_gradients(np, parameters, *batch)
+    for i, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+        direction = rng.normal(size=parameter.shape)
+        moved = [*parameters[:i], parameter + step * direction, *parameters[i + 1 :]]
+        slope = (example.loss_and_gradients(np, moved, *batch)[0] - loss) / step
+        assert slope == pytest.approx(np.vdot(gradient, direction), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], pytest.param(["--cuda"], marks=pytest.mark.gpu)], ids=["numpy", "cupy"]
+)
+def test_the_gated_block_learns(run_script, arguments):
+    """Always answering 0 would have a loss of 1/9."""
+    assert float(run_script("train_gated_block.py", *arguments).split()[-1]) < 0.002
+
+
+def test_search_agrees_with_brute_force(run_script, tmp_path, rng):
+    # float16 cannot hold these squares, and the rows fill two blocks and part of a third.
+    embeddings = (rng.normal(size=(9000, 24)) * 1000).astype(np.float16)
+    embeddings[3], embeddings[8999] = 0, embeddings[7] / 4
+    np.save(tmp_path / "rows.npy", embeddings)
+    printed = run_script("cosine_search.py", tmp_path / "rows.npy", "--row", 7)
+    rows, cosines = np.array(re.findall(r"row (\d+): (\S+)", printed), float).T
+
+    wide = embeddings.astype(float)
+    norms = np.linalg.norm(wide, axis=1).clip(min=1)
+    expected = wide @ wide[7] / norms / norms[7]
+    assert set(rows) == set(np.argsort(-expected)[:5])
+    np.testing.assert_allclose(cosines, np.sort(expected)[::-1][:5], atol=1e-4)
+
+
+def test_search_on_its_own_data(run_script):
+    assert run_script("cosine_search.py", "--row", 12).startswith("row 12: 1.0000\n")

@@ -1,0 +1,238 @@
+"""The checks of tests/torch/test_distributed.py, which each of two gloo ranks runs."""
+
+import copy
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.testing import assert_close
+
+import xnorm.torch
+from tests.support.modules import converted, randomized
+from xnorm import _generic, post
+from xnorm._core.plan import Plan
+
+R, P = Replicate(), Partial()
+
+
+class OnKernels:
+    """Fails unless plans ran this many times within it, and the generic path did not."""
+
+    def __init__(self, count):
+        self.count = count
+        self.spies = [
+            mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+            for owner, name in [(Plan, "run"), (_generic, "evaluate")]
+        ]
+
+    def __enter__(self):
+        self.mocks = [spy.start() for spy in self.spies]
+
+    def __exit__(self, error, *_):
+        mock.patch.stopall()
+        counts = [one.call_count for one in self.mocks]
+        assert error or counts == [self.count, 0], counts
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def compare(mesh, function, shapes, placements, gradients, run=None):
+    """Against whole tensors, with no communication, and with these placements of the gradients."""
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    shards = [distribute_tensor(t, mesh, [p]) for t, p in zip(tensors, placements, strict=True)]
+    y, dy = function(*tensors), torch.randn(shapes[0], dtype=torch.float64)
+    dy_shard = distribute_tensor(dy, mesh, placements[:1])
+    with OnKernels(2), CommDebugMode() if run is None else mock.MagicMock() as traffic:
+        y_shard = (run or function)(*shards)
+        found = torch.autograd.grad(y_shard, shards, dy_shard)
+    assert run or traffic.get_total_counts() == 0
+    assert [t.placements[0] for t in (y_shard, *found)] == [placements[0], *gradients]
+    assert_close(list(map(whole, (y_shard, *found))), [y, *torch.autograd.grad(y, tensors, dy)])
+
+
+def data_parallel(mesh):
+    for rows in (4, 5, 1):
+        shapes = [(rows, 3, 8), (8,), (8,)]
+        compare(mesh, xnorm.layer_norm, shapes, [Shard(0), R, R], [Shard(0), P, P])
+
+
+def sequence_parallel_with_steps(mesh):
+    def function(x, weight, z, scale):
+        return xnorm.rms_norm(x, weight, post=[post.gate(z), post.multiply(scale)])
+
+    shapes, by_token = [(2, 6, 8), (8,), (2, 6, 8), (2, 1, 8)], Shard(1)
+    compare(mesh, function, shapes, [by_token, R, by_token, R], [by_token, P, by_token, P])
+
+
+def head_parallel(mesh):
+    for weight, placement, gradient in [((8,), R, P), ((4, 8), Shard(0), Shard(0))]:
+        shapes = [(2, 3, 4, 8), weight]
+        compare(mesh, xnorm.rms_norm, shapes, [Shard(2), placement], [Shard(2), gradient])
+
+
+def groups_and_channels(mesh):
+    shapes, placements = [(2, 8, 5), (8,)], [Shard(1), Shard(0)]
+    for function in (lambda x, w: xnorm.group_norm(x, 4, w), xnorm.instance_norm, xnorm.batch_norm):
+        compare(mesh, function, shapes, placements, placements)
+
+
+def a_shard_that_looks_like_a_slice_s_weight(mesh):
+    def function(x, weight):
+        return xnorm.layer_norm(x, weight, axis=0)
+
+    compare(mesh, function, [(4, 8), (8,)], [Shard(1), Shard(0)], [Shard(1), Shard(0)])
+
+
+def compiled(mesh):
+    run = torch.compile(lambda *a: xnorm.layer_norm(*a), fullgraph=True, backend="aot_eager")
+    compare(mesh, xnorm.layer_norm, [(4, 8), (8,)], [Shard(0), R], [Shard(0), P], run)
+
+
+def statistics_and_backward_functions(mesh):
+    x, dy, weight = torch.randn(5, 8), torch.randn(5, 8), torch.randn(8)
+    x_shard, dy_shard = (distribute_tensor(t, mesh, [Shard(0)]) for t in (x, dy))
+    sharded_weight = distribute_tensor(weight, mesh, [Shard(0)])
+    with OnKernels(2):
+        y, stats = xnorm.layer_norm(x_shard, sharded_weight, return_stats=True)
+        dx, dweight, _ = xnorm.layer_norm_backward(dy_shard, x_shard, sharded_weight, stats=stats)
+    expected, whole_stats = xnorm.layer_norm(x, weight, return_stats=True)
+    assert_close(list(map(whole, (y, *stats))), [expected, *whole_stats])
+    assert_close((whole(dx), whole(dweight)), xnorm.layer_norm_backward(dy, x, weight)[:2])
+
+
+def masks_statistics_and_scales(mesh):
+    x, where = torch.randn(3, 6, 64), torch.rand(6, 64) < 0.5
+    x_shard, where_shard = (
+        distribute_tensor(x, mesh, [Shard(1)]),
+        distribute_tensor(where, mesh, [R]),
+    )
+    for count, call in [
+        (1, lambda x, where: xnorm.moments(x, axis=(0, 2), where=where)),
+        (2, lambda x, where: [xnorm.l2_norm(x, axis=0), xnorm.standardize(x, where=where)]),
+        (1, lambda x, _: xnorm.rms_norm(x, dtype=torch.int8, dynamic_scale=32)),
+    ]:
+        with OnKernels(count):
+            found = call(x_shard, where_shard)
+        assert_close(list(map(whole, found)), list(call(x, where)))
+
+
+def partial_sums_are_added_first(mesh):
+    x = torch.randn(2, 4, 8)
+    with OnKernels(1):
+        y = xnorm.rms_norm(DTensor.from_local(x[dist.get_rank()], mesh, [P]))
+    assert_close(whole(y), xnorm.rms_norm(x.sum(0)))
+
+
+def slices_that_span_ranks(mesh):
+    x = torch.randn(2, 6, 8)
+    y = xnorm.layer_norm(distribute_tensor(x, mesh, [Shard(2)]))
+    assert_close(whole(y), xnorm.layer_norm(x))
+
+
+def two_dimensional_mesh(_):
+    mesh, x = init_device_mesh("cpu", (1, 2)), torch.randn(2, 6, 8).transpose(0, 1)
+    shard = distribute_tensor(x.transpose(0, 1), mesh, [Shard(0), Shard(1)]).transpose(0, 1)
+    with OnKernels(1):
+        y = xnorm.l2_normalize(shard)
+    assert (y.placements, y.stride()) == (shard.placements, shard.stride())
+    assert_close(whole(y), xnorm.l2_normalize(x))
+
+
+class Custom(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * self.gain
+
+
+def network():
+    return randomized(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 4), nn.Linear(4, 8), Custom()))
+
+
+def assert_same_gradients(ours, theirs):
+    gradients = [[whole(p.grad) for p in model.parameters()] for model in (ours, theirs)]
+    assert_close(*gradients)
+
+
+def tensor_parallel_model(mesh):
+    theirs, x = network().double(), torch.randn(2, 6, 8, dtype=torch.float64)
+    plan = {
+        "0": SequenceParallel(),
+        "1": ColwiseParallel(input_layouts=Shard(1)),
+        "2": RowwiseParallel(output_layouts=Shard(1)),
+        "3": SequenceParallel(use_local_output=True),
+    }
+    ours = parallelize_module(converted(theirs), mesh, plan)
+    with OnKernels(4):
+        ours(x.chunk(2, 1)[dist.get_rank()]).sin().sum().backward()
+    theirs(x).sin().sum().backward()
+    assert_same_gradients(ours, theirs)
+
+
+def fsdp2(mesh):
+    for convert_first in (True, False):
+        theirs, x = network().double(), torch.randn(2, 3, 8, dtype=torch.float64)
+        ours = converted(theirs) if convert_first else copy.deepcopy(theirs)
+        for module in (ours[0], ours[3], ours):
+            fully_shard(module, mesh=mesh)
+        assert convert_first or xnorm.torch.replace_norms(ours, detect=True) == 2
+        with OnKernels(4):
+            ours(x[dist.get_rank()]).sin().mean().backward()
+        theirs(x).sin().mean().backward()
+        assert_same_gradients(ours, theirs)
+        assert xnorm.torch.restore_norms(ours) == 2
+        with OnKernels(0):
+            assert_close(ours(x), theirs(x))
+
+
+CHECKS = [
+    data_parallel,
+    sequence_parallel_with_steps,
+    head_parallel,
+    groups_and_channels,
+    a_shard_that_looks_like_a_slice_s_weight,
+    compiled,
+    statistics_and_backward_functions,
+    masks_statistics_and_scales,
+    partial_sums_are_added_first,
+    slices_that_span_ranks,
+    two_dimensional_mesh,
+    tensor_parallel_model,
+    fsdp2,
+]
+
+
+def main(rank, folder):
+    """Leaves a file for each check, which is empty or holds its failure."""
+    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    for check in CHECKS:
+        torch.manual_seed(0)
+        try:
+            outcome = check(mesh) or ""
+        except Exception:
+            outcome = traceback.format_exc()
+        (folder / f"{check.__name__}.{rank}").write_text(outcome)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

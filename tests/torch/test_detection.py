@@ -1,0 +1,371 @@
+"""`replace_norms(detect=True)`: what it finds, what it leaves, and what a converted module does."""
+
+import copy
+import importlib
+import inspect
+import itertools
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import xnorm
+
+torch = pytest.importorskip("torch")
+nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
+replace_norms, survey_norms = xnorm.torch.replace_norms, xnorm.torch.survey_norms
+
+from tests.support.modules import (  # noqa: E402
+    assert_alike,
+    converted,
+    kernel_calls,
+    randomized,
+    result_and_gradients,
+)
+
+pytestmark = pytest.mark.thorough
+
+WIDTH = 32
+LAST, FIRST = (2, 5, WIDTH), (2, WIDTH, 3, 5)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def norm_classes():
+    """Every class of transformers' models that is named as a norm."""
+    root = Path(pytest.importorskip("transformers").__file__).parent
+    pattern = re.compile(r"^class (\w*Norm(?:Gated|1P|2d)?)\(", re.MULTILINE)
+    for path in sorted(root.glob("models/*/modeling_*.py")):
+        for name in pattern.findall(path.read_text("utf-8")):
+            if "Encoder" not in name or not name.endswith("StableLayerNorm"):
+                module = f"transformers.models.{path.parent.name}.{path.stem}"
+                yield getattr(importlib.import_module(module), name)
+
+
+def instances(kind):
+    """One for each data format. The arguments are guessed from their names."""
+    config = SimpleNamespace(hidden_size=WIDTH, eps=1e-6, rms_norm_eps=1e-6, num_experts=2)
+    known = {"config": config, "eps": 1e-6, "group_size": WIDTH // 2, "num_groups": 4}
+    parameters = inspect.signature(kind).parameters
+    arguments = {
+        name: known.get(name, WIDTH)
+        for name, p in parameters.items()
+        if p.kind is p.POSITIONAL_OR_KEYWORD
+        and (p.default is p.empty or name in ("hidden_size", "group_size"))
+    }
+    formats = [{"data_format": "channels_first"}] * ("data_format" in parameters)
+    attempts = [
+        ((), arguments),
+        ((WIDTH,), {}),
+        (((5, WIDTH),), {}),
+        ((), {"num_groups": 4, "num_channels": WIDTH}),
+    ]
+    for args, options in attempts:
+        try:
+            return [kind(*args, **options, **more) for more in [{}, *formats]]
+        except (TypeError, ValueError, AttributeError):
+            continue
+    return []
+
+
+def accepted_inputs(module):
+    """The first shape that it takes, with and without a gate."""
+    names = list(inspect.signature(module.forward).parameters)
+    for shape in (LAST, FIRST, FIRST[:3]):
+        found = []
+        for count in (1, 2)[: 1 + ("gate" in names)]:
+            inputs = [torch.randn(shape) + 0.3 for _ in range(count)]
+            inputs[0][0] *= 3e-3
+            try:
+                module(*inputs)
+                found.append(inputs)
+            except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
+                continue
+        if found:
+            return found
+    raise AssertionError(f"{type(module).__name__} takes none of the shapes")
+
+
+def check_conversion(theirs, ours):
+    assert isinstance(ours, type(theirs))
+    assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    for inputs in accepted_inputs(theirs):
+        assert kernel_calls(ours, *inputs) == 1
+        assert ours(*inputs).stride() == theirs(*inputs).stride()
+        exact = result_and_gradients(theirs, *inputs)
+        assert_alike(result_and_gradients(ours, *inputs), exact, 2e-5)
+        for x, weights in itertools.product([torch.float32, torch.bfloat16], repeat=2):
+            cast = [tensor.to(x) for tensor in inputs]
+            try:
+                expected = result_and_gradients(copy.deepcopy(theirs).to(weights), *cast)
+            except RuntimeError:  # PyTorch's own operations refuse some mixtures
+                continue
+            actual = result_and_gradients(copy.deepcopy(ours).to(weights), *cast)
+            assert_alike(actual, expected, 0.03)
+
+
+@pytest.mark.filterwarnings("ignore:replace_norms converted none", "ignore:Mismatch dtype")
+def test_the_norms_of_transformers():
+    found, missed = [], []
+    for kind in norm_classes():
+        originals = [randomized(module) for module in instances(kind)]
+        if originals and list(originals[0].children()):
+            continue  # a block that holds a norm
+        copies = nn.ModuleList(map(copy.deepcopy, originals))
+        if not originals or replace_norms(copies, detect=True) < len(copies):
+            missed.append(kind.__name__)
+            continue
+        found.append(kind.__name__)
+        for theirs, ours in zip(originals, copies, strict=True):
+            check_conversion(theirs, ours)
+    print(f"converted {len(found)} of {len(found) + len(missed)}; left {missed}")
+    assert len(found) >= 0.9 * (len(found) + len(missed)) > 200
+
+
+def rms(x, eps):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def planted(forward, width=WIDTH, tensors=("g",), **attributes):
+    """A module of a new class, whose names say nothing."""
+    module = type("Planted", (nn.Module,), {"forward": forward})()
+    for name in tensors:
+        module.register_parameter(name, nn.Parameter(torch.rand(width) + 0.5))
+    vars(module).update({"e": 1e-6} | attributes)
+    return module
+
+
+class ClippedGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, dy: dy.clamp(-1e3, 1e3))
+
+
+def centered(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+def noting(m, x):
+    m.seen.append(x.shape)
+    return rms(x, m.e) * m.g
+
+
+NEAR_MISSES = {
+    "unbiased": lambda m, x: centered(x) * (x.var(-1, keepdim=True) + m.e).rsqrt() * m.g,
+    "eps_outside": lambda m, x: x / (x.square().mean(-1, keepdim=True).sqrt() + m.e) * m.g,
+    "eps_per_slice": lambda m, x: rms(x, m.e / x.shape[-1]) * m.g / x.shape[-1] ** 0.5,
+    "extra_scale": lambda m, x: rms(x, m.e) * m.g * 1.0001,
+    "clamped_result": lambda m, x: (rms(x, m.e) * m.g).clamp(-65504, 65504),
+    "clamped_input": lambda m, x: rms(x.clamp_min(-1e9), m.e) * m.g,
+    "soft_cap": lambda m, x: 1e4 * torch.tanh(rms(x, m.e) * m.g / 1e4),
+    "training_scale": lambda m, x: rms(x, m.e) * m.g * (0.9 if m.training else 1),
+    "eval_scale": lambda m, x: rms(x, m.e) * m.g * (1 if m.training else 0.9),
+    "dropout": lambda m, x: F.dropout(rms(x, m.e) * m.g, 1e-9, m.training),
+    "branch_on_values": lambda m, x: x if x.sum() > 1e9 else rms(x, m.e) * m.g,
+    "detached": lambda m, x: x * (x.detach().square().mean(-1, keepdim=True) + m.e).rsqrt() * m.g,
+    "clipped_gradient": lambda m, x: ClippedGradient.apply(rms(x, m.e) * m.g),
+    "in_place": lambda m, x: x.copy_(rms(x.clone(), m.e) * m.g),
+    "keeps_notes": noting,
+    "returns_more": lambda m, x: (rms(x, m.e) * m.g, x),
+    "raises": lambda m, x: 1 / 0,
+}
+
+
+@pytest.mark.parametrize("width", [WIDTH, 16384])
+@pytest.mark.parametrize("forward", NEAR_MISSES.values(), ids=NEAR_MISSES)
+def test_near_misses_are_left_alone(forward, width):
+    module = planted(forward, width, e=1e-12, seen=[])
+    kind, weight, random_state = type(module), module.g.clone(), torch.get_rng_state()
+    assert replace_norms(nn.Sequential(module, nn.LayerNorm(2)), detect=True) == 1
+    assert (type(module), module.seen, module.training) == (kind, [], True)
+    assert torch.equal(module.g, weight)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_modules_that_cannot_be_tried():
+    scripted, traced = torch.jit.script(nn.LayerNorm(2)), torch.fx.symbolic_trace(nn.Tanh())
+    listed = nn.ParameterList([torch.ones(2)])
+    model = nn.ModuleList([nn.LazyBatchNorm1d(), scripted, traced, listed, nn.LSTM(2, 2)])
+    assert replace_norms(model.append(plain_rms()), detect=True) == 1
+    assert [(r.path, r.action) for r in survey_norms(model)] == [
+        ("0", "skipped"),
+        ("5", "converted"),
+    ]
+
+
+def in_groups(m, x, z=None):
+    x = x if z is None else x * F.silu(z)
+    return rms(x.unflatten(-1, (m.n, -1)), m.e).flatten(-2) * m.g
+
+
+NORMS = {
+    "rms_norm": (lambda m, x: rms(x, m.e) * m.g, {}, [LAST]),
+    "rms_norm, 1 + weight": (lambda m, x: rms(x, 1e-5) * (1 + m.g), {}, [LAST]),
+    "layer_norm": (lambda m, x: rms(centered(x), m.e) * m.g + m.a, {"tensors": "ag"}, [LAST]),
+    "l2_normalize": (lambda m, x: F.normalize(x, dim=-1), {"tensors": ""}, [LAST]),
+    "rms_norm over axis 1": (
+        lambda m, x: rms(x.transpose(1, -1), m.e).transpose(1, -1) * m.g,
+        {"width": (WIDTH, 1, 1)},
+        [FIRST],
+    ),
+    "group_norm": (lambda m, x: F.group_norm(x, m.n, m.g, None, m.e), {"n": 4}, [FIRST]),
+    "instance_norm": (lambda m, x: F.instance_norm(x, eps=m.e), {"tensors": ""}, [FIRST]),
+    "rms_norm, sigmoid gate after": (
+        lambda m, x, z: rms(x, m.e) * m.g * z.sigmoid(),
+        {},
+        [LAST, LAST],
+    ),
+    "rms_norm in groups, silu gate before": (in_groups, {"n": 4}, [LAST, LAST]),
+}
+
+
+@pytest.mark.parametrize("reason", NORMS)
+def test_norms_are_found_by_behaviour(reason):
+    forward, options, shapes = NORMS[reason]
+    theirs, inputs = planted(forward, **options), [torch.randn(shape) for shape in shapes]
+    inputs[0][0] *= 1e-3
+    ours = converted(theirs)
+    assert tuple(survey_norms(ours)) == (("", type(theirs), "converted", reason),)
+    assert kernel_calls(ours, *inputs) == 1
+    assert_alike(result_and_gradients(ours, *inputs), result_and_gradients(theirs, *inputs), 2e-5)
+
+
+def plain_rms(**options):
+    return planted(NORMS["rms_norm"][0], **options)
+
+
+@pytest.mark.parametrize("left", [0, 5], ids=["empty", "shard"])
+def test_weights_that_are_away_between_calls(left):
+    theirs, x = planted(in_groups, n=4), torch.randn(LAST)
+    ours = copy.deepcopy(theirs)
+    ours.g.data = torch.full([left], torch.nan)
+    assert replace_norms(ours, detect=True) == 1
+    ours.g.data = theirs.g.data
+    assert kernel_calls(ours, x, x) == 1
+    assert_close(ours(x, x), theirs(x, x))
+
+
+def test_a_norm_at_one_width_only():
+    theirs = planted(lambda m, x: rms(x, 0) * (x.shape[-1] / m.n) ** 0.5, tensors="", n=WIDTH)
+    ours, x, other = converted(theirs), torch.randn(LAST), torch.randn(2, 5, 7)
+    assert (kernel_calls(ours, x), kernel_calls(ours, other)) == (1, 0)
+    assert_close((ours(x), ours(other)), (theirs(x), theirs(other)))
+
+
+def test_a_rank_or_dtype_with_other_behaviour_keeps_it():
+    def forward(m, x):
+        y = rms(x, m.e) * (2 if x.ndim == 2 else 1)
+        return y.clamp(max=100) if x.dtype == torch.float16 else y
+
+    ours, x = converted(planted(forward, tensors="")), torch.randn(LAST)
+    assert [kernel_calls(ours, one) for one in (x, x[0], x.half())] == [1, 0, 0]
+
+
+def test_further_arguments_go_to_the_class():
+    theirs = planted(lambda m, h, mask=None: rms(h, m.e) * m.g + (0 if mask is None else mask))
+    ours, x = converted(theirs), torch.randn(LAST)
+    assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+    assert kernel_calls(ours, h=x) == kernel_calls(ours, x, mask=None) == 1
+    assert_close(ours(x, x), theirs(x, x))
+    for arguments in ({"h": x}, {"other": None}):
+        with pytest.raises(TypeError, match="argument"):
+            ours(x, **arguments)
+
+
+def test_a_gate_that_broadcasts():
+    theirs, x = planted(in_groups, n=4), torch.randn(LAST)
+    assert_close(converted(theirs)(x, x[..., :1]), theirs(x, x[..., :1]))
+
+
+def test_attributes_stay_live():
+    theirs = planted(lambda m, x: rms(x, m.e) * m.g * m.scale, scale=1.0)
+    ours, x = converted(theirs), torch.randn(LAST)
+    for name, value, kernels in [("e", 0.5, 1), ("scale", 1.0, 1), ("scale", 2.0, 0)]:
+        for module in (ours, theirs):
+            setattr(module, name, value)
+        assert kernel_calls(ours, x) == kernels
+        assert_close(ours(x), theirs(x))
+
+
+def test_one_probe_for_each_configuration():
+    calls = []
+    first = planted(lambda m, x: calls.append(0) or rms(x, m.e) * m.g * m.scale, scale=1)
+    converted(first)
+    once, model = len(calls), nn.ModuleList(copy.deepcopy(first) for _ in range(200))
+    for index, module in enumerate(model):
+        module.index = index
+    assert replace_norms(copy.deepcopy(model), detect=True) == 200
+    assert len(calls) == 2 * once
+    model[7].scale = 2
+    assert replace_norms(model, detect=True) == 199
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast_gives_the_class_s_dtype(compiled):
+    def forward(m, x):
+        y = rms(x.float(), m.e) * m.g
+        return y if torch.is_autocast_enabled("cpu") else y.type_as(x)
+
+    theirs, x = planted(forward), torch.randn(LAST).bfloat16()
+    ours = converted(theirs)
+    run = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
+    with torch.autocast("cpu"):
+        assert_close([run(x), run(x)], [theirs(x)] * 2)
+        assert kernel_calls(ours, x) == 1
+    assert run(x).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        torch.inference_mode,
+        torch.no_grad,
+        lambda: torch.device("meta"),
+        lambda: torch.autocast("cpu"),
+        torch._subclasses.FakeTensorMode,
+    ],
+    ids=["inference", "no_grad", "meta", "autocast", "fake"],
+)
+def test_the_caller_s_modes_do_not_reach_the_probe(mode):
+    module = plain_rms()
+    with mode():
+        assert replace_norms(module, detect=True) == 1
+    assert kernel_calls(module, torch.randn(LAST)) == 1
+
+
+def test_survey():
+    block = type("AdaLayerNorm", (nn.Sequential,), {})(nn.Linear(2, 2), nn.LayerNorm(2))
+    unbiased, patched, found = planted(NEAR_MISSES["unbiased"]), nn.RMSNorm(2), plain_rms()
+    patched.forward = torch.neg
+    others = [nn.GELU(), nn.Embedding(2, 2), nn.Softmax(-1), nn.Dropout()]
+    model = nn.Sequential(block, nn.LayerNorm(2), found, unbiased, patched, *others)
+    kinds = [type(module) for module in model.modules()]
+    assert str(survey_norms(model)).splitlines() == [
+        "class      count  first  action       reason",
+        "LayerNorm  2      0.1    convertible  layer_norm",
+        "Planted    1      2      convertible  rms_norm; needs detect=True",
+        "Planted    1      3      skipped      must compute a norm of xnorm's, got other results",
+        "RMSNorm    1      4      skipped      its forward was reassigned",
+    ]
+    assert [type(module) for module in model.modules()] == kinds
+    assert replace_norms(model) == 2
+    assert survey_norms(model)[0] == ("0.1", nn.LayerNorm, "converted", "layer_norm")
+    with pytest.warns(UserWarning, match=r"none of 3 norms \(Planted, RMSNorm\): detect=True"):
+        assert replace_norms(model) == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_warning_when_nothing_remains():
+    model = nn.Sequential(nn.Linear(2, 2), plain_rms())
+    assert [replace_norms(model, detect=True) for _ in range(2)] == [1, 0]
+    assert replace_norms(nn.ReLU()) == 0
+
+
+def test_batch_norm_is_left_to_update_its_statistics():
+    (record,) = survey_norms(nn.BatchNorm2d(WIDTH).eval())
+    assert record.action == "skipped"
+    assert "state unchanged" in record.reason
