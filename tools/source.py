@@ -2,7 +2,7 @@
 
 In the call, an array is written as its dtype and shape:
 
-    python -m benchmarks.source "layer_norm(bfloat16[8, 768], float32[768], post='silu')"
+    python -m tools.source "layer_norm(bfloat16[8, 768], float32[768], post='silu')"
 """
 
 import argparse
@@ -12,10 +12,9 @@ from unittest import mock
 import cupy
 
 import xnorm
+from benchmarks.stand_ins import driver_stubbed_out
 from xnorm._core import dtypes
 from xnorm._cuda import runtime
-
-from .stand_ins import driver_stubbed_out
 
 
 class ArraysOf:
@@ -42,7 +41,7 @@ def launched(call, capability):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.source",
+        prog="python -m tools.source",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from . import report
-from .devices import Cuda
+from benchmarks import report
+from benchmarks.devices import Cuda
 
 ROOT = Path(__file__).parent.parent
 NEVER_ON_DEVICE = "test_compile.py or test_faults.py or test_launch.py or test_emulator.py"
@@ -42,7 +42,7 @@ def stages(folder):
         tests += ["-n", "auto", "--maxprocesses", "12"]
     # CuPy checks the calls of CUDA's API itself, and some of its probes fail by design.
     sanitize = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
-    workload = [*python, "benchmarks.workload", "--small"]
+    workload = [*python, "tools.workload", "--small"]
     briefly = ["--device", "cuda", "--seconds", "0.4"]
     saved = ["--json", str(folder / "benchmark.json")]
     return [
@@ -56,7 +56,7 @@ def stages(folder):
         Stage("kernels", 110, [*python, "benchmarks.kernels"], True),
         Stage("training", 40, [*python, "benchmarks.training", *briefly, "--dtype=bfloat16"], True),
         Stage("benchmark", 105, [*python, "benchmarks", *briefly, *saved, "--peers=compile"], True),
-        Stage("tuning", 25, [*python, "benchmarks.tuning", "--settings=cluster_percent"], True),
+        Stage("tuning", 25, [*python, "tools.tuning", "--settings=cluster_percent"], True),
     ]
 
 
@@ -121,7 +121,7 @@ def run_all(chosen, folder, setting):
 
 def main(arguments=None):
     names = [stage.name for stage in stages(Path())]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description=__doc__)
     add = parser.add_argument
     add("folder", type=Path, help="where the report and the logs go")
     add("--stages", nargs="+", choices=names, default=names, help="these share the whole time")

@@ -9,10 +9,9 @@ import cupyx.profiler
 import numpy as np
 
 import xnorm
-
-from .cases import Case, select
-from .contenders import xnorm_call
-from .devices import Cuda
+from benchmarks.cases import Case, select
+from benchmarks.contenders import xnorm_call
+from benchmarks.devices import Cuda
 
 # Between them, forward and backward, these reach every kernel. Odd sizes leave ragged edges.
 SMALL_FORWARD = (
@@ -67,7 +66,7 @@ def small_calls(device):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.workload", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.workload", description=__doc__)
     add = parser.add_argument
     add("words", nargs="*", help="run only the benchmark's cases whose name holds any of these")
     add("--repeats", type=int, default=3, help="calls of each case (default: 3)")

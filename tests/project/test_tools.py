@@ -1,0 +1,52 @@
+"""The commands of tools/."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+
+from tools import gpu_check
+
+pytestmark = pytest.mark.thorough
+
+
+def cells(output, first):
+    """The first row of a Markdown table that starts with this text."""
+    line = next(line for line in output.splitlines() if line.startswith(f"| {first}"))
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
+def test_the_printed_source_is_whole(capsys):
+    nvrtc = pytest.importorskip("tests.support.nvrtc")
+    main = importlib.import_module("tools.source").main
+    main(["rms_norm(bfloat16[4, 65536], float32[65536], post=post.gate(bfloat16[4, 1]))"])
+    printed = capsys.readouterr().out
+    assert printed.startswith("// rms_norm_cluster_rows_bfloat16: 8 blocks of 512 x 1 threads")
+    assert list(nvrtc.compile_kernels(printed, 90)) == ["rms_norm_cluster_rows_bfloat16"]
+    main(["rms_norm(bfloat16[4, 65536])", "--sm", "80"])
+    assert "// rms_norm_split_rows_apply_bfloat16" in capsys.readouterr().out
+
+
+def test_the_check_goes_on_past_failing_stages(tmp_path):
+    def stage(name, code, seconds):
+        return gpu_check.Stage(name, seconds, [sys.executable, "-uc", code], True)
+
+    stages = [
+        stage("hangs", "import time; time.sleep(60)", 0.3),
+        gpu_check.Stage("absent", 30, [str(tmp_path / "sanitizer")]),
+        stage("fails", "raise SystemExit('the reason')", 30),
+        stage("passes", "print('| a table |')", 30),
+    ]
+    assert not gpu_check.run_all(stages, tmp_path / "out", "")
+    text = (tmp_path / "out/report.md").read_text()
+    assert cells(text, "hangs")[1].startswith("FAILED: stopped at its limit")
+    assert cells(text, "absent")[1].endswith("is not on the PATH")
+    assert cells(text, "fails")[1] == "FAILED: exit status 1"
+    assert "the reason" in text
+    assert "## passes\n\n| a table |" in text
+    assert gpu_check.run_all(stages[-1:], tmp_path / "out", "")
+
+
+def test_the_check_fits_ten_minutes():
+    assert sum(stage.seconds for stage in gpu_check.stages(Path())) < 580
