@@ -1,6 +1,8 @@
 """What lets the CUDA way in run where there is no GPU."""
 
 import itertools
+import math
+import re
 from contextlib import contextmanager
 from unittest import mock
 
@@ -51,12 +53,31 @@ def driver_stubbed_out(capability=(9, 0)):
     # Far apart, so that no array seems to overlap a recent one.
     memory = cupy.cuda.UnownedMemory(1 << 40, 1 << 50, None, 0)
     pointers = itertools.cycle([cupy.cuda.MemoryPointer(memory, i << 40) for i in range(1024)])
+    limits = runtime.Limits(132, SHARED_BYTES.get(capability, 64 << 10), capability)
+
+    def kernel(source="", name=""):
+        def launch(*_, **__):
+            pass
+
+        launch.code = source
+        return launch
+
+    def occupancy(kernel, block, shared_bytes, cluster, device):
+        """As if the kernel took all the registers that its launch bounds allow."""
+        if cluster > 1 and capability < (9, 0):
+            return 0
+        bounds = re.findall(r"#define (?:MAX_THREADS|MIN_BLOCKS) (\d+)", kernel.code)
+        blocks = math.prod(map(int, bounds)) // math.prod(block)
+        blocks = min(blocks, limits.shared_bytes // max(shared_bytes, 1), 32)
+        return limits.multiprocessors * blocks // cluster
+
     stubs = {
-        "kernel": lambda *_: lambda *_, **__: None,
+        "kernel": kernel,
+        "occupancy": occupancy,
         "launch": lambda *_: None,
         "allow_shared": lambda *_: None,
         "current_device": int,
-        "limits": lambda _: runtime.Limits(132, SHARED_BYTES.get(capability, 64 << 10), capability),
+        "limits": lambda _: limits,
     }
     with (
         cupy.cuda.using_allocator(lambda size: next(pointers)),

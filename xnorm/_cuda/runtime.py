@@ -3,6 +3,9 @@
 Call these as ``runtime.launch(...)``: the tests replace them with an emulator.
 """
 
+import ctypes
+import math
+import sys
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -66,6 +69,54 @@ def allow_shared(kernel: Any, shared_bytes: int, device_id: int) -> None:
     """Beyond 48 KiB of shared memory a kernel must ask, on each device. This compiles it."""
     with on_device(device_id):
         kernel.max_dynamic_shared_size_bytes = shared_bytes
+
+
+def occupancy(
+    kernel: Any, block: tuple[int, ...], shared_bytes: int, cluster: int, device_id: int
+) -> int:
+    """How many clusters of this many blocks the device runs at once, or 0 if it refuses them.
+
+    This compiles the kernel, whose source must declare the same cluster.
+    """
+    device = limits(device_id)
+    if cluster > 1 and device.compute_capability < (9, 0):
+        return 0
+    if shared_bytes:
+        allow_shared(kernel, shared_bytes, device_id)
+    with on_device(device_id):
+        function = kernel.kernel.ptr
+        if cluster == 1:
+            blocks: int = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
+                function, math.prod(block), shared_bytes
+            )
+            return blocks * device.multiprocessors
+        # CuPy does not wrap this one.
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        clusters = ctypes.c_int()
+        config = _LaunchConfig((cluster, 1, 1), (*block, 1, 1)[:3], shared_bytes)
+        status = driver.cuOccupancyMaxActiveClusters(
+            ctypes.byref(clusters), ctypes.c_void_p(function), ctypes.byref(config)
+        )
+    if status == _INVALID_CLUSTER_SIZE:
+        return 0
+    cupy.cuda.driver.check_status(status)
+    return clusters.value
+
+
+_INVALID_CLUSTER_SIZE = 912
+
+
+class _LaunchConfig(ctypes.Structure):
+    """``CUlaunchConfig``."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
 
 
 class _ForeignStream(NamedTuple):

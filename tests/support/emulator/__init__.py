@@ -29,9 +29,10 @@ Fresh allocations, shared memory, and shuffles from lanes outside the mask hold 
 On x86-64, float32 arithmetic flushes subnormals to zero and float64 does not, as under CuPy.
 
 `machine` holds the settings (``multiprocessors``, ``shared_bytes``, ``compute_capability``,
-``compare_up_to``; use ``monkeypatch.setattr``) and the records (``launches``, ``copies``,
-``ranges``, ``open_ranges``, ``devices_entered``, and the bytes ``allocated`` and their ``peak``),
-which ``machine.reset()`` clears. ``to_device(x, device=1)`` puts an array on a second device.
+``largest_cluster``, ``compare_up_to``; use ``monkeypatch.setattr``) and the records (``launches``,
+``copies``, ``ranges``, ``open_ranges``, ``devices_entered``, and the bytes ``allocated`` and their
+``peak``), which ``machine.reset()`` clears.
+``to_device(x, device=1)`` puts an array on a second device.
 ``traffic.counting()`` counts the bytes that launches move.
 
 Unlike a GPU, the emulator has no streams and no inline PTX, leaves ``__CUDA_ARCH__`` undefined,

@@ -17,6 +17,7 @@ REPLACED = (
     "on_device",
     "launch",
     "allow_shared",
+    "occupancy",
     "current_device",
     "copy_into",
     "zeros",
@@ -63,6 +64,10 @@ def pop_range():
 
 def allow_shared(kernel, shared_bytes, device_id):
     machine.shared_allowed[kernel.code, device_id] = shared_bytes
+
+
+def occupancy(kernel, block, shared_bytes, cluster, device_id):
+    return machine.occupancy(kernel.code, block, shared_bytes, cluster)
 
 
 def launch(kernel, grid, block, args, stream=None, shared_bytes=0):

@@ -14,7 +14,6 @@ from .state import EmulatorError, machine
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
-MAX_CLUSTER = 8
 MAX_STATIC_SHARED = 48 * 1024
 MAX_PARAMETER_BYTES = 4096
 MAX_COMPARED_BYTES = 1 << 24
@@ -100,8 +99,7 @@ def check_limits(kernel, grid, block, shared_bytes, allowed):
         )
     if shared_bytes > (MAX_STATIC_SHARED - static if allowed is None else allowed):
         raise EmulatorError(f"{shared_bytes} bytes of dynamic shared memory were not asked for")
-    most = MAX_CLUSTER if machine.compute_capability >= (9, 0) else 1
-    if kernel.cluster > min(most, machine.multiprocessors) or grid[0] % kernel.cluster:
+    if not machine.allows_cluster(kernel.cluster) or grid[0] % kernel.cluster:
         raise EmulatorError(f"cannot run grid {grid} in clusters of {kernel.cluster}")
 
 

@@ -1,10 +1,13 @@
 """The emulated machine: its settings, and its record of what was asked of it."""
 
+import math
+import re
 import threading
 from collections import deque
 from typing import NamedTuple
 
 RECORD_LENGTH = 4096
+MAX_BLOCKS = 32  # on a multiprocessor
 
 
 class EmulatorError(Exception):
@@ -30,12 +33,29 @@ class Machine:
         self.multiprocessors = 8
         self.shared_bytes = 227 * 1024
         self.compute_capability = (9, 0)
+        self.largest_cluster = 8  # less on a GPU that is small, or partitioned
         # Launches of at most this many threads run in both orders, and must agree.
         self.compare_up_to = 4096
         self.shared_allowed = {}  # the dynamic bytes that each source has asked for, by device
         self.thread = Thread()
         self.allocated = 0
         self.reset()
+
+    def allows_cluster(self, blocks):
+        most = min(self.largest_cluster, self.multiprocessors)
+        return blocks <= (most if self.compute_capability >= (9, 0) else 1)
+
+    def occupancy(self, source, block, shared_bytes, cluster):
+        """The clusters that run at once, if a kernel takes all the registers its bounds allow."""
+        if not self.allows_cluster(cluster):
+            return 0
+        threads, blocks = (
+            int(re.search(rf"#define {name} (\d+)", source)[1])
+            for name in ("MAX_THREADS", "MIN_BLOCKS")
+        )
+        by_registers = threads * blocks // math.prod(block)
+        by_memory = self.shared_bytes // max(shared_bytes, 1)
+        return self.multiprocessors * min(by_registers, by_memory, MAX_BLOCKS) // cluster
 
     def reset(self):
         """Forget the records, and measure the peak from what is allocated now."""
