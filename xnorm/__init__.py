@@ -27,7 +27,7 @@ from xnorm._core import process as _process
 from xnorm._core.functions import Gradients, Stats
 from xnorm._core.threads import get_num_threads, set_num_threads
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Gradients",

@@ -1,4 +1,4 @@
-"""What an earlier release stored still opens. `stored/make.py` wrote the files."""
+"""What an earlier release stored still opens. The scripts in `stored/` wrote the files."""
 
 import pickle
 import pickletools
@@ -11,12 +11,16 @@ import xnorm
 from tests.support.processes import run
 from xnorm import post
 
-FOLDER = Path(__file__).parents[1] / "stored/version_1"
+FIRST, SECOND = (Path(__file__).parents[1] / f"stored/version_{n}" for n in (1, 2))
 
 
-@pytest.fixture(scope="module")
-def stored():
-    return pickle.loads((FOLDER / "values.pickle").read_bytes())
+def load(path):
+    return pickle.loads(path.read_bytes())
+
+
+@pytest.fixture(params=[FIRST, SECOND], ids=["1", "2"])
+def stored(request):
+    return load(request.param / "values.pickle")
 
 
 def assert_close(actual, expected):
@@ -33,8 +37,28 @@ def test_results(stored):
     assert gradients.dbias is None
 
 
-def test_steps(stored):
+def test_steps_of_format_1():
+    stored = load(FIRST / "values.pickle")
     assert_close(xnorm.layer_norm(stored["x"], post=stored["steps"]), stored["after_steps"])
+
+
+def test_steps_of_format_2_show_their_arguments():
+    steps = load(SECOND / "values.pickle")["steps"]
+    assert [repr(step) for step, *_ in steps] == [text for _, text, *_ in steps]
+
+
+@pytest.mark.thorough
+def test_steps_of_format_2_give_their_values_and_gradients():
+    stored = load(SECOND / "values.pickle")
+    x, dy = stored["x"], stored["dy"]
+    assert len(stored["steps"]) > 20
+    for step, _, y, gradients in stored["steps"]:
+        assert_close(xnorm.layer_norm(x, post=step), y)
+        found, operands = xnorm.layer_norm_backward(dy, x, post=step, return_operand_grads=True)
+        for actual, expected in zip([found.dx, *operands], gradients, strict=True):
+            assert (actual is None) == (expected is None)
+            if expected is not None:
+                assert_close(actual, expected)
 
 
 def test_functions(stored):
@@ -44,13 +68,13 @@ def test_functions(stored):
 
 
 def test_a_pickle_imports_xnorm_by_itself():
-    script = f"import pickle; print(pickle.load(open(r'{FOLDER}/values.pickle', 'rb'))['steps'][0])"
+    script = f"import pickle; print(pickle.load(open(r'{FIRST}/values.pickle', 'rb'))['steps'][0])"
     assert run(script) == "post.relu(0.25)\n"
 
 
-def test_modules(stored):
-    torch = pytest.importorskip("torch")
-    norms, replace_norms = pickle.loads((FOLDER / "modules.pickle").read_bytes())
+def test_modules_of_format_1():
+    torch, stored = pytest.importorskip("torch"), load(FIRST / "values.pickle")
+    norms, replace_norms = load(FIRST / "modules.pickle")
     assert replace_norms is xnorm.torch.replace_norms
     y = norms(torch.tensor(stored["x"]))
     assert_close(y.detach(), stored["after_norms"])
@@ -66,13 +90,54 @@ def test_an_exported_program_loads_after_importing_xnorm_torch():
         import logging, pickle, warnings, torch, xnorm.torch
         logging.disable()
         warnings.simplefilter("ignore")
-        program = torch.export.load(r"{FOLDER}/program.pt2")
-        stored = pickle.load(open(r"{FOLDER}/values.pickle", "rb"))
+        program = torch.export.load(r"{FIRST}/program.pt2")
+        stored = pickle.load(open(r"{FIRST}/values.pickle", "rb"))
         results = program.module()(torch.tensor(stored["x"]))
         torch.testing.assert_close(list(results), list(map(torch.tensor, stored["after_program"])))
         print(sum("xnorm.call" in str(node.target) for node in program.graph.nodes))
     """)
     assert output == "7\n"
+
+
+def assert_result_and_gradients(module, inputs, expected):
+    inputs = [tensor.clone().requires_grad_() for tensor in inputs]
+    y = module(*inputs)
+    y.sin().sum().backward()
+    gradients = [tensor.grad for tensor in [*inputs, *module.parameters()]]
+    for actual, one in zip([y.detach(), *gradients], expected, strict=True):
+        np.testing.assert_allclose(actual, one, rtol=0, atol=1e-5 * one.abs().max().item())
+
+
+@pytest.mark.thorough
+def test_modules_of_format_2():
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from tests.support.modules import kernel_calls
+
+    stored = load(SECOND / "modules.pickle")
+    assert len(stored["modules"]) == 14
+    for name, (module, inputs, expected) in stored["modules"].items():
+        assert kernel_calls(module, *inputs) == 1, name
+        assert_result_and_gradients(pickle.loads(pickle.dumps(module)), inputs, expected)
+        assert_result_and_gradients(module, inputs, expected)
+    # A class decides the dtype that a weight of another dtype gives.
+    shifted, (x,), _ = stored["modules"]["rms_types with a new offset"]
+    assert shifted(x.bfloat16()).dtype == torch.float32
+    detected = stored["modules"]["detected"][0]
+    assert xnorm.torch.restore_norms(detected) == 1
+    assert stored["survey"][0] == ("0", type(detected), "converted", "rms_norm")
+    assert type(stored["survey"]) is xnorm.torch.Survey
+    assert all(one is getattr(xnorm.torch, name) for name, one in stored["functions"].items())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["program", pytest.param("decomposed", marks=pytest.mark.xfail)])
+def test_programs_of_format_2(name):
+    torch, _ = pytest.importorskip("torch"), xnorm.torch
+    program, stored = torch.export.load(SECOND / f"{name}.pt2"), load(SECOND / "program.pickle")
+    assert sum("xnorm" in str(node.target) for node in program.graph.nodes) == 4
+    module = program.module()
+    assert_result_and_gradients(module, stored["inputs"], stored["expected"])
+    torch.testing.assert_close([module.mean, module.var], stored["running"])
 
 
 def test_new_pickles_name_only_public_modules(stored):

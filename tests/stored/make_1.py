@@ -1,6 +1,6 @@
-"""Writes the files of one stored format. Run it with that release of xnorm installed:
+"""Writes the files of stored format 1. Run it with commit 509684c of xnorm installed:
 
-python tests/stored/make.py tests/stored/version_1    # at commit 509684c
+python tests/stored/make_1.py tests/stored/version_1
 """
 
 import pickle
