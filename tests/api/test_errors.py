@@ -1,6 +1,7 @@
 """A wrong call names the function, the argument, the need and the value, and writes nothing."""
 
 import inspect
+import itertools
 import re
 
 import numpy as np
@@ -136,10 +137,10 @@ def test_gradients_are_not_quantized(backend):
 
 
 def test_given_statistics(backend):
-    for function in functions_with("mean"):
-        for name in ("mean", "var"):
-            assert_refused(backend, function, {name: ones()}, ValueError, "mean", "var")
-            wrong = {"mean": ones(), "var": ones(), name: ones(*SHAPE)}
+    for both in [("mean", "var"), ("fixed_mean", "fixed_var")]:
+        for function, name in itertools.product(functions_with(*both), both):
+            assert_refused(backend, function, {name: ones()}, ValueError, *both)
+            wrong = dict.fromkeys(both, ones()) | {name: ones(*SHAPE)}
             assert_refused(backend, function, wrong, ValueError, name, "(4, 6, 8)")
     assert_refused(backend, "rms_norm", {"var": ones(4, 6)}, ValueError, "(4, 6, 1)", "(4, 6)")
 
@@ -160,8 +161,8 @@ def test_saved_statistics_of_another_call(backend):
 
 def test_saved_and_given_statistics_exclude_each_other(backend):
     var = ones(4, 6, 1)
-    wrong = {"stats": xnorm.Stats(None, var, var), "var": var}
-    assert_refused(backend, "rms_norm_backward", wrong, ValueError, "stats")
+    wrong = {"stats": xnorm.Stats(None, var, var), "fixed_var": var}
+    assert_refused(backend, "rms_norm_backward", wrong, ValueError, "stats", "fixed_var")
 
 
 @on("host")

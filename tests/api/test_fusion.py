@@ -6,7 +6,16 @@ import pytest
 from tests.support import reference
 from tests.support.backends import on_kernels
 from tests.support.bounds import assert_same_bits, check
-from tests.support.samples import GEOMETRIES, OPERATIONS, Case, each, laid_out, normal, pairs
+from tests.support.samples import (
+    GEOMETRIES,
+    OPERATIONS,
+    Case,
+    each,
+    for_backward,
+    laid_out,
+    normal,
+    pairs,
+)
 
 pytestmark = pytest.mark.thorough
 
@@ -140,7 +149,7 @@ def test_quantization_rounds_half_to_even_and_saturates(backend, target):
         "uint8": [0, 2, 2, 3, 0, 0, 128, 0, 254, 255, 0, 255, 0],
     }
     x, out = np.zeros((2, len(values)), "float32"), np.full((2, len(values)), 77, target)
-    backend.call("layer_norm", x, bias=np.float32(values), out=out)
+    backend.call("layer_norm", x, bias=np.float32(values), dtype=target, out=out)
     np.testing.assert_array_equal(out, [expected[target]] * 2)
 
 
@@ -195,7 +204,7 @@ def test_given_variance_beyond_float32(backend, norm, size, std, rng):
         given["mean"] = normal(rng, (5, 1), "float64", std=size)
     check(backend, norm, x, **given)
     dy = normal(rng, TOKENS, std=1e14 if std > 1 else 1e-14)
-    check(backend, f"{norm}_backward", dy, x, normal(rng, 40), **given)
+    check(backend, f"{norm}_backward", dy, x, normal(rng, 40), **for_backward(given))
 
 
 @pytest.mark.parametrize(

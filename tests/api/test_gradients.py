@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.samples import OPERATIONS, Case, each, normal
+from tests.support.samples import OPERATIONS, Case, each, for_backward, normal
 
 pytestmark = pytest.mark.thorough
 
@@ -35,7 +35,7 @@ def assert_derivatives(loss, at, gradients, rng):
 def test_finite_differences(backend, case, rng):
     dy, x = normal(rng, (2, *case.shape), "float64")
     at = {"x": x} | case.options(rng, "float64") | case.slicing
-    result = backend.call(case.backward, dy, **at)
+    result = backend.call(case.backward, dy, **for_backward(at))
     if case.function == "l2_normalize":
         gradients = {"x": result}
     else:

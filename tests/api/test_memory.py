@@ -8,7 +8,7 @@ import pytest
 
 import xnorm
 from tests.support.backends import on_kernels
-from tests.support.samples import Case, each
+from tests.support.samples import Case, each, for_backward
 from xnorm import post
 
 pytestmark = [on_kernels, pytest.mark.thorough]
@@ -99,8 +99,8 @@ def assert_lean_both_ways(meter, case, x, dy, **options):
     names = () if case.function == "l2_normalize" else ("weight", "bias")
     options = case.slicing | {name: meter.array(case.parameter_shape) for name in names} | options
     assert_lean(meter, case.function, x, **options)
-    assert_lean(meter, case.backward, dy, x, **options)
-    assert_lean(meter, case.backward, dy, x, **options, out=dy)
+    assert_lean(meter, case.backward, dy, x, **for_backward(options))
+    assert_lean(meter, case.backward, dy, x, **for_backward(options), out=dy)
     assert_lean(meter, case.function, x, **options, out=x)
 
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import xnorm
 from tests.support import backends, bounds, reference_post
+from tests.support.samples import for_backward
 from xnorm import post
 
 pytestmark = pytest.mark.thorough
@@ -67,7 +68,7 @@ def sweep(dtype):
 def value_and_derivative(backend, steps, v):
     """With a variance of 1, the first step receives exactly v."""
     options = {"var": 1, "eps": 0, "post": steps}
-    gradients = backend.call("rms_norm_backward", np.ones_like(v), v, **options)
+    gradients = backend.call("rms_norm_backward", np.ones_like(v), v, **for_backward(options))
     return backend.call("rms_norm", v, **options), gradients.dx
 
 

@@ -19,7 +19,7 @@ import xnorm
 from tests.support import bounds, reference, reference_post
 from tests.support.backends import FLOATS, mapped, on_kernels
 from tests.support.bounds import assert_same_bits
-from tests.support.samples import NORMS, laid_out
+from tests.support.samples import NORMS, for_backward, laid_out
 from tests.support.strategies import MOST_ELEMENTS, STATED_DECADES, VALUES, Alias, calls, cases
 
 pytestmark = [on_kernels, pytest.mark.thorough]
@@ -92,6 +92,10 @@ class Run:
         keywords = self.call.options | arrays
         if self.call.function.startswith("add_"):
             keywords.setdefault("residual", None)
+        if self.call.function.endswith("_backward"):
+            keywords = for_backward(keywords)
+        elif "out" in keywords and self.read(self.arrays["out"]).dtype.kind in "iu":
+            keywords["dtype"] = self.arrays["out"].dtype
         if "post" in keywords:
             operands = [keywords.pop("operand")] if "operand" in keywords else []
             keywords["post"] = [(keywords["post"], *operands)]

@@ -151,8 +151,9 @@ def test_pre_that_overflows_the_squares(backend, case, rng):
 
 def test_pre_with_given_statistics_a_residual_gradient_and_out(backend, rng):
     x, z, dy, dresidual = normal(rng, (4, 6, 40), "float64")
-    given = {"var": 1 + rng.random((6, 1)), "pre": [("multiply", z)], "eps": 0}
-    expected = [dy * z / np.sqrt(given["var"]) + dresidual, dy * x / np.sqrt(given["var"])]
+    given = {"fixed_var": 1 + rng.random((6, 1)), "pre": [("multiply", z)], "eps": 0}
+    std = np.sqrt(given["fixed_var"])
+    expected = [dy * z / std + dresidual, dy * x / std]
     gradients, (dz,) = backend.call(
         "rms_norm_backward", dy, x, dresidual=dresidual, out=dy, return_operand_grads=True, **given
     )

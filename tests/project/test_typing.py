@@ -25,6 +25,8 @@ def use(x: Floats) -> None:
     assert_type(xnorm.rms_norm_backward(x, x), xnorm.Gradients[Floats])
     assert_type(xnorm.instance_norm([[[1.0]]]), Any)
     xnorm.rms_norm(x, mean=x)  # type: ignore[call-overload]
+    xnorm.layer_norm_backward(x, x, fixed_mean=x, fixed_var=x)
+    xnorm.layer_norm_backward(x, x, mean=x, var=x)  # type: ignore[call-overload]
 """
 
 
@@ -46,6 +48,7 @@ def test_jedi_shows_every_keyword_and_the_docstring(name, pytestconfig):
         environment=jedi.InterpreterEnvironment(),
     )
     offered = {one.name for one in script.complete() if one.type == "param"}
-    assert offered == {f"{keyword}=" for keyword in inspect.signature(function).parameters}
+    parameters = inspect.signature(function).parameters.values()
+    assert offered == {f"{one.name}=" for one in parameters if one.kind is not one.VAR_KEYWORD}
     (signature,) = script.get_signatures()
     assert signature.docstring(raw=True) == inspect.getdoc(function)

@@ -34,7 +34,7 @@ def check(backend, function, *args, **options):
 def judge(result, function, *args, **options):
     """Check the structure, shapes, dtypes and values of a call's results, as NumPy arrays."""
     given = inspect.signature(getattr(xnorm, function)).bind(*args, **options).arguments
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name.removeprefix("fixed_"): v for name, v in given.items() if v is not None}
     asked = given["out"].dtype if "out" in given else given.get("dtype")
     dtype = np.dtype(default_dtype(given["x"]) if asked is None else asked).name
     if function.startswith("add_"):

@@ -106,8 +106,8 @@ class Forward:
     def placed(self, parameter):
         """A weight or bias with as many dimensions as x."""
         parameter, shape = np.asarray(parameter).astype(self.wide), self.x.shape
-        if parameter.shape == tuple(shape[axis] for axis in self.axes):
-            return parameter.reshape([n if a in self.axes else 1 for a, n in enumerate(shape)])
+        if parameter.ndim == len(self.axes):
+            return np.expand_dims(parameter, [a for a in range(len(shape)) if a not in self.axes])
         return parameter.reshape((1,) * (len(shape) - parameter.ndim) + parameter.shape)
 
     def over_slice(self, reduce, values):

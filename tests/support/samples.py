@@ -21,6 +21,11 @@ def laid_out(array, order):
     return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
 
 
+def for_backward(options):
+    """A forward call's options, with given statistics under their backward names."""
+    return {f"fixed_{name}" if name in ("mean", "var") else name: v for name, v in options.items()}
+
+
 class Case(NamedTuple):
     """A function, the shape of x, and the options that cut it into slices."""
 
@@ -56,7 +61,7 @@ class Case(NamedTuple):
             dy[...] = normal(rng, x.shape)
         return (
             check(backend, self.function, x, **options),
-            check(backend, self.backward, dy, x, **options),
+            check(backend, self.backward, dy, x, **for_backward(options)),
         )
 
 

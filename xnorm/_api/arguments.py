@@ -5,7 +5,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -64,8 +64,12 @@ def axis_option(function: Function, axis: Any) -> int | tuple[int, ...] | None:
     return integer(function, "axis", axis, need)
 
 
-def saved_statistics(function: Function, stats: Any) -> tuple[Array, Array, Array]:
-    """The mean, var and rstd of `stats`."""
+def saved_statistics(
+    function: Function, stats: Any, refused: dict[str, object]
+) -> tuple[Array, Array, Array]:
+    """The mean, var and rstd of `stats`. `refused` has the keywords that the function lacks."""
+    if refused:
+        _refuse_keyword(function, next(iter(refused)))
     if stats is None:
         return None, None, None
     need = "be the Stats(mean, var, rstd) of the forward call"
@@ -73,6 +77,17 @@ def saved_statistics(function: Function, stats: Any) -> tuple[Array, Array, Arra
     if rstd is None:
         raise ValueError(complaint(function, "saved_rstd", "be an array", None))
     return mean, var, rstd
+
+
+def _refuse_keyword(function: Function, name: str) -> NoReturn:
+    message = f"{function.name}() got an unexpected keyword argument {name!r}"
+    if name in ("mean", "var"):
+        fixed = "fixed_mean= and fixed_var=" if function.norm.centered else "fixed_var="
+        message += (
+            ": pass statistics that the forward call returned as stats=,"
+            f" and those that it was given as {fixed}"
+        )
+    raise TypeError(message)
 
 
 def _entries(function: Function, name: str, value: Any, count: int, need: str) -> Sequence[Array]:

@@ -61,8 +61,8 @@ def layer_norm_backward(
     axis: int | tuple[int, ...] = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
-    mean: Array | None = None,
-    var: Array | None = None,
+    fixed_mean: Array | None = None,
+    fixed_var: Array | None = None,
     where: Array | None = None,
     pre: Post = None,
     post: Post = None,
@@ -74,6 +74,7 @@ def layer_norm_backward(
     out: Array | None = None,
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
+    **refused: object,
 ) -> Any:
     """The gradients of `layer_norm`, through its steps too.
 
@@ -83,11 +84,10 @@ def layer_norm_backward(
         The gradient of the loss with respect to y. It has x's shape, and any dtype and layout.
     x, weight, bias, axis, eps, weight_offset, where, pre, post
         As in the forward call.
-    mean, var : array, optional
-        Only for a forward call that was given them. They count as constants, so passing saved
-        statistics here makes dx wrong.
+    fixed_mean, fixed_var : array, optional
+        The `mean` and `var` that the forward call was given, which do not depend on x.
     stats : Stats, optional
-        What the forward call returned. They save work, and change nothing else.
+        What the forward call returned. They save work, and their rstd stands for `eps`.
     dresidual : array, optional
         Added to dx. For `add_layer_norm`, pass the total as x and its gradient here; dx then
         serves x and the residual alike.
@@ -117,7 +117,8 @@ def layer_norm_backward(
     (array([-2.,  5.]), None)
     """
     function = functions.LAYER_NORM_BACKWARD
-    arrays = (x, dy, weight, bias, mean, var, dresidual, out, *saved_statistics(function, stats))
+    saved = saved_statistics(function, stats, refused)
+    arrays = (x, dy, weight, bias, fixed_mean, fixed_var, dresidual, out, *saved)
     return dispatch(
         function,
         arrays,
@@ -183,7 +184,7 @@ def rms_norm_backward(
     axis: int | tuple[int, ...] = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
-    var: Array | None = None,
+    fixed_var: Array | None = None,
     where: Array | None = None,
     pre: Post = None,
     post: Post = None,
@@ -195,11 +196,9 @@ def rms_norm_backward(
     out: Array | None = None,
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
+    **refused: object,
 ) -> Any:
     """The gradients of `rms_norm` and `add_rms_norm`. See `layer_norm_backward`.
-
-    Pass saved statistics as `stats`, never as `var`, which would be taken for constants
-    and make dx wrong.
 
     Examples
     --------
@@ -207,7 +206,8 @@ def rms_norm_backward(
     array([ 0.25, -0.25])
     """
     function = functions.RMS_NORM_BACKWARD
-    arrays = (x, dy, weight, bias, None, var, dresidual, out, *saved_statistics(function, stats))
+    saved = saved_statistics(function, stats, refused)
+    arrays = (x, dy, weight, bias, None, fixed_var, dresidual, out, *saved)
     return dispatch(
         function,
         arrays,
@@ -278,8 +278,8 @@ def group_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
-    mean: Array | None = None,
-    var: Array | None = None,
+    fixed_mean: Array | None = None,
+    fixed_var: Array | None = None,
     where: Array | None = None,
     pre: Post = None,
     post: Post = None,
@@ -291,11 +291,9 @@ def group_norm_backward(
     out: Array | None = None,
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
+    **refused: object,
 ) -> Any:
     """The gradients of `group_norm`. See `layer_norm_backward`.
-
-    Pass saved statistics as `stats`, never as `mean` and `var`, which would be taken for constants
-    and make dx wrong.
 
     Examples
     --------
@@ -303,7 +301,8 @@ def group_norm_backward(
     array([-1.,  2.,  3., -4.])
     """
     function = functions.GROUP_NORM_BACKWARD
-    arrays = (x, dy, weight, bias, mean, var, dresidual, out, *saved_statistics(function, stats))
+    saved = saved_statistics(function, stats, refused)
+    arrays = (x, dy, weight, bias, fixed_mean, fixed_var, dresidual, out, *saved)
     return dispatch(
         function,
         arrays,
@@ -369,8 +368,8 @@ def instance_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
-    mean: Array | None = None,
-    var: Array | None = None,
+    fixed_mean: Array | None = None,
+    fixed_var: Array | None = None,
     where: Array | None = None,
     pre: Post = None,
     post: Post = None,
@@ -382,11 +381,9 @@ def instance_norm_backward(
     out: Array | None = None,
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
+    **refused: object,
 ) -> Any:
     """The gradients of `instance_norm`. See `layer_norm_backward`.
-
-    Pass saved statistics as `stats`, never as `mean` and `var`, which would be taken for constants
-    and make dx wrong.
 
     Examples
     --------
@@ -394,7 +391,8 @@ def instance_norm_backward(
     array([3., 7.])
     """
     function = functions.INSTANCE_NORM_BACKWARD
-    arrays = (x, dy, weight, bias, mean, var, dresidual, out, *saved_statistics(function, stats))
+    saved = saved_statistics(function, stats, refused)
+    arrays = (x, dy, weight, bias, fixed_mean, fixed_var, dresidual, out, *saved)
     return dispatch(
         function,
         arrays,
@@ -460,8 +458,8 @@ def batch_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
-    mean: Array | None = None,
-    var: Array | None = None,
+    fixed_mean: Array | None = None,
+    fixed_var: Array | None = None,
     where: Array | None = None,
     pre: Post = None,
     post: Post = None,
@@ -473,11 +471,9 @@ def batch_norm_backward(
     out: Array | None = None,
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
+    **refused: object,
 ) -> Any:
     """The gradients of `batch_norm`. See `layer_norm_backward`.
-
-    Pass saved statistics as `stats`, never as `mean` and `var`, which would be taken for constants
-    and make dx wrong.
 
     Examples
     --------
@@ -485,7 +481,8 @@ def batch_norm_backward(
     array([ 2., -3.])
     """
     function = functions.BATCH_NORM_BACKWARD
-    arrays = (x, dy, weight, bias, mean, var, dresidual, out, *saved_statistics(function, stats))
+    saved = saved_statistics(function, stats, refused)
+    arrays = (x, dy, weight, bias, fixed_mean, fixed_var, dresidual, out, *saved)
     return dispatch(
         function,
         arrays,

@@ -68,7 +68,7 @@ def layer_norm(
     x : array
         A NumPy, CuPy, PyTorch, Dask or other array-API array, or a list of numbers.
     weight, bias : array, optional
-        With x's sizes along `axis`, they lie along those axes. Any other shape broadcasts to x.
+        With as many axes as `axis` names, they lie along those. Any other rank broadcasts to x.
     axis : int or tuple of int
         The axes that a slice spans.
     eps : float
@@ -89,7 +89,7 @@ def layer_norm(
         For int8 or float8 over the last axis: divide each slice, or each so many neighbours, by the
         scale that takes its largest magnitude to the dtype's. A number is a power of two from 32.
     out : array, optional
-        Written and returned. It may be x.
+        Written and returned. It may be x. An integer one needs `dtype`, steps or `dynamic_scale`.
     return_stats : bool
         Also return each slice's `Stats`, which spare the backward call some work.
     stats_out : Stats of arrays or None, optional
@@ -259,7 +259,7 @@ def group_norm(
     num_groups : int
         It divides the number of channels.
     weight, bias : array, optional
-        Of shape (channels,), or any shape that broadcasts to x.
+        With one axis, they lie along the channels. Any other rank broadcasts to x.
     channel_axis : int
         -1 for NHWC. An NCHW view of channels-last memory needs no more than the default.
 

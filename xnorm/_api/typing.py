@@ -41,6 +41,7 @@ class Forward(TypedDict, total=False):
 
 
 class Backward(TypedDict, total=False):
+    fixed_var: Array | None
     stats: Stats[Array] | None
     dresidual: Array | None
     param_grads: bool
@@ -58,29 +59,26 @@ class Add(Common, Forward, total=False):
     residual_out: Array | None
 
 
-class _Rms(L2, total=False):
+class _Axes(L2, total=False):
     weight_offset: float
-    var: Array | None
 
 
-class _Layer(_Rms, total=False):
-    mean: Array | None
-
-
-class _Group(Pre, total=False):
+class _Channels(Pre, total=False):
     channel_axis: int
     weight_offset: float
-    mean: Array | None
+
+
+class Rms(_Axes, Forward, total=False):
     var: Array | None
 
 
-class Rms(_Rms, Forward): ...
+class Layer(Rms, total=False):
+    mean: Array | None
 
 
-class Layer(_Layer, Forward): ...
-
-
-class Group(_Group, Forward): ...
+class Group(_Channels, Forward, total=False):
+    mean: Array | None
+    var: Array | None
 
 
 class Batch(Group, total=False):
@@ -88,10 +86,12 @@ class Batch(Group, total=False):
     momentum: float
 
 
-class RmsBackward(_Rms, Backward): ...
+class RmsBackward(_Axes, Backward): ...
 
 
-class LayerBackward(_Layer, Backward): ...
+class LayerBackward(RmsBackward, total=False):
+    fixed_mean: Array | None
 
 
-class GroupBackward(_Group, Backward): ...
+class GroupBackward(_Channels, Backward, total=False):
+    fixed_mean: Array | None

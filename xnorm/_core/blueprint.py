@@ -124,7 +124,8 @@ class Blueprint:
         }
         strides = {name: self._aligned_strides(name) for name in names}
         dims = geometry.loops(self.call.shape, self.call.reduced, strides, recipe.source)
-        return Problem(self.function.name, recipe, arguments, dims, self.device)
+        num_threads = getattr(self.library, "num_threads", None)
+        return Problem(self.function.name, recipe, arguments, dims, self.device, num_threads)
 
     def _aligned_strides(self, name: str) -> Shape:
         layout = self.layouts[name]

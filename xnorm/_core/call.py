@@ -50,12 +50,14 @@ class Call:
         return math.nan if self.options.corrected else 0.0
 
 
-def label(name: str) -> str:
+def label(function: Function, name: str) -> str:
     """An argument's name, as the caller knows it."""
+    if function.backward and name in ("mean", "var"):
+        return f"fixed_{name}"
     with contextlib.suppress(KeyError):
         return ROLES[name].label
     return name
 
 
 def complaint(function: Function, name: str, need: str, got: object) -> str:
-    return f"{function.name}: {label(name)} must {need}, got {got}"
+    return f"{function.name}: {label(function, name)} must {need}, got {got}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from xnorm._core import dtypes
-from xnorm._core.call import Call, Spec, complaint
+from xnorm._core.call import Call, Spec, complaint, label
 from xnorm._core.functions import Function, Options
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
@@ -107,10 +107,11 @@ def _check_statistics(function: Function, specs: Mapping[str, Spec]) -> None:
     centered = function.norm.centered
     if centered and ("mean" in specs) != ("var" in specs):
         present, missing = ("mean", "var") if "mean" in specs else ("var", "mean")
-        raise ValueError(complaint(function, missing, f"be given together with {present}", None))
+        need = f"be given together with {label(function, present)}"
+        raise ValueError(complaint(function, missing, need, None))
     if "saved_rstd" in specs:
         if "var" in specs:
-            need = "be None when statistics are given as constants"
+            need = "be None when fixed_var is given"
             raise ValueError(complaint(function, "stats", need, "saved statistics as well"))
         if centered != ("saved_mean" in specs):
             need, got = ("be an array", None) if centered else ("be None", "an array")
@@ -138,6 +139,10 @@ def _element_outputs(
             need = f"have the requested dtype {options.dtype}"
             raise TypeError(complaint(function, "out", need, specs["out"].dtype))
         out = output("out", specs["out"].dtype, allowed)
+        rounds = options.dtype or options.pre or options.post or options.scale_block is not None
+        if out.dtype in dtypes.INTEGERS and options.strict and not rounds:
+            need = "hold floats, unless dtype, steps or dynamic_scale ask for a rounded result"
+            raise TypeError(complaint(function, "out", need, f"dtype {out.dtype}"))
     if not function.adds:
         return {"out": out}
     wider = dtypes.wider(x.dtype, specs.get("residual", x).dtype)

@@ -63,6 +63,10 @@ class Options(NamedTuple):
     skip_nan: bool = False
     squeezes: bool = False
     """Whether the statistics lack the axes that a slice spans."""
+    strict: bool = True
+    """False in programs exported in stored formats 1 and 2. There any integer `out` is written, and
+    a parameter lies along the axes only if it has exactly their sizes.
+    """
     saves: bool = False
     """Whether to give the statistics that a backward call reads, which autograd asks for."""
 

@@ -1,7 +1,7 @@
 """Shapes, strides and axes, reduced to the few loops that a kernel needs."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -54,6 +54,8 @@ class Problem:
     """
     device: int | None = None
     """The GPU's number."""
+    num_threads: Callable[[], int] | None = None
+    """Gives the count of host threads that the arrays' library is set to, if it has one."""
 
     @property
     def outer_size(self) -> int:
@@ -64,7 +66,7 @@ class Problem:
         if outer_size == self.outer_size:
             return self
         dims = (self.dims[0]._replace(size=outer_size), *self.dims[1:])
-        return Problem(self.name, self.recipe, self.arguments, dims, self.device)
+        return Problem(self.name, self.recipe, self.arguments, dims, self.device, self.num_threads)
 
     @property
     def slice_length(self) -> int:
@@ -79,7 +81,7 @@ class Problem:
         recipe = replace(self.recipe, arrays=self.recipe.arrays - {"residual", "total"})
         arguments = {n: self.arguments["total" if n == "x" else n] for n in sorted(recipe.arrays)}
         dims = (d._replace(strides={**d.strides, "x": d.strides["total"]}) for d in self.dims)
-        return Problem(self.name, recipe, arguments, merged(dims, arguments), self.device)
+        return replace(self, recipe=recipe, arguments=arguments, dims=merged(dims, arguments))
 
 
 def memory_order(shape: Shape, strides: Sequence[int]) -> list[int]:

@@ -22,7 +22,7 @@ def refuse_read_only(function: Function, name: str, got: str = "a read-only arra
 def refuse_overlap(
     function: Function, name: str, other: str, got: str = "shared memory"
 ) -> NoReturn:
-    raise ValueError(complaint(function, name, f"not overlap {label(other)}", got))
+    raise ValueError(complaint(function, name, f"not overlap {label(function, other)}", got))
 
 
 def check_elements_apart(

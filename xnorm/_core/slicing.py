@@ -11,7 +11,7 @@ class Slicing:
     """Sizes may be a tracer's symbols, so none is compared with 1 unless it must be."""
 
     def __init__(self, function: Function, options: Options, x_shape: Shape) -> None:
-        self.function = function
+        self.function, self._strict = function, options.strict
         self.x_shape = self.shape = x_shape
         self._cut: tuple[int, Shape] | None = None
         """The axis of x that is two in `shape`, and their sizes."""
@@ -57,10 +57,24 @@ class Slicing:
         need = f"broadcast to x {self.x_shape}"
         if role.span is Span.PARAMETER:
             natural = tuple(self.x_shape[axis] for axis in self.parameter_axes)
-            if len(shape) == len(natural) and shape == natural:
-                shape = _placed(shape, self.parameter_axes, len(self.x_shape))
+            if len(shape) == len(natural) and (self._strict or shape == natural):
+                shape = self._along_axes(name, shape, natural)
             need = f"have shape {natural} or {need}"
         return self._with_cut(self._broadcast(name, shape, self.x_shape, need))
+
+    def _along_axes(self, name: str, shape: Shape, natural: Shape) -> Shape:
+        """A parameter's shape with all of x's dimensions, unless broadcasting gives the same."""
+        axes, ndim = self.parameter_axes, len(self.x_shape)
+        if axes[0] == ndim - len(axes):
+            return shape
+        if not all(map(_stretches, shape, natural)):
+            along = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
+            need = (
+                f"have shape {natural} to lie along {along} of x {self.x_shape},"
+                f" or {ndim} dimensions to broadcast to it"
+            )
+            self._refuse(name, need, shape)
+        return _placed(shape, axes, ndim)
 
     def _axes(self, axis: int | tuple[int, ...] | None) -> tuple[int, ...]:
         name = "axis" if self.function.slices == "axes" else "channel_axis"

@@ -210,7 +210,7 @@ def _access(along: Dim, name: str, itemsize: int, by_element: bool) -> Access:
 
 def _tile_size(problem: Problem, family: Family, slices: Dim, group: int, slice_bytes: int) -> int:
     if family is Family.ROWS:
-        interleaved = slices is problem.dims[-1]
+        interleaved = bool(problem.dims) and slices is problem.dims[-1]
         most = family.capacity if interleaved else ROW_TILE_BYTES // slice_bytes
         most, multiple = min(max(most, 1), family.capacity), 4
     else:
