@@ -1,4 +1,4 @@
-"""float8, and dynamic scales. CuPy holds no float8, so on CUDA the arrays are tensors."""
+"""float8, and dynamic scales."""
 
 import contextlib
 
@@ -7,38 +7,31 @@ import numpy as np
 import pytest
 
 import xnorm
-from tests.support import backends, reference
+from tests.support import backends
 from tests.support.backends import FLOAT8
-from tests.support.bounds import assert_within, check, judge_total, post_slack
+from tests.support.bounds import check
+from tests.support.float8 import LARGEST, assert_same_numbers, check_scaled, float8, roundings
+from tests.support.libraries import Tensors
 from tests.support.samples import GEOMETRIES, each, laid_out, normal
 
-LARGEST = {"int8": 127, "float8_e4m3fn": 448, "float8_e5m2": 57344}
-float8 = pytest.mark.parametrize("narrow", FLOAT8)
+
+class CudaWithOut(backends.Cuda):
+    """CuPy allocates no float8 array, but holds one in memory that it is given."""
+
+    def call(self, function, x, *args, **options):
+        if options.get("dtype") in FLOAT8:
+            options["out"] = np.full(x.shape, np.nan, options.pop("dtype"))
+        return super().call(function, x, *args, **options)
 
 
-class Tensors(backends.Backend):
-    """Arrays cross over as their bytes."""
-
-    def __init__(self, device, subclass=False):
-        self.torch, self.device = pytest.importorskip("torch"), device
-        self.kind = type("Tagged", (self.torch.Tensor,), {}) if subclass else self.torch.Tensor
-
-    def from_numpy(self, array, writable=False):
-        bits = self.torch.from_numpy(array.view(f"i{array.itemsize}").copy("K"))
-        return bits.view(self.dtype(array.dtype.name)).to(self.device).as_subclass(self.kind)
-
-    def to_numpy(self, tensor):
-        bits = tensor.cpu().view(self.dtype(f"int{8 * tensor.itemsize}")).numpy()
-        return bits.view(str(tensor.dtype).removeprefix("torch."))
-
-    def dtype(self, name):
-        return getattr(self.torch, name)
-
-
-@pytest.fixture(params=["host", "cuda", "generic"])
+@pytest.fixture(
+    params=["host", "cuda", "generic", pytest.param("cuda_tensors", marks=pytest.mark.thorough)]
+)
 def backend(request):
     if request.param == "host":
         return backends.get("host")
+    if request.param == "cuda":
+        return CudaWithOut()
     if request.param == "generic":
         return Tensors("cpu", subclass=True)
     if backends.has_gpu():
@@ -50,33 +43,6 @@ def backend(request):
 def converted(backend, x, dtype):
     """With a variance of 1, a kernel only converts."""
     return backend.call("rms_norm", x, var=np.ones((), np.float32), eps=0, dtype=dtype)
-
-
-def assert_same_numbers(actual, expected):
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    np.testing.assert_array_equal(actual, expected)
-    assert (np.signbit(actual) == np.signbit(expected))[expected == 0].all()
-
-
-def roundings(narrow, wide):
-    """Each value, each tie and its neighbours, and all that lies beyond; and their roundings."""
-    every = np.arange(128, dtype=np.uint8).view(narrow).astype(wide)
-    exact = every[np.isfinite(every)]
-    ties = (exact[:-1] + exact[1:]) / 2
-    below, above = exact[:-1], exact[1:]
-    even = np.where(np.arange(len(ties)) % 2, above, below)
-    beyond = np.array([exact[-1] * 1.03, exact[-1] * 1.2, 1e38, np.inf], wide)
-    values = [
-        exact,
-        np.nextafter(ties, 0),
-        ties,
-        np.nextafter(ties, np.inf),
-        beyond,
-        [1e-30, np.nan],
-    ]
-    nearest = [exact, below, even, above, [exact[-1]] * len(beyond), [0, np.nan]]
-    values, nearest = (np.concatenate(each).astype(wide) for each in (values, nearest))
-    return np.append(values, -values), np.append(nearest, -nearest)
 
 
 @float8
@@ -116,32 +82,6 @@ def test_cupy_is_told_that_it_has_no_float8():
         pytest.fail("this CuPy holds float8: test it, and say so in docs/inference.md")
     with pytest.raises(TypeError, match="this CuPy has no arrays of dtype float8_e5m2"):
         cuda.call("rms_norm", np.ones(4, np.float32), dtype="float8_e5m2")
-
-
-def check_scaled(backend, function, x, *args, dtype="float8_e4m3fn", block=True, **options):
-    y, *others, scale = backend.call(
-        function, x, *args, dtype=dtype, dynamic_scale=block, **options
-    )
-    if function.startswith("add_"):
-        judge_total(others[0], {"x": x, "residual": args[0]})
-        x = others[0]
-    options.pop("return_stats", None)
-    f = reference.Forward(function.removeprefix("add_"), x, **options)
-    blocks = (*x.shape[:-1], -1, x.shape[-1] if block is True else block)
-    v, slack = (
-        np.broadcast_to(a, x.shape).reshape(blocks) for a in (f.y, f.kept(post_slack(f)[0]))
-    )
-    exact = abs(v).max(-1) / LARGEST[dtype]
-    assert_within(
-        "scale",
-        scale,
-        np.where(exact == 0, 1, exact),
-        (slack.max(-1) / LARGEST[dtype] + 2e-7 * exact) * (exact != 0),
-        "float32",
-    )
-    divisor = scale[..., None].astype(float)
-    assert_within("y", y.reshape(blocks), v / divisor, (slack + 2e-7 * abs(v)) / divisor, dtype)
-    return y, *others, scale
 
 
 @pytest.mark.parametrize("dtype", LARGEST)
