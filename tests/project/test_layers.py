@@ -8,7 +8,9 @@ import xnorm
 
 ROOT = Path(xnorm.__file__).parent
 LAYERS = [
-    {"__init__", "__main__", "torch"},
+    {"__main__"},
+    {"_check"},
+    {"__init__", "torch"},
     {"_models"},
     {"_api"},
     {"_torch", "_dask"},
@@ -49,7 +51,7 @@ def test_no_layer_imports_its_own_or_a_higher_one():
         (module, other)
         for module in MODULES
         for other in imports(module)
-        if part(other) != part(module) and not module.endswith("__main__")
+        if part(other) != part(module)
     }
     assert len(crossings) > 100
     assert {(a, b) for a, b in crossings if DEPTH[part(b)] <= DEPTH[part(a)]} == set()
