@@ -3,6 +3,7 @@
 import getpass
 import os
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,6 +61,11 @@ def tensors_as_cuda():
         yield machine
 
 
+def pytest_addoption(parser):
+    purpose = "a file of tests that have passed: they are left out, and those that pass are added"
+    parser.addoption("--passed", type=Path, help=purpose)
+
+
 def pytest_configure(config):
     # Runs share their kernels, apart from the user's. A test that patches how code is generated
     # must set this to "", since the cache knows only the source on disk.
@@ -75,8 +81,25 @@ def pytest_collection_modifyitems(config, items):
     files_named = config.args_source is pytest.Config.ArgsSource.ARGS
     for tier in ["slow"] if files_named else ["slow", "thorough"]:
         if tier not in config.option.markexpr:
-            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(tier)])
-            items[:] = [item for item in items if not item.get_closest_marker(tier)]
+            deselect(config, items, [item for item in items if item.get_closest_marker(tier)])
+    if config.option.passed and config.option.passed.exists():
+        passed = set(config.option.passed.read_text("utf-8").splitlines())
+        deselect(config, items, [item for item in items if item.nodeid in passed])
+
+
+def deselect(config, items, unwanted):
+    config.hook.pytest_deselected(items=unwanted)
+    unwanted = set(unwanted)
+    items[:] = [item for item in items if item not in unwanted]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    is_worker = hasattr(config, "workerinput")
+    if config.option.passed and not is_worker:
+        with config.option.passed.open("a", encoding="utf-8") as file:
+            file.writelines(
+                f"{report.nodeid}\n" for report in terminalreporter.getreports("passed")
+            )
 
 
 def lacks_dtype(item):
