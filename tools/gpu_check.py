@@ -17,7 +17,7 @@ from benchmarks.devices import Cuda
 
 ROOT = Path(__file__).parent.parent
 NEVER_ON_DEVICE = "test_compile.py or test_faults.py or test_launch.py or test_emulator.py"
-LOG_TAIL = 30  # lines
+LOG_TAIL = 40  # lines
 
 
 class Stage(NamedTuple):
@@ -43,19 +43,20 @@ def stages(folder):
     # CuPy checks the calls of CUDA's API itself, and some of its probes fail by design.
     sanitize = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
     workload = [*python, "tools.workload", "--small"]
-    briefly = ["--device", "cuda", "--seconds", "0.4"]
-    saved = ["--json", str(folder / "benchmark.json")]
+    suites = {"calls": 30, "models": 40, "kernels": 90, "training": 35}
+
+    def benchmark(suite, seconds, *options):
+        command = [*python, "benchmarks", suite, "--device=cuda", "--seconds=0.4", *options]
+        return Stage(suite, seconds, command, True)
+
     return [
-        Stage("tests", 110, tests),
-        Stage("memcheck", 45, [*sanitize, "memcheck", *workload]),
+        Stage("xnorm", 70, [*python, "xnorm"]),
+        Stage("tests", 100, tests),
+        Stage("memcheck", 35, [*sanitize, "memcheck", *workload]),
         Stage("racecheck", 30, [*sanitize, "racecheck", *workload]),
-        Stage("replaced", 30, [*python, "benchmarks.replaced"], True),
-        Stage("launch", 10, [*python, "benchmarks.launch"], True),
-        Stage("calls", 25, [*python, "benchmarks.calls", *briefly], True),
-        Stage("models", 45, [*python, "benchmarks.models", *briefly], True),
-        Stage("kernels", 110, [*python, "benchmarks.kernels"], True),
-        Stage("training", 40, [*python, "benchmarks.training", *briefly, "--dtype=bfloat16"], True),
-        Stage("benchmark", 105, [*python, "benchmarks", *briefly, *saved, "--peers=compile"], True),
+        Stage("plainer", 25, [*python, "tools.tuning", "--plainer"], True),
+        *(benchmark(suite, seconds) for suite, seconds in suites.items()),
+        benchmark("norms", 95, "--json", str(folder / "norms.json"), "--peers=compile"),
         Stage("tuning", 25, [*python, "tools.tuning", "--settings=cluster_percent"], True),
     ]
 

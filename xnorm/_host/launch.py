@@ -4,11 +4,11 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
+from xnorm._core import threads
 from xnorm._core.call import Scalars
 from xnorm._core.geometry import Problem
 from xnorm._core.interfaces import Program, Stream
-from xnorm._core.threads import get_num_threads
-from xnorm._host import launcher, pool
+from xnorm._host import launcher, pool, profiling
 from xnorm._host.kernel import build
 from xnorm._host.kernel.variant import Stage, Traffic
 from xnorm._host.llvm import compiler
@@ -27,7 +27,8 @@ def prepare(problem: Problem) -> Callable[[int], Program]:
 
     def program(size: int) -> Program:
         first, *later = [part.at(size) for part in parts()]
-        return Program(functools.partial(_in_turn, (first, *later)) if later else first)
+        run = functools.partial(_in_turn, (first, *later)) if later else first
+        return profiling.in_range(Program(run), problem.name)
 
     return program
 
@@ -57,6 +58,7 @@ class _Part:
     def __init__(self, problem: Problem, tiling: Tiling, stages: Stage, outer_size: int) -> None:
         slots = {name: argument.slot for name, argument in problem.arguments.items()}
         self.tiling, self.outer_size = tiling, outer_size
+        self.num_threads = problem.num_threads
         self.address, layout = build.compiled(tiling.variant, compiler.host())
         self.scheduler = Scheduler(tiling, stages, layout, slots)
 
@@ -97,7 +99,7 @@ class _Part:
         scalars: Scalars,
         _: Stream,
     ) -> None:
-        key = get_num_threads(), traffic
+        key = threads.own_or(self.num_threads), traffic
         if key not in schedules:
             tiling = self.tiling.scaled(size, self.outer_size)
             schedules[key] = self.scheduler.schedule(tiling, *key)
