@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import xnorm
-from tests.api.test_training import BATCHES, assert_finite_differences
 from tests.support.backends import on_kernels
 from tests.support.bounds import assert_same_bits, check
-from tests.support.samples import OPERATIONS, Case, each, normal
+from tests.support.libraries import backend_for, every_way
+from tests.support.masks import check_masked, padding, spoiled
+from tests.support.samples import OPERATIONS, Case, each, for_backward, normal
+from tests.support.training import BATCHES, assert_finite_differences
 
 LONG = {
     "long_rows": Case("layer_norm", (3, 70_000)),
@@ -18,31 +20,6 @@ LONG = {
     "long_batch": BATCHES["long_last"],
 }
 CASES = OPERATIONS | {"batch": BATCHES["first"], "short_rows": Case("layer_norm", (50, 3))}
-
-
-def spoiled(array, where, rng):
-    rubbish = rng.choice([np.nan, np.inf, -np.inf, 1e30], array.shape)
-    with np.errstate(over="ignore"):
-        return np.where(where, array, rubbish.astype(array.dtype))
-
-
-def check_masked(backend, case, rng, where, x, **options):
-    dy = spoiled(normal(rng, case.shape, x.dtype), where, rng)
-    return case.check(backend, rng, spoiled(x, where, rng), dy=dy, where=where, **options)
-
-
-def padding(case, rng):
-    """A mask along the longest axis, with a gap at each end. The first sample has nothing left."""
-    axis = int(np.argmax(case.shape[1:])) + 1
-    length, shape = case.shape[axis], [1] * len(case.shape)
-    shape[0], shape[axis] = case.shape[0], length
-    start, stop = (
-        rng.integers(int(a * length), int(b * length) + 1, (shape[0], 1))
-        for a, b in [(0.3, 0.4), (0.5, 0.7)]
-    )
-    where = (start <= np.arange(length)) & (np.arange(length) <= stop)
-    where[0] = False
-    return where.reshape(shape)
 
 
 @each(CASES)
@@ -108,6 +85,41 @@ def test_saved_and_given_statistics(backend, case, rng):
     assert not np.any([field[0] for field in stats])
     check(backend, case.backward, dy, x, stats=stats, dresidual=np.ones_like(x), **options)
     check_masked(backend, case, rng, where, x, mean=stats.mean, var=stats.var)
+
+
+@every_way
+def test_a_masked_weight_of_nan(way):
+    dy, x, weight = np.float32([[1, -2, 3, 5], [1, 2, 4, 9], [1, 1, 1, np.nan]])
+    where = np.array([True, True, True, False])
+    dx = backend_for(way, 1).call("layer_norm_backward", dy, x, weight, where=where).dx
+    np.testing.assert_allclose(dx, [1.260, -1.890, 0.630, 0], atol=1e-3)
+
+
+@every_way
+@each(CASES, "rows", "rms_columns", "groups_last")
+@pytest.mark.parametrize("statistics", ["measured", "saved", "given"])
+@pytest.mark.thorough
+def test_no_result_depends_on_any_array_where_it_is_masked(way, case, statistics, rng):
+    backend, where = backend_for(way, len(case.shape)), rng.random(case.shape) < 0.6
+    where[0] = False
+    clean = 1 + rng.random((7, *case.shape), np.float32)
+
+    def results(spoil):
+        x, dy, weight, bias, before, scale, shift = (spoil(a, where) for a in clean)
+        options = case.slicing | {"weight": weight, "bias": bias, "where": where}
+        options |= {"pre": [("divide", before)], "post": [("modulate", scale, shift), ("silu",)]}
+        y, stats = backend.call(case.function, x, return_stats=True, **options)
+        # The first sample's slices are masked whole.
+        saved = xnorm.Stats(*(s if s is None else spoil(s, stats.rstd > 0) for s in stats))
+        if statistics == "given":
+            options |= {n: getattr(saved, n) for n in ["mean"] * case.centered + ["var"]}
+            y = backend.call(case.function, x, **options)
+        options = for_backward(options) | {"stats": saved if statistics == "saved" else None}
+        return y, stats, backend.call(case.backward, dy, x, return_operand_grads=True, **options)
+
+    expected = results(lambda array, _: array)
+    assert np.isfinite(expected[2][0].dx).all()
+    np.testing.assert_equal(results(lambda array, kept: spoiled(array, kept, rng)), expected)
 
 
 def test_operand_gradients(backend, rng):

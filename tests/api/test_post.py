@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import xnorm
 from tests.support import backends, bounds, reference_post
-from tests.support.samples import for_backward
+from tests.support.steps import CHAINS, SHAPE, sweep, value_and_derivative
 from xnorm import post
 
 pytestmark = pytest.mark.thorough
@@ -46,30 +46,6 @@ ARGUMENTS = {name: [()] for name in post.ACTIVATIONS} | {
     "modulate": [(0.5, 2), (-1, 0.25), (3, 0)],
     "where": [(True, 2), (False, 2), (-0.5, nan), (0, -inf)],
 }
-
-
-def sweep(dtype):
-    """Every magnitude of normal numbers, densely where the activations bend."""
-    limits, rng = np.finfo(dtype), np.random.default_rng(0)
-    sizes = np.concatenate(
-        [
-            [0, 100, 1e30, limits.tiny, limits.max, inf, nan],
-            np.arange(0, 10, 0.25),
-            1 + np.geomspace(limits.eps, 0.1, 50),
-            rng.uniform(0, 8, 4000),
-            rng.uniform(8, 110, 1000),
-            rng.uniform(110, 760, 500),
-            2 ** rng.uniform(limits.minexp, limits.maxexp, 2000),
-        ]
-    )
-    return np.concatenate([sizes, -sizes]).astype(dtype)
-
-
-def value_and_derivative(backend, steps, v):
-    """With a variance of 1, the first step receives exactly v."""
-    options = {"var": 1, "eps": 0, "post": steps}
-    gradients = backend.call("rms_norm_backward", np.ones_like(v), v, **for_backward(options))
-    return backend.call("rms_norm", v, **options), gradients.dx
 
 
 def test_every_step_is_public_and_tested():
@@ -159,35 +135,7 @@ def test_hardsigmoid_slopes_right_up_to_its_kinks(backend, dtype):
     np.testing.assert_array_equal(derivative, np.array(1 / 6, dtype))
 
 
-SHAPE = (3, 5, 37)
 OPERAND_SHAPES = [(), (37,), (5, 1), (3, 1, 1), (3, 5, 1), (3, 1, 37), SHAPE]
-
-
-def operand(shape, choices):
-    return np.random.default_rng(len(choices)).choice(np.array(choices, np.float32), shape)
-
-
-# In these orders every step leaves its mark on the result.
-CHAINS = {
-    "smooth": [
-        ("gelu",), ("linear", -2, 1), ("silu", 1.5), ("subtract", operand(37, [0, 1, 2])),
-        ("mish",), ("multiply", operand(SHAPE, [-3, 2, 4])), ("gelu_tanh",),
-        ("add", operand((5, 1), [1, 2]), 0.25), ("elu", 1.5), ("softplus", 2), ("log",), ("tanh",),
-        ("exp",), ("pow", 1.5), ("sqrt",), ("divide", operand((3, 1, 1), [-1, 1, 2])),
-        ("sigmoid",), ("square",), ("gate", operand(SHAPE, [-1, 2, 3])),
-        ("modulate", operand(37, [-0.5, 1]), operand((3, 1, 1), [0, 1])),
-    ],
-    "kinked": [
-        ("hardswish",), ("relu", 2), ("maximum", operand(37, [-1, -0.5])), ("abs",),
-        ("minimum", 1.5), ("hardsigmoid", 1, -0.125), ("clip", 0.0625, 0.875),
-        ("where", operand(SHAPE, [0, 1, 1, 1]) > 0, operand(37, [-1, 7])),
-    ],
-    "logical": [
-        ("round",), ("greater", operand(SHAPE, [-1, 0])), ("less", operand(37, [0, 1, 1, 1, 1])),
-        ("equal", operand((5, 1), [0, 1])), ("greater_equal", operand(37, [0, 1, 1, 1])),
-        ("not_equal", operand(SHAPE, [0, 1, 1])), ("less_equal", operand(37, [0, 0, 0, 0, 0, 1])),
-    ],
-}  # fmt: skip
 
 
 @wide

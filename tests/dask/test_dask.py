@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 
 import xnorm
-from tests.api.test_float8 import check_scaled
-from tests.api.test_masks import check_masked, padding
-from tests.api.test_statistics import check_statistics
-from tests.api.test_training import (
+from tests.support import backends
+from tests.support.bounds import assert_same_bits, check
+from tests.support.float8 import check_scaled
+from tests.support.libraries import Chunked
+from tests.support.masks import check_masked, padding
+from tests.support.processes import run
+from tests.support.samples import OPERATIONS, Case, each, normal
+from tests.support.statistics import check_statistics
+from tests.support.training import (
     BATCHES,
     CASES,
     EXTENTS,
@@ -18,10 +23,6 @@ from tests.api.test_training import (
     chains,
     operand_shape,
 )
-from tests.support import backends
-from tests.support.bounds import assert_same_bits, check
-from tests.support.processes import run
-from tests.support.samples import OPERATIONS, Case, each, normal
 from xnorm import post
 from xnorm._core import plan
 
@@ -33,26 +34,6 @@ pytestmark = pytest.mark.thorough
 ROWS = Case("layer_norm", (6, 40))
 WHOLE, SPLIT = (2, 40), (4, 13)
 both_ways = pytest.mark.parametrize("chunks", [WHOLE, SPLIT], ids=["whole", "split"])
-
-
-class Chunked(backends.Backend):
-    """Arrays of as many dimensions as `chunks` become Dask arrays, and the others stay plain."""
-
-    def __init__(self, chunks):
-        self.chunks = chunks
-
-    def from_numpy(self, array, writable=False):
-        if array.ndim != len(self.chunks):
-            return array
-        pairs = zip(self.chunks, array.shape, strict=True)
-        chunks = [c if isinstance(c, int) or sum(c) == size else 2 for c, size in pairs]
-        return da.from_array(array, tuple(chunks))
-
-    def to_numpy(self, array):
-        assert type(array) is da.Array
-        values = np.asarray(array.compute())
-        assert (values.shape, values.dtype) == (array.shape, array.dtype)
-        return values
 
 
 @pytest.fixture(autouse=True)

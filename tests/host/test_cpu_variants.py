@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import xnorm
-from tests.api.test_float8 import float8, roundings
-from tests.api.test_post import CHAINS, SHAPE, sweep, value_and_derivative
 from tests.support import backends, cpus, reference_post
 from tests.support.bounds import STEP_TOLERANCE, assert_within, check
+from tests.support.float8 import float8, roundings
 from tests.support.samples import GEOMETRIES, OPERATIONS, each, normal
+from tests.support.steps import CHAINS, SHAPE, sweep, value_and_derivative
 from xnorm import post
 from xnorm._core import plan
 from xnorm._host import launcher, pool

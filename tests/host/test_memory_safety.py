@@ -17,9 +17,9 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 import xnorm
-from tests.api.test_float8 import check_scaled
 from tests.support import backends
 from tests.support.bounds import assert_same_bits, check
+from tests.support.float8 import check_scaled
 from tests.support.samples import GEOMETRIES, Case, each, normal
 from xnorm._core import plan
 from xnorm._host import launcher
