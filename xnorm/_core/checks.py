@@ -42,7 +42,8 @@ def check(function: Function, options: Options, specs: Mapping[str, Spec]) -> Ca
         need = "be None, as the call has no such result"
         raise ValueError(complaint(function, name, need, "an array"))
 
-    for name in _unused(function, options, specs, arithmetic):
+    saved = _spares_measuring(function, options, specs, arithmetic)
+    for name in _unused(function, options, saved):
         aligned.pop(name, None)
     summed = tuple(name for name in outputs if _is_summed(name, aligned[name], slicing))
     recipe = Recipe(
@@ -55,6 +56,7 @@ def check(function: Function, options: Options, specs: Mapping[str, Spec]) -> Ca
         summed=summed,
         accumulated=tuple(name for name in summed if options.accumulate and name in specs),
         skips_nan=options.skip_nan,
+        saved=saved,
         largest=largest,
     )
     return Call(function, options, recipe, slicing.shape, slicing.reduced, aligned, outputs)
@@ -150,15 +152,26 @@ def _element_outputs(
     return {"out": out, "total": total}
 
 
-def _unused(
+def _spares_measuring(
     function: Function, options: Options, specs: Mapping[str, Spec], arithmetic: str
-) -> tuple[str, ...]:
-    """The inputs that no kernel needs to read."""
-    saved = ("saved_mean", "saved_rstd")
-    # Saved statistics must not cost accuracy. A rounded mean can be corrected only after the
-    # gradient's sums, which is too late for the steps' derivatives.
-    rounded = any(specs[name].dtype != arithmetic for name in saved if name in specs)
+) -> bool:
+    """Whether there are saved statistics that can stand for the measured ones."""
+    # They must not cost accuracy. A rounded mean can be corrected only after the gradient's sums,
+    # which is too late for the steps' derivatives.
+    rounded = any(specs[n].dtype != arithmetic for n in ("saved_mean", "saved_rstd") if n in specs)
     too_late = function.norm.centered and bool(options.post)
     # Nor do they say how many elements a mask has left.
-    unused = ("saved_var", *saved) if rounded or too_late or "where" in specs else ("saved_var",)
+    return "saved_rstd" in specs and not (rounded or too_late or "where" in specs)
+
+
+def _saved_dtype(specs: Mapping[str, Spec], arithmetic: str) -> str | None:
+    if "saved_rstd" not in specs:
+        return None
+    dtype = specs["saved_rstd"].dtype
+    return dtype if dtype in ("float16", "bfloat16", "float32") else arithmetic
+
+
+def _unused(function: Function, options: Options, saved: bool) -> tuple[str, ...]:
+    """The inputs that no kernel needs to read."""
+    unused = ("saved_var",) if saved else ("saved_var", "saved_mean")
     return (*unused, "bias") if function.backward and not options.post else unused

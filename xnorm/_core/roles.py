@@ -14,9 +14,7 @@ class Span(Enum):
 
     ELEMENTS = "It has x's shape."
     SLICES = "It has the shape of the statistics."
-    PARAMETER = (
-        "It lies along the slice's axes or the channels, or in other ranks broadcasts."
-    )
+    PARAMETER = "It lies along the slice's axes or the channels, or in other ranks broadcasts."
     OPERAND = "It broadcasts to x."
     BLOCKS = "It has x's shape, but for one value to each block of the last axis."
 

@@ -112,8 +112,12 @@ def _inputs(call: Call, split: bool) -> dict[str, tuple[int, ...]]:
     aligned = {name: shape for name, shape in call.aligned.items() if name not in call.outputs}
     if "dbias" in call.outputs:
         aligned["bias"] = call.aligned["dbias"]
-    # Merged moments are more exact than saved statistics, whose mean was rounded.
-    return {n: shape for n, shape in aligned.items() if not (split and n.startswith("saved"))}
+    if split:
+        # Merged moments are more exact than a saved mean, which was rounded.
+        aligned.pop("saved_mean", None)
+    elif "saved_rstd" in aligned and call.recipe.norm.centered:
+        aligned["saved_mean"] = aligned["saved_rstd"]
+    return aligned
 
 
 def _whole_layers(call: Call, work: Work, graph: Graph) -> dict[str, str]:

@@ -117,8 +117,9 @@ class Work:
     @np.errstate(all="ignore")
     def partial_sums(self, blocks: Blocks, shapes: Shapes, slice_: Moments) -> dict[str, Any]:
         """The piece's part of the slices' sums and of the other gradients."""
-        m = _wide_math(slice_.m2)
-        xhat, outputs = self._to_xhat(self._arrays(blocks, shapes), slice_, self.options)
+        arrays = self._arrays(blocks, shapes)
+        m, by = self._normalizer(slice_, arrays.pop("saved_rstd", None))
+        xhat, outputs = self._to_xhat(m, arrays, slice_, by, self.options)
         g = outputs.pop("out")
         return {**outputs, "sums": (m.sum(g, self._axes), m.sum(g * xhat, self._axes))}
 
@@ -133,10 +134,9 @@ class Work:
         """dx, given the moments and the sums of the whole slices."""
         arrays = self._arrays(blocks, shapes)
         dresidual = arrays.pop("dresidual", None)
-        m, by = self._normalizer(slice_)
-        xhat, outputs = self._to_xhat(
-            arrays, slice_, self.options._replace(by_products=False, operand_grads=None)
-        )
+        m, by = self._normalizer(slice_, arrays.pop("saved_rstd", None))
+        only_dx = self.options._replace(by_products=False, operand_grads=None)
+        xhat, outputs = self._to_xhat(m, arrays, slice_, by, only_dx)
         along = self.recipe.measuring.projection(by, slice_.count, *sums)
         dx = formulas.input_gradient(m, self.recipe.norm, outputs["out"], xhat, along, by)
         dx = self.recipe.kept(m, arrays, dx)
@@ -170,9 +170,10 @@ class Work:
     def _numbers(self, m: ArrayMath) -> Arrays:
         return dict(zip(self.recipe.scalars, map(m.value, self.scalars), strict=True))
 
-    def _normalizer(self, slice_: Moments) -> tuple[ArrayMath, Normalizer]:
+    def _normalizer(self, slice_: Moments, rstd: Array = None) -> tuple[ArrayMath, Normalizer]:
         m = _wide_math(slice_.m2)
-        return m, self.recipe.normalizer(m, self._numbers(m), slice_)
+        saved = {} if rstd is None else {"saved_rstd": m.value(rstd)}
+        return m, self.recipe.normalizer(m, {**self._numbers(m), **saved}, slice_)
 
     def _standardizing(self, m: ArrayMath, x: Array, slice_: Moments, by: Normalizer) -> Arrays:
         """The x, mean and var from which a kernel makes xhat, when eps is 0."""
@@ -183,10 +184,9 @@ class Work:
         return _already_standard(m, formulas.normalized(m, self.recipe.norm, m.value(x), by))
 
     def _to_xhat(
-        self, arrays: Arrays, slice_: Moments, options: Options
+        self, m: ArrayMath, arrays: Arrays, slice_: Moments, by: Normalizer, options: Options
     ) -> tuple[Array, dict[str, Array]]:
         """xhat, and the backward pass as far as xhat: its `out` is g."""
-        m, by = self._normalizer(slice_)
         given = {**self._standardizing(m, arrays["x"], slice_, by), "where": arrays.get("where")}
         xhat = self._kernel_with_given(given, self._plain._replace(dtype=self.recipe.arithmetic))[
             "out"

@@ -25,6 +25,9 @@ PIVOT_MOVES = 2
 _SCALE_BANDS = ((-110, 100), (-40, 42), (60, 0), (112, -48))
 _SCALE_BEYOND = -84
 
+_FORMATS = {"float16": (11, 16), "bfloat16": (8, 128), "float32": (24, 128), "float64": (53, 1024)}
+"""A float's significant bits, and the power of two at which it overflows."""
+
 
 class Norm(Enum):
     """What a slice is divided by."""
@@ -208,6 +211,33 @@ def restored_normalizer(m: Math, mean: Value | None, rstd: Value, count: Value) 
     """The normalizer from saved statistics. A mean was rounded, and needs `corrected`."""
     zero, one = _constant(m, 0.0, rstd), _constant(m, 1.0, rstd)
     return Normalizer(one, zero if mean is None else mean, rstd, zero, rstd, one, 1.0 / count)
+
+
+def saved_eps(m: Math, eps: Value, rstd: Value, dtype: str) -> Value:
+    """eps, or 0 if a saved rstd has overflowed its dtype, which this eps would have prevented."""
+    largest = _largest(dtype)
+    return m.where((rstd > largest) & (eps > largest**-2), 0.0, eps)
+
+
+def with_saved_rstd(
+    m: Math, by: Normalizer, slice_: Moments, rstd: Value, dtype: str
+) -> Normalizer:
+    """The normalizer of a slice that was measured again, perhaps with another eps than the first.
+
+    The saved rstd decides. But where it is only the measured one in `dtype`, that has more digits.
+    """
+    bits, exponent = _FORMATS[dtype]
+    tiny = 2.0 ** (2 - exponent)
+    rounded = m.abs(rstd - by.rstd) <= rstd * 2.0 ** (1 - bits)
+    same = rounded | (rstd > _largest(dtype)) | ((rstd < tiny) & (by.rstd < tiny))
+    gain = m.where(same | (slice_.m2 == 0.0), by.gain, rstd / by.scale)
+    slope, boost = m.where(same, by.slope, rstd), m.where(same, by.boost, 1.0)
+    return by._replace(gain=gain, shift=-slice_.offset * gain, slope=slope, boost=boost)
+
+
+def _largest(dtype: str) -> float:
+    bits, exponent = _FORMATS[dtype]
+    return math.ldexp(1.0 - 2.0**-bits, exponent)
 
 
 def mean(slice_: Moments) -> Value:

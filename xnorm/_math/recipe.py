@@ -53,6 +53,10 @@ class Recipe:
     accumulated: tuple[str, ...] = ()
     """Those of `summed` whose sum is added to what they hold, before the one rounding."""
     skips_nan: bool = False
+    saved: bool = False
+    """Whether saved statistics spare measuring. If not, a saved rstd still stands for eps."""
+    saved_dtype: str | None = None
+    """If there is a saved rstd, the narrower of its dtype and the arithmetic."""
     largest: float | None = None
     """With a dynamic scale, the largest value of out's dtype.
 
@@ -77,10 +81,6 @@ class Recipe:
     def given(self) -> bool:
         """Whether the statistics are the caller's constants, so that no slice is reduced."""
         return "var" in self.arrays
-
-    @property
-    def saved(self) -> bool:
-        return "saved_rstd" in self.arrays
 
     @property
     def corrects_mean(self) -> bool:
@@ -131,7 +131,12 @@ class Recipe:
         return m.where(self.counted(m, at), d, 0.0) if self.masked else d
 
     def normalizer(self, m: Math, at: At, slice_: Moments) -> Normalizer:
-        return self.measuring.normalizer(m, slice_, at["eps"], self._correction(at))
+        """That of a slice which was measured."""
+        if self.saved_dtype is None:
+            return self.measuring.normalizer(m, slice_, at["eps"], self._correction(at))
+        saved = at["saved_rstd"], self.saved_dtype
+        by = self.measuring.normalizer(m, slice_, formulas.saved_eps(m, at["eps"], *saved), None)
+        return formulas.with_saved_rstd(m, by, slice_, *saved)
 
     def given_normalizer(self, m: Math, at: At) -> Normalizer:
         mean = at["mean"] if self.norm.centered else None
@@ -177,9 +182,13 @@ class Recipe:
         """dy, carried back through `post`."""
         return self.kept(m, at, self._after_weight(m, at, xhat, wanted=())[0])
 
-    def weighted(self, at: At, upstream: Value) -> Value:
-        """g, the gradient with respect to xhat."""
-        return upstream * self._weight(at) if "weight" in self.arrays else upstream
+    def xhat_gradient(self, m: Math, at: At, upstream: Value) -> Value:
+        """g, as a slice sums it. An upstream of 0 would not stop the NaN of a masked weight."""
+        g = self.weighted(at, upstream)
+        return self.kept(m, at, g) if "weight" in self.arrays else g
+
+    def weighted(self, at: At, v: Value) -> Value:
+        return v * self._weight(at) if "weight" in self.arrays else v
 
     def gradients(
         self,

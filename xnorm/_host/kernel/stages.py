@@ -253,7 +253,7 @@ class Stages:
     def _backward_values(self, at: Elements) -> tuple[Vector, Vector, Vector]:
         xhat = self.recipe.normalized(self.m, at, _normalizer(at))
         upstream = self.recipe.upstream(self.m, at, xhat)
-        return xhat, upstream, self.recipe.weighted(at, upstream)
+        return xhat, upstream, self.recipe.xhat_gradient(self.m, at, upstream)
 
     @property
     def _gradient_sums(self) -> int:
