@@ -12,7 +12,7 @@ from unittest import mock
 import cupy
 
 import xnorm
-from benchmarks.stand_ins import driver_stubbed_out
+from tests.support.stand_ins import driver_stubbed_out
 from xnorm._core import dtypes
 from xnorm._cuda import runtime
 

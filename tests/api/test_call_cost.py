@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import xnorm
-from benchmarks import stand_ins
+from tests.support import stand_ins
 from xnorm._core import plan
 
 SHAPE = (8, 768)

@@ -41,7 +41,7 @@ def emulated():
 def row_sums(source=ROW_SUMS, x=ROWS, grid=(2,), block=(128,), shared_bytes=0):
     sums = cupy.empty(5, np.float32)
     args = (to_device(x), sums, np.int32(5))
-    runtime.launch(runtime.kernel(source, "row_sums"), grid, block, args, None, shared_bytes)
+    driver.run(runtime.kernel(source, "row_sums"), grid, block, args, None, shared_bytes)
     return to_host(sums)
 
 
@@ -53,7 +53,7 @@ def source_of(parameters, body):
 
 def run(parameters, body, *args, grid=(1,), block=(32,), shared_bytes=0):
     kernel = runtime.kernel(source_of(parameters, body), "test")
-    runtime.launch(kernel, grid, block, args, None, shared_bytes)
+    driver.run(kernel, grid, block, args, None, shared_bytes)
 
 
 def test_correct_kernel_passes_and_is_recorded():
@@ -118,7 +118,7 @@ extern "C" __global__ void __cluster_dims__(4, 1, 1) ring(int* y) {
 
 def ring(source=RING, blocks=8):
     y = cupy.empty(blocks, np.int32)
-    runtime.launch(runtime.kernel(source, "ring"), (blocks,), (64,), (y,))
+    driver.run(runtime.kernel(source, "ring"), (blocks,), (64,), (y,))
     return to_host(y).tolist()
 
 
@@ -198,7 +198,7 @@ def test_arguments_must_match_the_signature(position, value, message):
     args = [to_device(ROWS), cupy.empty(5, np.float32), np.int32(5)]
     args[position : position + 1] = [value]
     with pytest.raises(EmulatorError, match=message):
-        runtime.launch(runtime.kernel(ROW_SUMS, "row_sums"), (1,), (128,), tuple(args))
+        driver.run(runtime.kernel(ROW_SUMS, "row_sums"), (1,), (128,), tuple(args))
 
 
 def test_array_must_have_the_pointers_dtype():
@@ -219,7 +219,7 @@ def test_structs_null_pointers_and_three_dimensions():
 
     def launch(align):
         target = np.array([(3, y.data.ptr)], np.dtype(fields, align=align))
-        runtime.launch(runtime.kernel(source, "test"), (2, 3, 4), (5, 3, 2), (target, None, 2**40))
+        driver.run(runtime.kernel(source, "test"), (2, 3, 4), (5, 3, 2), (target, None, 2**40))
 
     launch(align=True)
     np.testing.assert_array_equal(to_host(y), np.arange(y.size) * 3 + 2**40)
@@ -253,9 +253,6 @@ def test_shared_memory_can_be_used_to_its_limits():
     body = "__shared__ int all[12288]; all[t] = t; __syncthreads(); y[t] = all[31 - t];"
     y = cupy.empty(32, np.int32)
     dynamic = machine.shared_bytes - 48 * 1024
-    with pytest.raises(EmulatorError, match="not asked for"):
-        run("int* y", body, y, shared_bytes=dynamic)
-    runtime.allow_shared(runtime.kernel(source_of("int* y", body), "test"), dynamic, 0)
     run("int* y", body, y, shared_bytes=dynamic)
     assert to_host(y).tolist() == list(range(31, -1, -1))
 

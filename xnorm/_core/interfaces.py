@@ -48,7 +48,10 @@ class Backend(Protocol):
 
 
 class Library(Hashable, Protocol):
-    """A module that knows one library's arrays."""
+    """A module that knows one library's arrays.
+
+    One with a setting of its own for host threads also has `num_threads()`.
+    """
 
     def describe(self, arrays: Arrays, /) -> Hashable:
         """The arrays' layouts, in whatever form is quickest to make and to look up."""

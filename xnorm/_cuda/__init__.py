@@ -6,8 +6,6 @@ import operator
 import struct
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from xnorm._core.call import Scalars
 from xnorm._core.geometry import Problem
 from xnorm._core.interfaces import Program, Stream
@@ -29,11 +27,11 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
 
 
 def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Stream], None]:
-    """CuPy takes its time over each argument, so a kernel has one: `Parameter` in operands.cuh."""
+    """A kernel has one parameter, which is quick to pack: `Parameter` in operands.cuh."""
     name, device, real = job.problem.name, job.problem.device, job.real.char
-    addresses_of = operator.itemgetter(*(one.slot for one in job.problem.arguments.values()), -1)
-    pack = struct.Struct(f"{len(job.problem.arguments) + 1}Q").pack
-    numbers, frombuffer = array.array, np.frombuffer
+    slots = [argument.slot for argument in job.problem.arguments.values()]
+    addresses_of = operator.itemgetter(*slots, -1)
+    pack = struct.Struct(f"={len(slots) + 1}Q{len(job.recipe.scalars)}{real}").pack
 
     def run(
         launches: Sequence[Launch], addresses: Sequence[int], scalars: Scalars, stream: Stream
@@ -41,13 +39,14 @@ def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Str
         if runtime.current_device() != device:
             with runtime.on_device(device):
                 return run(launches, addresses, scalars, stream)
-        # Unlike `struct` and NumPy, `array` narrows a huge number to infinity without complaint.
-        call = pack(*addresses_of(addresses)) + numbers(real, scalars)
+        try:
+            call = pack(*addresses_of(addresses) + scalars)
+        except OverflowError:  # `array` narrows a huge number to infinity
+            call = pack(*addresses_of(addresses), *array.array(real, scalars))
         runtime.push_range(name)
         try:
-            for kernel, grid, block, shared_bytes, table, dtype in launches:
-                parameter = frombuffer(call + table, dtype)
-                runtime.launch(kernel, grid, block, (parameter,), stream, shared_bytes)
+            for kernel, grid, block, shared_bytes, table, *_ in launches:
+                runtime.launch(kernel, grid, block, call + table, stream, shared_bytes)
         finally:
             runtime.pop_range()
         return None

@@ -5,12 +5,14 @@ Call these as ``runtime.launch(...)``: the tests replace them with an emulator.
 
 import ctypes
 import math
+import struct
 import sys
 from contextlib import AbstractContextManager
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import cupy
+from cupy_backends.cuda.stream import get_default_stream_ptr
 
 # Results must not depend on which products the compiler happens to fuse.
 OPTIONS = ("--std=c++17", "--fmad=false")
@@ -22,6 +24,12 @@ ndarray = cupy.ndarray
 current_device = cupy.cuda.runtime.getDevice
 push_range = cupy.cuda.nvtx.RangePush
 pop_range = cupy.cuda.nvtx.RangePop
+
+_driver = cupy.cuda.driver
+_current_context, _launch = _driver.ctxGetCurrent, _driver.launchKernel
+_current_stream = cupy.cuda.get_current_stream
+_NULL_STREAM = get_default_stream_ptr()
+"""Where CuPy's own kernels go on `Stream.null`: the legacy stream, or the one for each thread."""
 
 
 class Limits(NamedTuple):
@@ -61,14 +69,40 @@ def on_device(device_id: int | None) -> AbstractContextManager[Any]:
 
 @cache
 def kernel(source: str, name: str) -> Any:
-    """The ``extern "C"`` kernel `name`, which is compiled at its first launch on each device."""
+    """The ``extern "C"`` kernel `name`, which is compiled when a device first needs it."""
     return cupy.RawKernel(source, name, options=OPTIONS)
 
 
 def allow_shared(kernel: Any, shared_bytes: int, device_id: int) -> None:
-    """Beyond 48 KiB of shared memory a kernel must ask, on each device. This compiles it."""
-    with on_device(device_id):
-        kernel.max_dynamic_shared_size_bytes = shared_bytes
+    """Loading a kernel does this."""
+
+
+_functions: dict[tuple[Any, int, int], Any] = {}
+"""CuPy's loaded functions, by kernel, dynamic shared bytes and context."""
+
+
+def _load(kernel: Any, shared_bytes: int) -> Any:
+    """The kernel's function on the current device, ready for this much dynamic shared memory."""
+    if not _current_context():
+        # A new thread has none until it uses CUDA's runtime, which the driver's calls bypass.
+        cupy.cuda.runtime.setDevice(current_device())
+    key = kernel, shared_bytes, _current_context()
+    if key not in _functions:
+        # Two threads may each load a module. The opt-in belongs to the function, not the RawKernel.
+        function = kernel.kernel
+        if shared_bytes:
+            # All there is, since other launches of the function may need more than this one.
+            static = _driver.funcGetAttribute(
+                _driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function.ptr
+            )
+            _driver.funcSetAttribute(
+                function.ptr,
+                _driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                limits(current_device()).shared_bytes - static,
+            )
+        # Replacing one would unload it, though a launch or a graph may hold its handle.
+        _functions.setdefault(key, function)
+    return _functions[key]
 
 
 def occupancy(
@@ -81,25 +115,23 @@ def occupancy(
     device = limits(device_id)
     if cluster > 1 and device.compute_capability < (9, 0):
         return 0
-    if shared_bytes:
-        allow_shared(kernel, shared_bytes, device_id)
     with on_device(device_id):
-        function = kernel.kernel.ptr
+        function = _load(kernel, shared_bytes).ptr
         if cluster == 1:
-            blocks: int = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
+            blocks: int = _driver.occupancyMaxActiveBlocksPerMultiprocessor(
                 function, math.prod(block), shared_bytes
             )
             return blocks * device.multiprocessors
         # CuPy does not wrap this one.
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         clusters = ctypes.c_int()
         config = _LaunchConfig((cluster, 1, 1), (*block, 1, 1)[:3], shared_bytes)
-        status = driver.cuOccupancyMaxActiveClusters(
+        status = library.cuOccupancyMaxActiveClusters(
             ctypes.byref(clusters), ctypes.c_void_p(function), ctypes.byref(config)
         )
     if status == _INVALID_CLUSTER_SIZE:
         return 0
-    cupy.cuda.driver.check_status(status)
+    _driver.check_status(status)
     return clusters.value
 
 
@@ -119,31 +151,48 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-class _ForeignStream(NamedTuple):
-    """All that a launch reads of a stream. CuPy's own classes take 0 for the per-thread stream, if
-    that is their default, and entering one changes the caller's current stream.
-    """
-
-    ptr: int
-
-
-_foreign_stream = lru_cache(maxsize=256)(_ForeignStream)
-
-
 def launch(
     kernel: Any,
-    grid: tuple[int, ...],
-    block: tuple[int, ...],
-    args: tuple[Any, ...],
+    grid: tuple[int],
+    block: tuple[int, int],
+    parameter: bytes,
     stream: int | None = None,
     shared_bytes: int = 0,
 ) -> None:
-    """Queue a kernel on the stream with this handle, or else on CuPy's current one.
+    """Queue a kernel of one parameter on the stream with this handle, or on CuPy's current one.
 
-    CuPy checks nothing against the signature. A NumPy array of size 1 arrives as a struct.
+    Calling the RawKernel would take several times as long, and it takes no stream.
     """
-    on = None if stream is None else _foreign_stream(stream)
-    kernel(grid, block, args, stream=on, shared_mem=shared_bytes)
+    function = _functions.get((kernel, shared_bytes, _current_context()))
+    if function is None:
+        function = _load(kernel, shared_bytes)
+    if stream is None:
+        stream = _current_stream().ptr or _NULL_STREAM
+    try:
+        buffer = _idle_buffers.pop()
+    except IndexError:
+        buffer = _new_buffer()
+    contents, pointers = buffer
+    contents[: len(parameter)] = parameter
+    _launch(function.ptr, grid[0], 1, 1, block[0], block[1], 1, shared_bytes, stream, pointers, 0)
+    _idle_buffers.append(buffer)
+
+
+_idle_buffers: list[tuple[memoryview, int]] = []
+"""A launch takes one out while it needs it, so no other thread or signal handler can write to it.
+
+The driver has copied the parameter when it returns, into a graph too.
+"""
+
+_MOST_PARAMETER_BYTES = 4096
+
+
+def _new_buffer() -> tuple[memoryview, int]:
+    """Room for a parameter, and the address of a pointer to it, as ``cuLaunchKernel`` takes."""
+    memory = ctypes.create_string_buffer(_MOST_PARAMETER_BYTES + 8)
+    address = ctypes.addressof(memory)
+    struct.pack_into("P", memory, _MOST_PARAMETER_BYTES, address)
+    return memoryview(memory).cast("B")[:_MOST_PARAMETER_BYTES], address + _MOST_PARAMETER_BYTES
 
 
 def copy_into(destination: Any, source: Any) -> None:

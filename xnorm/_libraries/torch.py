@@ -34,6 +34,9 @@ _HUGE_PAGES_FROM = 4 << 20
 DEVICES = ("cpu",) * has_kernels("numpy") + ("cuda",) * (torch.version.hip is None)
 """The types of device that have kernels here."""
 
+num_threads = torch.get_num_threads
+"""What the host kernels follow, unless xnorm's own count was set."""
+
 _NO_MEMORY = -1
 
 

@@ -21,7 +21,6 @@ A launch raises `EmulatorError` for:
 - a barrier, vote or shuffle that some thread never reaches, even one that has returned;
 - a cluster on a device without them, or that does not divide the grid; a touch of another block's
   shared memory before a barrier has shown that it runs, or with none to keep it from exiting;
-- more than 48 KiB of shared memory that was not asked for;
 - a result that depends on the order of threads or blocks. Small launches run in both orders and
   are compared; in larger ones the order alternates between blocks.
 

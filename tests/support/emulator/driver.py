@@ -16,7 +16,6 @@ REPLACED = (
     "limits",
     "on_device",
     "launch",
-    "allow_shared",
     "occupancy",
     "current_device",
     "copy_into",
@@ -62,19 +61,25 @@ def pop_range():
     machine.open_ranges.pop()
 
 
-def allow_shared(kernel, shared_bytes, device_id):
-    machine.shared_allowed[kernel.code, device_id] = shared_bytes
-
-
 def occupancy(kernel, block, shared_bytes, cluster, device_id):
     return machine.occupancy(kernel.code, block, shared_bytes, cluster)
 
 
-def launch(kernel, grid, block, args, stream=None, shared_bytes=0):
-    grid, block = ((*sizes, 1, 1)[:3] for sizes in (grid, block))
-    device = machine.thread.device
-    machine.launches.append(Launch(kernel.name, grid, block, shared_bytes, device, kernel.code))
+def record(kernel, grid, block, stream, shared_bytes):
+    sizes = ((*sizes, 1, 1)[:3] for sizes in (grid, block))
+    launch = Launch(kernel.name, *sizes, shared_bytes, machine.thread.device, kernel.code)
+    machine.launches.append(launch)
     machine.streams.append(stream)
+    return launch
+
+
+def launch(kernel, grid, block, parameter, stream=None, shared_bytes=0):
+    run(kernel, grid, block, (np.void(parameter),), stream, shared_bytes)
+
+
+def run(kernel, grid, block, args, stream=None, shared_bytes=0):
+    """Launch a kernel of any signature, with arguments such as a RawKernel takes."""
+    _, grid, block, *_ = record(kernel, grid, block, stream, shared_bytes)
     try:
         launching.run(kernel.code, kernel.name, grid, block, args, shared_bytes)
     except EmulatorError as error:

@@ -86,19 +86,21 @@ def marshal_all(args, kernel):
     return values
 
 
-def check_limits(kernel, grid, block, shared_bytes, allowed):
+def static_shared(kernel):
+    return kernel.static_shared_end - kernel.static_shared
+
+
+def check_limits(kernel, grid, block, shared_bytes):
     for label, sizes, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
         if not all(1 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
             raise EmulatorError(f"{label} {sizes} is not between 1 and {limits}")
     if math.prod(block) > min(kernel.max_threads, 1024):
         raise EmulatorError(f"block {block} exceeds the bound of {kernel.max_threads} threads")
-    static = kernel.static_shared_end - kernel.static_shared
+    static = static_shared(kernel)
     if static > MAX_STATIC_SHARED or not 0 <= shared_bytes <= machine.shared_bytes - static:
         raise EmulatorError(
             f"too much shared memory: {static} static, {shared_bytes} dynamic bytes"
         )
-    if shared_bytes > (MAX_STATIC_SHARED - static if allowed is None else allowed):
-        raise EmulatorError(f"{shared_bytes} bytes of dynamic shared memory were not asked for")
     if not machine.allows_cluster(kernel.cluster) or grid[0] % kernel.cluster:
         raise EmulatorError(f"cannot run grid {grid} in clusters of {kernel.cluster}")
 
@@ -130,8 +132,7 @@ def run_in_both_orders(run_once, buffers):
 
 def run(source, name, grid, block, args, shared_bytes=0, compare=True):
     kernel = build.load(source, name)
-    allowed = machine.shared_allowed.get((source, machine.thread.device))
-    check_limits(kernel, grid, block, shared_bytes, allowed)
+    check_limits(kernel, grid, block, shared_bytes)
     values = marshal_all(args, kernel)
     allocations = reachable(values)
     storage = [np.frombuffer(value, np.uint8).copy() for value in values]  # aligned for any struct

@@ -36,7 +36,6 @@ class Machine:
         self.largest_cluster = 8  # less on a GPU that is small, or partitioned
         # Launches of at most this many threads run in both orders, and must agree.
         self.compare_up_to = 4096
-        self.shared_allowed = {}  # the dynamic bytes that each source has asked for, by device
         self.thread = Thread()
         self.allocated = 0
         self.reset()
