@@ -12,12 +12,12 @@ pytest.importorskip("cupy")
 
 
 import xnorm
-from benchmarks import source
-from tests.api.test_float8 import assert_same_numbers, roundings
 from tests.support import nvrtc
 from tests.support.backends import FLOAT8
 from tests.support.cuda_tools import cupy, dry_run, empty, emulated  # noqa: F401
 from tests.support.emulator import build
+from tests.support.float8 import assert_same_numbers, roundings
+from tools import source
 from xnorm import post
 
 pytestmark = pytest.mark.thorough
@@ -338,7 +338,7 @@ RARE = {
         x := empty((3, 8), "bfloat16"), mean=x[:, :1], var=empty((), "float64"), return_stats=True
     ),
     "given_backward": lambda: xnorm.rms_norm_backward(
-        x := empty((3, 8)), x, x[0], var=x[:, :1], post="gelu"
+        x := empty((3, 8)), x, x[0], fixed_var=x[:, :1], post="gelu"
     ),
 }
 

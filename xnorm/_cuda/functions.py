@@ -188,7 +188,7 @@ def _backward(recipe: Recipe) -> Iterator[Definition]:
         return (*(product(terms[name]) for name in recipe.stored), *map(added, recipe.summed))
 
     yield define("upstream", Value, recipe.upstream, at=At, xhat=Value)
-    yield define("weighted", Value, lambda _, *both: recipe.weighted(*both), at=At, upstream=Value)
+    yield define("weighted", Value, recipe.xhat_gradient, at=At, upstream=Value)
     yield define("slice_of", Slice, slice_of, by=Normalizer, count=Value, sums=Projected)
     parameters = {"at": At, "upstream": Value, "xhat": Value, "of": Slice, "sums": _Gradients}
     yield define("gradients", _Gradients, gradients, **parameters)

@@ -13,8 +13,10 @@ DEVICE void find_normalizers(
 #endif
     Moments<real> moments[UNITS];
     held.find_moments(a, t, first, moments);
-    UNROLL for (int u = 0; u < UNITS; ++u)
-        if (!is_restorable(element(a, u, held.fixed))) by[u] = normalizer(a, moments[u]);
+    UNROLL for (int u = 0; u < UNITS; ++u) {
+        const Element at = element(a, u, held.fixed);
+        if (!is_restorable(at)) by[u] = normalizer(at, moments[u]);
+    }
 }
 
 // with_sums(k, add) calls add(sums) on the GradientSums that the lane's pack k is to go to.

@@ -58,14 +58,14 @@ DEVICE Slice<real> merge_slice(
     const Place place = {0, 0, present ? slice * Index(t.slice_units) : Index(t.units), 0};
     Slice<T> found = {};
     bool measures = present;
-#if SAVED
     const Single at = single(a, t, place);
+#if SAVED
     found.by = restored_normalizer(at, T(t.count));
     measures = present && !is_restorable(at);
 #endif
     if (!SAVED || mergers.any(measures)) {
         const Moments<T> moments = merge_moments<T>(a, t, mergers, slice, measures);
-        if (measures) found.by = normalizer(a, moments);
+        if (measures) found.by = normalizer(at, moments);
         if (present && reports && mergers.lane == 0) store_statistics(a, t, place, moments, found.by);
     }
 #if MERGES_PROJECTIONS
