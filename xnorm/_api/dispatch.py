@@ -1,7 +1,6 @@
 """The one way from a public function to whatever computes it."""
 
 import math
-import sys
 from typing import Any
 
 from numpy import ndarray
@@ -71,10 +70,11 @@ def dispatch(
             options = arguments.with_rare(function, Options(*options), operands, numbers, **rare)
         arrays, scalars = (*arrays, *operands), tuple(numbers)
 
-    kind = type(arrays[0])
-    # Tensors leave first, since torch.compile would watch `BY_TYPE` for changes.
-    torch = None if kind is ndarray else sys.modules.get("torch")
-    if torch is not None and issubclass(kind, torch.Tensor):
+    x = arrays[0]
+    kind = type(x)
+    # torch.compile would watch `BY_TYPE` and `sys.modules` for changes, so a tensor leaves first,
+    # and is known by a method. An object that lacks one says so much sooner than its class does.
+    if kind is not ndarray and hasattr(x, "untyped_storage") and hasattr(kind, "untyped_storage"):
         return lazy.tensors.run(function, options, arrays, scalars)
     library = BY_TYPE.get(kind)
     if library and (plan := find(library, function, options, library.describe(arrays))):
