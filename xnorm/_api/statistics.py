@@ -91,7 +91,7 @@ def l2_norm(
 def l2_norm(
     x: Array, *, axis: Axis = -1, where: Array | None = None, keepdims: bool = False
 ) -> Any:
-    """The Euclidean length of each slice, whose squares may overflow or underflow.
+    """The Euclidean length of each slice, even where its squares would overflow or underflow.
 
     The arguments are those of `moments`. The length of no elements is 0.
 
