@@ -127,6 +127,23 @@ def test_the_source_decides_the_key_and_its_place_does_not(filled, tmp_path):
     assert calls(cache, from_copy) == (count, result)
 
 
+@posix
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "os.remove('now'); os.symlink('new', 'now')",
+        "os.rename('old', 'gone'); os.rename('new', 'old')",
+    ],
+)
+def test_nothing_is_kept_once_the_packages_path_leads_elsewhere(tmp_path, switch):
+    for release in ("old", "new"):
+        shutil.copytree(Path(xnorm.__file__).parent, tmp_path / release / "xnorm")
+    (tmp_path / "now").symlink_to("old")
+    imported = f"import sys; sys.path.insert(0, {str(tmp_path / 'now')!r}); import os, xnorm"
+    calls(tmp_path / "cache", f"{imported}; os.chdir({str(tmp_path)!r}); {switch}")
+    assert not (tmp_path / "cache").exists()
+
+
 @pytest.fixture
 def key(monkeypatch):
     """`keys.key`, even if a source file is saved during the run."""

@@ -3,7 +3,6 @@
 import gc
 import sys
 import textwrap
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,12 +13,13 @@ from tests.support.bounds import assert_same_bits
 from tests.support.processes import run
 from tests.support.samples import GEOMETRIES, each, normal
 from xnorm._core import plan
+from xnorm._host import pool
 from xnorm._host.kernel import build
 
 pytestmark = pytest.mark.thorough
 
 PRELUDE = """
-import os, signal, threading, time
+import os, signal, sys, threading, time
 import numpy as np
 import xnorm
 from xnorm._core.process import preparing
@@ -30,6 +30,9 @@ expected = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
 
 def call(dtype=np.float32):
     assert abs(xnorm.layer_norm(x, dtype=dtype) - expected).max() < 0.01
+
+def workers():
+    return len(sys.modules["xnorm._host.pool"].workers(1))
 
 def in_background(function):
     threading.Thread(target=function, daemon=True).start()
@@ -48,7 +51,8 @@ def in_child(function):
     if not (child := os.fork()):
         signal.alarm(120)
         function()
-        assert threading.active_count() == 4, "the child has no workers of its own"
+        if sys.platform == "linux":
+            assert len(os.listdir("/proc/self/task")) == 4, "the child has no workers of its own"
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
 """
@@ -86,6 +90,26 @@ def test_fork_while_another_thread_compiles():
         start_compiling()
         in_child(lambda: call(np.float16))
         call(np.float64)
+    """)
+
+
+def test_ctrl_c_while_a_fork_waits_leaves_a_working_child():
+    finishes("""
+        call()
+        reported, held = [], threading.Event()
+        sys.unraisablehook = lambda report: reported.append(report.exc_type)
+        def compile_slowly():
+            with preparing:
+                held.set()
+                for _ in range(2):
+                    time.sleep(0.5)
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.5)
+        in_background(compile_slowly)
+        held.wait()
+        in_child(lambda: (signal.alarm(30), call(np.float16)))
+        assert reported == [KeyboardInterrupt]
+        assert not preparing._is_owned()
     """)
 
 
@@ -140,7 +164,7 @@ def test_eight_threads_make_their_first_calls_together():
             call(dtype)
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(first_call, [np.float32, np.float64] * 4))
-        assert threading.active_count() == 4
+        assert workers() == 3
     """)
 
 
@@ -204,17 +228,28 @@ def test_ctrl_c_during_calls():
                     xnorm.layer_norm(large)
             except KeyboardInterrupt:
                 call()
-        assert threading.active_count() == 4
+        assert workers() == 3
     """)
 
 
 def test_no_thread_can_be_started():
     finishes("""
-        def refuse(thread):
-            raise RuntimeError("can't start new thread")
-        threading.Thread.start = refuse
+        threading.stack_size(2**60)
         call()
+        assert workers() == 0
     """)
+
+
+@pytest.mark.parametrize("first", ["pass", "import xnorm"])
+def test_workers_are_threads_under_gevent(first):
+    pytest.importorskip("gevent")
+    patch = f"{first}; import gevent.monkey; gevent.monkey.patch_all()"
+    script = """
+        signal.alarm(60)
+        gevent.joinall([gevent.spawn(call) for _ in range(3)], raise_error=True)
+        print(workers())
+    """
+    assert run(patch + PRELUDE + textwrap.dedent(script)) == "3\n"
 
 
 def test_exit_while_a_daemon_thread_runs():
@@ -285,7 +320,7 @@ def test_nothing_grows_over_100_000_calls(set_threads, rng):
             if width % 10 == 0:
                 xnorm.rms_norm(large[width % 500 :])
         gc.collect()
-        return sys.getallocatedblocks(), threading.active_count()
+        return sys.getallocatedblocks(), len(pool.workers(1))
 
     capacity = plan.find.cache_info().maxsize
     blocks, threads = footprint_after(capacity + 100, 1)

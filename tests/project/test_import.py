@@ -95,13 +95,14 @@ def test_threads_keep_to_a_cpu_quota(default_threads, tmp_path, cgroup, files, e
 def test_all_cores_work_though_openmp_has_pinned_the_main_thread(monkeypatch):
     pytest.importorskip("torch")
     script = f"""
-        import os, threading, numpy as np, torch, xnorm
+        import os, numpy as np, torch, xnorm
         assert len(os.sched_getaffinity(0)) == 1
         assert xnorm.get_num_threads() == {cores.count()}
         xnorm.set_num_threads(2)
+        others = set(os.listdir("/proc/self/task"))
         xnorm.layer_norm(np.ones((1024, 1024), np.float32))
-        (worker,) = [thread for thread in threading.enumerate() if thread.name == "xnorm"]
-        print(sorted(os.sched_getaffinity(worker.native_id)), len(os.sched_getaffinity(0)))
+        (worker,) = set(os.listdir("/proc/self/task")) - others
+        print(sorted(os.sched_getaffinity(int(worker))), len(os.sched_getaffinity(0)))
     """
     for name in ("XNORM_NUM_THREADS", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)

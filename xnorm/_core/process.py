@@ -8,8 +8,20 @@ import threading
 import time
 from typing import Any
 
-IMPORTED_AT = time.time()
-"""When this process read xnorm's source."""
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+
+def package_identity() -> tuple[int, int] | None:
+    """The folder to which the package's path leads now, if it is on disk."""
+    try:
+        status = os.stat(PACKAGE)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+IMPORTED_AT, IMPORTED_FROM = time.time(), package_identity()
+"""When and where this process read xnorm's source."""
 
 preparing = threading.RLock()
 """Held by a thread that compiles.
@@ -43,8 +55,17 @@ def imported(name: str) -> Any:
 
 
 def _before_fork() -> None:
-    preparing.acquire()
-    _import_ended.wait_for(lambda: set(_importers) <= {threading.get_ident()}, _FORK_PATIENCE)
+    try:
+        with preparing:
+            own = {threading.get_ident()}
+            _import_ended.wait_for(lambda: set(_importers) <= own, _FORK_PATIENCE)
+            preparing.acquire()
+    except RecursionError:
+        raise
+    except BaseException:
+        # Python reports an error from here, such as Ctrl-C's, and then forks all the same.
+        _before_fork()
+        raise
 
 
 class _Exit:

@@ -6,11 +6,9 @@ does, and then sleeps on its lock.
 """
 
 import contextlib
-import ctypes
-import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,28 +128,32 @@ def share(kernel: Vector, job: Vector, threads: Vector, workers: Vector) -> None
                 objects.acquire(worker.nap_lock, _NAP_MICROSECONDS)
 
 
-@functools.cache
-def _serve() -> Callable[..., None]:
-    address, _ = cache.load(generate_serve, target=compiler.host())
-    return ctypes.CFUNCTYPE(None, ctypes.py_object)(address)
-
-
 class _Pool:
     def __init__(self) -> None:
         self.workers: tuple[Any, ...] = ()
         self._growing = threading.Lock()
 
     def grow(self, size: int) -> None:
-        serve, allowed = _serve(), cores.allowed()
-        # If no thread can be started, as during exit, the caller does the work.
-        with self._growing, contextlib.suppress(RuntimeError):
+        serve, _ = cache.load(generate_serve, target=compiler.host())
+        with self._growing, _unpinned():
             while len(self.workers) < size:
                 words = np.zeros(32, np.uintp)[16:]
                 words[1:3] = objects.held_lock(), objects.held_lock()
-                worker = threading.Thread(target=serve, args=[words], name="xnorm", daemon=True)
-                worker.start()
+                # If no thread can be started, the caller does the work.
+                if not objects.start_thread(serve, words):
+                    return
                 self.workers += (words,)
-                cores.unpin(worker.native_id or 0, allowed)
+
+
+@contextlib.contextmanager
+def _unpinned() -> Iterator[None]:
+    """A new thread inherits the cores of the one that starts it, which OpenMP may have pinned."""
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    try:
+        cores.unpin(0, cores.allowed())
+        yield
+    finally:
+        cores.unpin(0, own)
 
 
 def _reset() -> None:

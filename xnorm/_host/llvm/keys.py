@@ -16,7 +16,6 @@ import numpy as np
 
 from xnorm._core import process
 
-_PACKAGE = os.path.dirname(os.path.dirname(process.__file__))
 _UNRELATED = ("__pycache__", "_cuda", "_dask", "_torch")
 """Folders that have no part in the host's code."""
 
@@ -38,11 +37,16 @@ def key(*inputs: object) -> str | None:
 
 
 def _source_digest() -> bytes:
-    files = dict(_sources(_PACKAGE))
+    files = dict(_sources(process.PACKAGE))
     # After an upgrade or an edit, the files are no longer the code that this process runs.
     if process.__file__ not in files or max(files.values()) > process.IMPORTED_AT:
         raise _Unknown
-    return _digest_of(tuple(sorted(files)))
+    digest = _digest_of(tuple(sorted(files)))
+    # Nor are they once a link is switched or a folder is moved, which leaves their times alone.
+    if process.package_identity() != process.IMPORTED_FROM:
+        _digest_of.cache_clear()
+        raise _Unknown
+    return digest
 
 
 def _sources(folder: str) -> Iterator[tuple[str, float]]:
@@ -58,8 +62,9 @@ def _sources(folder: str) -> Iterator[tuple[str, float]]:
 def _digest_of(paths: tuple[str, ...]) -> bytes:
     digest = hashlib.sha256()
     for path in paths:
+        name = os.fsencode(path.removeprefix(process.PACKAGE))
         with open(path, "rb", buffering=0) as file:
-            digest.update(os.fsencode(path.removeprefix(_PACKAGE)) + b"\0" + file.read() + b"\0")
+            digest.update(name + b"\0" + file.read() + b"\0")
     return digest.digest()
 
 

@@ -99,6 +99,21 @@ def builtin(name: str, address: int) -> Callable[[Any], Any]:
     return function
 
 
+def start_thread(address: int, argument: object) -> bool:
+    """Run a function of one object on a new thread without the GIL, if one can be started.
+
+    `threading` would give a greenlet once gevent has patched it, and such code never yields.
+    """
+    signature = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.py_object)
+    start = signature(("PyThread_start_new_thread", ctypes.pythonapi))
+    # The thread outlives the interpreter, and so must its argument.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
+    if start(address, argument) != -1:
+        return True
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(argument))
+    return False
+
+
 def held_lock() -> int:
     """The address of a new lock of CPython's, which generated code may use without the GIL."""
     lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
