@@ -163,6 +163,13 @@ def test_empty(library):
     assert (y.dtype, dweight.dtype, dweight.tolist()) == (x.dtype, x.dtype, [0] * 5)
 
 
+def test_normalized_shape_is_refused(library):
+    x = library.from_numpy(np.ones((4, 5), "float32"))
+    for shape in (5, x.shape[1:], x.shape):
+        with pytest.raises(TypeError, match="normalized_shape"):
+            xnorm.layer_norm(x, shape, x[0, :])
+
+
 @apart_from(WITHOUT_FLOAT64)
 @pytest.mark.parametrize("dtype", ["float64", "int32"])
 def test_float64(library, dtype, rng):

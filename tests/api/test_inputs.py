@@ -1,5 +1,7 @@
 """Ordinary input gives the result of clean input, and `out` may lie anywhere."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 
@@ -130,6 +132,15 @@ def test_either_byte_order(name, dtype, rng):
         return native((out, forward(order(x), **ordered), backward(order(dy), order(x), **ordered)))
 
     assert_same_bits(results(swapped), results(np.copy))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_in_the_other_byte_order(dtype):
+    x = np.array([1, -2, 4, 0.5]).astype(getattr(pytest.importorskip("ml_dtypes"), dtype))
+    other = x.view(x.dtype.newbyteorder())
+    assert_same_bits(xnorm.rms_norm(other, other), xnorm.rms_norm(x, x))
+    xnorm.rms_norm(np.float32([3, 3, -3, 3]), out=other)
+    assert x.tolist() == [1, 1, -1, 1]
 
 
 def test_one_argument_in_the_other_byte_order(rng):
@@ -272,3 +283,64 @@ def test_a_frame_of_nullable_booleans_is_a_mask():
 def test_a_mask_deep_in_a_list_is_refused(inner):
     with pytest.raises(TypeError, match="x must be a dense array with no mask"):
         xnorm.layer_norm([[[0.0, 1.0]], (inner,)])
+
+
+class OwnMasked(np.ndarray):
+    """As astropy's are, it is no subclass of NumPy's masked array."""
+
+    mask = property(lambda self: np.asarray(self) == 999)
+
+
+class Variable:
+    """As netCDF's does, it gives its mask only when it is converted."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+    def __len__(self):
+        return len(self.values)
+
+
+MASKED = {
+    "subclass": lambda a: a.data.view(OwnMasked),
+    "converts": Variable,
+    "converts_in_a_list": lambda a: [Variable(a)],
+    "deque": lambda a: deque([a]),
+    "xarray": lambda a: pytest.importorskip("xarray").DataArray(a.data.view(OwnMasked)),
+    "dask": lambda a: pytest.importorskip("dask.array").from_array(a, asarray=False),
+}
+
+
+@pytest.mark.parametrize("kind", MASKED)
+def test_whatever_has_a_mask_is_refused(kind):
+    masked = MASKED[kind](np.ma.masked_equal([1.0, 3.0, 999.0], 999))
+    with pytest.raises(TypeError, match="x must be a dense array with no mask"):
+        xnorm.moments(masked)
+    with pytest.raises(TypeError, match="weight must be a dense array with no mask"):
+        xnorm.rms_norm(np.ones((1, 3)), masked)
+
+
+def test_what_converts_to_a_plain_array_is_taken():
+    assert xnorm.moments([Variable(np.array([1.0, 3.0]))]) == (2, 1)
+
+
+@pytest.mark.parametrize("shape", [3, np.int64(3), (3,), [2, 3], (np.int32(3),), range(2, 4)])
+def test_normalized_shape_is_refused(backend, shape):
+    x = backend.from_numpy(np.ones((4, 2, 3), "float32"))
+    for call in (
+        lambda: xnorm.layer_norm(x, shape, x[0, 0, :]),
+        lambda: xnorm.rms_norm(x, shape),
+        lambda: xnorm.add_layer_norm(x, x, shape),
+        lambda: xnorm.add_rms_norm(x, x, shape),
+        lambda: xnorm.layer_norm_backward(x, x, shape),
+    ):
+        with pytest.raises(TypeError, match="weight must not be PyTorch's normalized_shape"):
+            call()
+
+
+@pytest.mark.parametrize("weight", [3.0, 2, (3.0,), [3, 3, 3], np.array([3])])
+def test_weights_that_are_not_the_shape(weight):
+    np.testing.assert_allclose(xnorm.rms_norm(np.ones((2, 3)), weight, eps=0), np.max(weight))

@@ -1,13 +1,11 @@
 """Which library an argument belongs to, found without importing any that the caller has not."""
 
+import array as array_module
 import itertools
 import numbers
 import sys
 from collections.abc import Sequence
-from inspect import currentframe
-from traceback import walk_stack
 from typing import Any
-from warnings import warn
 
 import array_api_compat as compat
 import numpy as np
@@ -18,6 +16,8 @@ from xnorm._core.functions import Function
 
 PLAIN = "plain"
 """Lists, numbers and pandas objects, which join the library of x."""
+_FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)
+"""Sequences that can hold no array."""
 
 
 def library_of(function: Function, name: str, value: Any) -> str:
@@ -30,6 +30,7 @@ def library_of(function: Function, name: str, value: Any) -> str:
     if compat.is_torch_array(value):
         return "torch"
     if compat.is_dask_array(value):
+        _refuse_masked_or_sparse(function, name, type(value._meta))
         return "dask"
     if isinstance(value, np.generic) or not compat.is_array_api_obj(value):
         return PLAIN
@@ -51,11 +52,13 @@ def gather(
     for name, other in libraries.items():
         # The arrays beside a Dask array may be of its chunks' library, which it checks itself.
         beside_dask = library == "dask" and other in ("numpy", "cupy")
-        if other == PLAIN and name not in roles.written(given):
+        beside_jax = library == "jax.numpy" and other == "numpy"
+        is_read = name not in roles.written(given)
+        if other == PLAIN and is_read:
             if name == "weight":
-                _warn_of_shape(function, given[name], given["x"])
+                refuse_shape(function, given[name], given["x"].shape)
             given[name] = _from_plain(function, name, given[name])
-        elif other != library and not beside_dask:
+        elif other != library and not beside_dask and not (beside_jax and is_read):
             kind = type(given[name])
             got = f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
             raise TypeError(
@@ -100,22 +103,44 @@ def _refuse_masks(function: Function, name: str, nest: Sequence[Any]) -> None:
         kinds = set(map(type, itertools.chain.from_iterable(level)))
         for kind in kinds:
             _refuse_masked_or_sparse(function, name, kind)
-        if not any(issubclass(kind, list | tuple) for kind in kinds):
+        foreign = {kind for kind in kinds if _converts_itself(kind)}
+        if not foreign and not any(map(_nests, kinds)):
             return
-        items = itertools.chain.from_iterable(level)
-        level = list({id(item): item for item in items if isinstance(item, list | tuple)}.values())
+        items = {id(item): item for item in itertools.chain.from_iterable(level)}.values()
+        for item in items if foreign else ():
+            if type(item) in foreign:
+                _converted(function, name, item)
+        nesting = set(filter(_nests, kinds))
+        level = [item for item in items if type(item) in nesting]
+
+
+def _nests(kind: type) -> bool:
+    return issubclass(kind, Sequence) and not issubclass(kind, _FLAT)
+
+
+def _converts_itself(kind: type) -> bool:
+    return hasattr(kind, "__array__") and not issubclass(kind, np.ndarray | np.generic)
+
+
+def _converted(function: Function, name: str, value: Any) -> Array:
+    """A netCDF variable, for one, has no mask until it is converted."""
+    array = np.asanyarray(_unwrapped(value))
+    _refuse_masked_or_sparse(function, name, type(array))
+    return np.asarray(array)
 
 
 def _refuse_masked_or_sparse(function: Function, name: str, kind: type) -> None:
-    if {"sparse", "ma"} & {part for base in kind.__mro__ for part in base.__module__.split(".")}:
+    modules = {part for base in kind.__mro__ for part in base.__module__.split(".")}
+    if "sparse" in modules or (issubclass(kind, np.ndarray) and hasattr(kind, "mask")):
         raise TypeError(complaint(function, name, "be a dense array with no mask", kind.__name__))
 
 
 def _from_plain(function: Function, name: str, value: Any) -> Array:
-    if isinstance(value, list | tuple):
+    if _nests(type(value)):
         _refuse_masks(function, name, value)
     try:
-        array = _from_pandas(value) if _is_of("pandas", value) else np.asarray(value)
+        is_pandas = _is_of("pandas", value)
+        array = _from_pandas(value) if is_pandas else _converted(function, name, value)
     except ValueError as error:
         got = "sequences of different lengths"
         raise ValueError(complaint(function, name, "be rectangular", got)) from error
@@ -131,13 +156,15 @@ def _from_plain(function: Function, name: str, value: Any) -> Array:
     return array.astype(np.float64) if name == "x" and isinstance(value, list | tuple) else array
 
 
-def _warn_of_shape(function: Function, weight: Any, x: Array) -> None:
+def refuse_shape(function: Function, weight: Any, shape: Sequence[int]) -> None:
     """PyTorch takes the slices' shape where these functions take the weight."""
-    if function.slices != "axes" or function.backward or not isinstance(weight, tuple | list):
+    sizes = weight if isinstance(weight, Sequence) else (weight,)
+    if function.slices != "axes" or not 0 < len(sizes) <= len(shape):
         return
-    is_shape = all(type(size) is int for size in weight) and max(weight, default=0) > 1
-    if is_shape and tuple(weight) == tuple(x.shape[-len(weight) :]):
-        modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe())]
-        level = next(i for i, name in enumerate(modules, 1) if not name.startswith("xnorm."))
-        message = f"{function.name}: weight {weight} looks like PyTorch's normalized_shape"
-        warn(f"{message}, which xnorm does not take: see axis=", stacklevel=level)
+    for size, own in zip(sizes, shape[len(shape) - len(sizes) :], strict=True):
+        whole = isinstance(size, numbers.Integral) or type(size).__name__ == "SymInt"
+        if not whole or isinstance(size, bool) or size != own:
+            return
+    need = "not be PyTorch's normalized_shape (leave it out, and give several axes as axis=)"
+    got = "ints that equal x's last sizes (write them as floats if they are weights)"
+    raise TypeError(complaint(function, "weight", need, got))
