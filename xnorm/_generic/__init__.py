@@ -7,7 +7,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from xnorm._core import dtypes, memory, overlap, roles
+from xnorm._core import dtypes, memory, overlap, process, roles
 from xnorm._core.call import Array, Call, Scalars, complaint
 from xnorm._core.roles import ROLES
 from xnorm._generic.evaluation import Evaluation
@@ -19,7 +19,9 @@ from xnorm._math.values import Value
 def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
     """The call's outputs by name, with the caller's buffers written."""
     _check_memory(call, arrays)
-    outputs = evaluate(call, arrays, scalars, followed=compat.is_jax_array(arrays["x"]))
+    if compat.is_jax_array(arrays["x"]):
+        return dict(process.imported("xnorm._generic.jax").run(call, arrays, scalars))
+    outputs = evaluate(call, arrays, scalars, followed=False)
     for name, value in outputs.items():
         if (holder := roles.holder_of(name)) in arrays:
             arrays[holder][...] = value

@@ -7,9 +7,9 @@ from xnorm._core import dtypes, roles
 from xnorm._core.call import Array, Call, Scalars
 from xnorm._generic.derivatives import Differentiable
 from xnorm._generic.math import ArrayMath, dtype_of
-from xnorm._generic.measuring import constant, measure
+from xnorm._generic.measuring import constant, measure, quantized
 from xnorm._math import formulas
-from xnorm._math.formulas import Moments, Norm, Normalizer
+from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
 from xnorm._math.recipe import product
 from xnorm._math.values import Value
 
@@ -30,10 +30,17 @@ class Evaluation:
         self.followed = followed
         named = {**inputs, **dict(zip(self.recipe.scalars, scalars, strict=True))}
         self.at = at = {name: m.value(value) for name, value in named.items()}
-        if followed and "where" in at:
-            # A derivative of 0 would not stop a NaN from where the mask is false.
-            for name in {*roles.by_element(inputs)} - {"where", "dresidual"}:
-                at[name] = m.where(at["where"] != 0.0, at[name], 0.0)
+        for name in roles.by_element(inputs):
+            if name not in ("where", "dresidual"):
+                at[name] = self._screened(at[name])
+
+    def _screened(self, v: Value) -> Value:
+        """v, with no derivative where the mask is false.
+
+        A step's derivative may be infinite there, which makes NaN even of a gradient of 0. So
+        each way from a step back to an input, or to a sum over the slice, goes through a choice.
+        """
+        return self.recipe.kept(self.m, self.at, v) if self.followed and v is not None else v
 
     def outputs(self) -> dict[str, Value]:
         m, recipe, at = self.m, self.recipe, self.at
@@ -49,8 +56,8 @@ class Evaluation:
             outputs["out"] = recipe.output(m, at, xhat)
         if recipe.largest is not None:
             biggest = m.xp.max(m.xp.abs(outputs["out"]), axis=-1, keepdims=True)
-            outputs["scale_out"] = scale = constant(m, recipe.scale(m, biggest))
-            outputs["out"] = constant(m, outputs["out"]) / scale
+            outputs["scale_out"] = scale = quantized(m, recipe.scale(m, biggest))
+            outputs["out"] = quantized(m, outputs["out"] / scale)
         return {**outputs, **recipe.statistics(m, at, slice_, by)}
 
     def _total(self) -> Array:
@@ -67,6 +74,10 @@ class Evaluation:
         doubles = any(dtypes.name_of(a.dtype) == "float64" for a in given.values())
         wide = ArrayMath(m.xp, "float64", m.device, recipe.arithmetic) if doubles else m
         at = {name: wide.value(a) for name, a in {**given, "eps": self.at["eps"]}.items()}
+        if self.followed and "where" in self.at:
+            # Those of a slice that is all masked may be anything, and must get a gradient of 0.
+            used = m.xp.any(self.at["where"] != 0.0, axis=self.call.reduced, keepdims=True)
+            at |= {name: wide.where(used, at[name], constant(m, at[name])) for name in given}
         by = Normalizer(*map(m.value, recipe.given_normalizer(wide, at)))
         return None, by, recipe.normalized(m, self.at, by)
 
@@ -84,8 +95,12 @@ class Evaluation:
             return slice_, by, None
         if not self.followed:
             return slice_, by, recipe.kept(m, at, formulas.normalized(m, recipe.norm, x, by))
+        if how.corrected:
+            # Too short a slice is NaN whatever it holds, and so has a gradient of 0.
+            x = m.where(slice_.count > at["correction"], x, constant(m, x))
         xhat, by = Differentiable(m, how, axes)(x, counted, slice_.count, by)
-        return slice_, by, m.where(x == x, xhat, math.nan) if recipe.skips_nan else xhat
+        xhat = m.where(x == x, xhat, math.nan) if recipe.skips_nan else xhat
+        return slice_, by, self._screened(xhat)
 
     def _sum(self, v: Value) -> Value:
         return self.m.sum(v, self.call.reduced)
@@ -98,6 +113,9 @@ class Evaluation:
             g = recipe.weighted(at, upstream)
             sums = self._sum(g), self._sum(g * xhat)
             along = recipe.measuring.projection(by, m.count(xhat, self.call.reduced), *sums)
+        if recipe.pre:
+            along = along and Projection(*map(self._screened, along))
+            by = by._replace(slope=self._screened(by.slope))
         terms = recipe.gradients(m, at, xhat, upstream, along, by)
         outputs = {name: product(term) for name, term in terms.items()}
         for name in recipe.summed:

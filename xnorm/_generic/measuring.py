@@ -4,6 +4,7 @@ import sys
 
 import array_api_compat as compat
 
+from xnorm._core import process
 from xnorm._generic.math import ArrayMath
 from xnorm._math import formulas
 from xnorm._math.formulas import Moments
@@ -19,6 +20,13 @@ def constant(m: ArrayMath, v: Value) -> Value:
     if compat.is_jax_namespace(m.xp):
         return sys.modules["jax"].lax.stop_gradient(v)
     return v.detach() if compat.is_torch_namespace(m.xp) else v
+
+
+def quantized(m: ArrayMath, v: Value) -> Value:
+    """v, as a result of `dynamic_scale`. On tensors, `_torch` refuses the backward pass."""
+    if compat.is_jax_namespace(m.xp):
+        return process.imported("xnorm._generic.jax").quantized(v)
+    return constant(m, v)
 
 
 def measure(
@@ -57,15 +65,17 @@ def measure(
     quick = about(m.value(1.0), zero)
     near = quick.offset * quick.offset * count <= _FARTHEST_PIVOT**2 * quick.m2
     fine = near & (how.scale_for(m, count, quick.m2) == 1.0)
-    found: Moments = sys.modules["jax"].lax.cond(m.xp.all(fine), lambda: quick, carefully)
+    found: Moments = process.imported("xnorm._generic.jax").either(fine, quick, carefully)
     return found
 
 
 def _element(m: ArrayMath, x: Value, axes: tuple[int, ...], counted: Value) -> Value:
     """One of each slice's counted elements, or else 0."""
-    if counted is None:
+    # JAX cannot index an axis that lies along an explicit mesh.
+    if counted is None and not compat.is_jax_namespace(m.xp):
         return x[tuple(slice(0, 1) if axis in axes else slice(None) for axis in range(x.ndim))]
-    largest = m.xp.max(m.where(counted, x, -m.xp.inf), axis=axes, keepdims=True)
+    x = x if counted is None else m.where(counted, x, -m.xp.inf)
+    largest = m.xp.max(x, axis=axes, keepdims=True)
     return m.where(largest == -m.xp.inf, 0.0, largest)
 
 

@@ -1,0 +1,89 @@
+"""What JAX needs beyond the array API."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from xnorm._core import checks, dtypes
+from xnorm._core.call import Array, Call, Scalars
+from xnorm._core.functions import Function, Options
+from xnorm._generic import evaluate
+from xnorm._libraries import specs_of
+from xnorm._math.formulas import Moments
+from xnorm._math.values import Value
+
+
+def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
+    """As one program, whose arguments are the arrays and the numbers."""
+    adopted = {name: _adopted(a) if isinstance(a, np.ndarray) else a for name, a in arrays.items()}
+    # A number beyond float32 becomes infinite, as it does in a kernel.
+    with np.errstate(over="ignore"):
+        outputs: dict[str, Array] = _program(call.function, call.options, adopted, scalars)
+    return outputs
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _program(
+    function: Function, options: Options, arrays: Mapping[str, Array], scalars: Scalars
+) -> dict[str, Array]:
+    # Checked anew, since JAX may have narrowed a NumPy argument.
+    call = checks.check(function, options, specs_of(arrays))
+    return evaluate(call, arrays, scalars, followed=True)
+
+
+def _adopted(array: Array) -> Array:
+    """JAX takes no other byte order and no long double, and would wrap 64-bit integers."""
+    name = array.dtype.name
+    taken = name in dtypes.READABLE and name not in ("int64", "uint64")
+    return np.asarray(array, dtypes.numpy_dtype(name) if taken else np.float64)
+
+
+def either(fine: Value, quick: Moments, carefully: Callable[[], Moments]) -> Moments:
+    """The quick moments if every slice is `fine`. Only if not are the others found."""
+
+    def fields(found: Moments) -> list[Value]:
+        # The branches must agree in how each field lies over the devices.
+        return [jax.numpy.ones_like(quick.m2) * field for field in found[1:]]
+
+    chosen = jax.lax.cond(_all(fine), lambda: fields(quick), lambda: fields(carefully()))
+    return Moments(quick.count, *chosen)
+
+
+@jax.custom_batching.custom_vmap
+def _all(fine: Value) -> Value:
+    return fine.all()
+
+
+@_all.def_vmap
+def _all_of_batch(size: int, batched: Any, fine: Value) -> tuple[Value, bool]:
+    """With an answer for each member of a batch, both branches would run."""
+    return _all(fine), False
+
+
+@jax.custom_jvp
+def quantized(v: Value) -> Value:
+    """v, as a result of `dynamic_scale`. Its tangent is NaN, and a cotangent is an error."""
+    return v
+
+
+def _refuse(*_: Any) -> Any:
+    raise TypeError(
+        "xnorm: with dynamic_scale, y and the scales have no gradient, but a backward pass reached "
+        "them. Differentiate a call without dynamic_scale, or use jax.lax.stop_gradient on them."
+    )
+
+
+# A custom_vjp could refuse too, but would also deny the total its tangent.
+_undefined = Primitive("xnorm_undefined_tangent")
+_undefined.def_impl(lambda t: t * math.nan)
+_undefined.def_abstract_eval(lambda t: t)
+mlir.register_lowering(_undefined, mlir.lower_fun(_undefined.impl, multiple_results=False))
+batching.defvectorized(_undefined)
+ad.deflinear2(_undefined, _refuse)
+quantized.defjvps(lambda t, *_: _undefined.bind(t))
