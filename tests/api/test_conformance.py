@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import xnorm
-from tests.api.test_statistics import check_statistics
 from tests.support import backends, reference_post
 from tests.support.bounds import check, judge
-from tests.support.samples import OPERATIONS, Case, each, normal
+from tests.support.samples import OPERATIONS, Case, each, for_backward, normal
+from tests.support.statistics import check_statistics
 from xnorm import post
 
 OLDEST_STANDARD, NEWEST_STANDARD = "2022.12", "2025.12"
@@ -152,7 +152,7 @@ def test_given_statistics_steps_and_lists(library, rng):
     steps = [("gelu",), ("where", operand > 0, 2.0), ("multiply", operand)]
     options = {"mean": x[..., :1], "var": abs(x[:, :1, :1]), "post": steps}
     check(library, "layer_norm", x, [1, 2, 3, 4, 5], **options, dtype="int8")
-    check(library, "layer_norm_backward", operand, x, [1, 2, 3, 4, 5], **options)
+    check(library, "layer_norm_backward", operand, x, [1, 2, 3, 4, 5], **for_backward(options))
 
 
 def test_empty(library):
@@ -298,7 +298,10 @@ def test_grad_of_every_activation(jax):
 
         ones = jax.numpy.ones_like(x)
         return [
-            (jax.grad(total)(x, step), xnorm.layer_norm_backward(ones, x, **given, post=step).dx)
+            (
+                jax.grad(total)(x, step),
+                xnorm.layer_norm_backward(ones, x, **for_backward(given), post=step).dx,
+            )
             for step in steps
         ]
 

@@ -194,7 +194,10 @@ OVERLAPS = {
     "transposed": ("layer_norm", lambda m: {"x": m[:40], "out": m[:40].T}),
     "interleaved": ("layer_norm", lambda m: {"x": m[:40:2], "out": m[1::2]}),
     "another_view": ("layer_norm", lambda m: {"x": m, "out": m[:]}),
-    "narrower": ("layer_norm", lambda m: {"x": m, "out": m.view("int8")[::-1, :40]}),
+    "narrower": (
+        "layer_norm",
+        lambda m: {"x": m, "out": m.view("int8")[::-1, :40], "dtype": "int8"},
+    ),
     "wider": ("layer_norm", lambda m: {"x": m[:, :20], "out": m.view("float64")}),
     "parameters": ("layer_norm", lambda m: {"x": m, "weight": m[0], "bias": m[7], "out": m}),
     "full_weight": ("rms_norm", lambda m: {"x": m[:20], "weight": m[21:], "out": m[21:]}),

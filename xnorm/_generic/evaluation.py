@@ -110,7 +110,7 @@ class Evaluation:
         upstream = recipe.upstream(m, at, xhat)
         along = None
         if not recipe.given:
-            g = recipe.weighted(at, upstream)
+            g = recipe.xhat_gradient(m, at, upstream)
             sums = self._sum(g), self._sum(g * xhat)
             along = recipe.measuring.projection(by, m.count(xhat, self.call.reduced), *sums)
         if recipe.pre:
