@@ -57,6 +57,7 @@ def check(function: Function, options: Options, specs: Mapping[str, Spec]) -> Ca
         accumulated=tuple(name for name in summed if options.accumulate and name in specs),
         skips_nan=options.skip_nan,
         saved=saved,
+        saved_dtype=_saved_dtype(specs, arithmetic),
         largest=largest,
     )
     return Call(function, options, recipe, slicing.shape, slicing.reduced, aligned, outputs)
