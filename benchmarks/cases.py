@@ -9,7 +9,6 @@ import numpy as np
 
 MIB = 1 << 20
 GROUPS = 32
-SETS = ("rows", "layouts", "fused", "widths")
 DTYPES = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
@@ -38,6 +37,7 @@ class Case:
     backward: bool = False
     channels_last: bool = False
     silu: bool = False
+    given_eps: float | None = None
 
     @property
     def name(self):
@@ -66,6 +66,8 @@ class Case:
 
     @property
     def eps(self):
+        if self.given_eps is not None:
+            return self.given_eps
         return 1e-12 if self.function == "l2_normalize" else 1e-5 if self.centred else 1e-6
 
     @property
@@ -150,27 +152,22 @@ def gpu_cases():
     return (single_row, *dict.fromkeys(case.resized(GPU_BYTES) for case in others))
 
 
-def select(cases, words=(), sets=()):
-    """The cases of these sets whose name holds any of the words. An x may stand for ×."""
-
-    def plain(text):
-        return text.lower().replace("×", "x")
-
-    return [
-        case
-        for case in cases
-        if (not sets or case.set in sets)
-        and (not words or any(plain(word) in plain(case.name) for word in words))
-    ]
+def matches(name, words):
+    """Whether the name holds any of the words. An x may stand for ×."""
+    return any(word.lower().replace("×", "x") in name.lower().replace("×", "x") for word in words)
 
 
-def make_inputs(case, allocate=np.empty):
+def select(cases, words):
+    return [case for case in cases if not words or matches(case.name, words)]
+
+
+def make_inputs(case):
     """Dense, random normal NumPy arrays by name. Those of x's size have the stored shape."""
     large = ["x", *["dy"] * case.backward, *["residual"] * case.adds]
     shapes = dict.fromkeys(large, case.stored_shape) | dict.fromkeys(case.parameters, case.shape[1])
     inputs = {}
     for seed, (name, shape) in enumerate(shapes.items()):
-        inputs[name] = allocate(shape, DTYPES[case.dtype])
+        inputs[name] = np.empty(shape, DTYPES[case.dtype])
         flat, values = inputs[name].reshape(-1), _normal_values(seed, case.dtype)
         for start in range(0, flat.size, values.size):
             flat[start : start + values.size] = values[: flat.size - start]
@@ -181,11 +178,3 @@ def make_inputs(case, allocate=np.empty):
 def _normal_values(seed, dtype):
     # Repeating these is far quicker than drawing more. Their count is prime, so no row repeats.
     return np.random.default_rng(seed).standard_normal(1_000_003).astype(DTYPES[dtype])
-
-
-def aligned_empty(shape, dtype, offset=0):
-    """An array so many bytes into a cache line. PyTorch, JAX and oneDNN allocate theirs at 0."""
-    nbytes = int(np.prod(shape)) * dtype.itemsize
-    memory = np.empty(nbytes + 64, np.uint8)
-    start = (offset - memory.ctypes.data) % 64
-    return memory[start : start + nbytes].view(dtype).reshape(shape)

@@ -10,7 +10,7 @@ from .cases import GROUPS
 
 XNORM = "xnorm"
 XNORM_OUT = "xnorm out="
-COPY = "copy"
+FLOOR = "Floor"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,8 @@ def xnorm_call(case, inputs, **outputs):
     arguments = [arrays[name] for name in ("x", "residual") if name in arrays]
     arguments += [GROUPS] * case.grouped + [arrays[name] for name in case.parameters]
     options = {"axis": 1} if len(case.shape) > 2 and not case.grouped else {}
+    if case.given_eps is not None:
+        options["eps"] = case.eps
     if case.silu:
         options["post"] = "silu"
     function = getattr(xnorm, case.function)

@@ -13,7 +13,7 @@ import numpy as np
 
 import xnorm
 
-from .cases import HOST_CASES, aligned_empty, gpu_cases, make_inputs
+from .cases import HOST_CASES, gpu_cases, make_inputs
 
 
 class Device:
@@ -21,7 +21,7 @@ class Device:
         return {name: self.put(array) for name, array in make_inputs(case).items()}
 
     def empty_like(self, array):
-        empty = self.allocate(array.shape, array.dtype)
+        empty = self.xp.empty(array.shape, array.dtype)
         self.poison(empty)
         return empty
 
@@ -31,14 +31,13 @@ class Device:
 
 
 class Host(Device):
-    name = "host"
+    name, torch_name = "host", "cpu"
     xp = np
     cases = HOST_CASES
     block_elements = 1 << 16
     sample_seconds = 100e-6
 
-    def __init__(self, aligned=False):
-        self.aligned = aligned
+    def __init__(self):
         self.threads = xnorm.get_num_threads()
         self._copiers = ThreadPoolExecutor(self.threads)
 
@@ -46,18 +45,11 @@ class Host(Device):
         cpuinfo = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
         model = re.search(r"model name\s*: (.*)", cpuinfo)
         vectors = [name for name in ("avx512f", "avx2", "asimd") if f" {name} " in cpuinfo][:1]
-        parts = [model[1] if model else platform.machine(), *vectors, f"{self.threads} threads"]
-        return ", ".join([*parts, "aligned buffers" if self.aligned else "np.empty buffers"])
-
-    def inputs(self, case):
-        arrays = make_inputs(case, aligned_empty if self.aligned else np.empty)
-        return {name: self.put(array) for name, array in arrays.items()}
+        name = model[1] if model else platform.machine()
+        return ", ".join([name, *vectors, f"{self.threads} threads"])
 
     def put(self, array):
         return array
-
-    def allocate(self, shape, dtype):
-        return (aligned_empty if self.aligned else np.empty)(shape, dtype)
 
     def widen(self, array):
         return array.astype(np.float64)
@@ -100,7 +92,7 @@ class Host(Device):
 
 
 class Cuda(Device):
-    name = "cuda"
+    name = torch_name = "cuda"
     cases = gpu_cases()
     block_elements = 1 << 25
     # Many calls are queued between two events, which hides the wait for the first launch.
@@ -123,9 +115,6 @@ class Cuda(Device):
 
     def put(self, array):
         return self.xp.asarray(array)
-
-    def allocate(self, shape, dtype):
-        return self.xp.empty(shape, dtype)
 
     def widen(self, array):
         return array.astype(np.float32).astype(np.float64)

@@ -1,33 +1,50 @@
-"""Interleaved timing."""
+"""The timing loop. Contenders take turns, so a drift in the machine's speed reaches all alike."""
 
+import itertools
 import math
-import statistics
 import time
+from contextlib import nullcontext
+from statistics import median
 
 ROUNDS = 5
+STRAGGLER = 10  # times the quickest contender's time
 
 
-def medians(runs, device, seconds, rounds=ROUNDS):
-    """The median time of each function in `runs`, a dict, which take turns for about `seconds`.
+def turns(runs, device, seconds, rounds=ROUNDS, contexts=None):
+    """For each function in `runs`, a dict, the samples of each turn. All take about `seconds`.
 
-    A drift in the machine's speed then reaches all of them alike. Call each once beforehand, so
-    that whatever it compiles has been compiled.
+    `contexts` holds, for the functions that need one, what makes the context to run them in.
     """
+    contexts = dict.fromkeys(runs, nullcontext) | (contexts or {})
+    for key, run in runs.items():
+        with contexts[key]():
+            run()  # compiles
     share = seconds / len(runs)
-    samples = {key: [] for key in runs}
+    taken = {key: [] for key in runs}
     for _ in range(rounds):
         for key, run in runs.items():
-            # A straggler whose every call overruns its whole share is timed in one round only.
-            if not samples[key] or min(samples[key]) < share:
-                device.settle()
-                samples[key] += _turn(run, device, share / rounds)
-    return {key: statistics.median(times) for key, times in samples.items()}
+            device.settle()
+            with contexts[key]():
+                taken[key].append(_turn(run, device, share / rounds))
+        # One that is far behind, and whose single call overruns its share, has no more turns.
+        latest = {key: min(taken[key][-1]) for key in runs}
+        limit = max(share, STRAGGLER * min(latest.values()))
+        runs = {key: run for key, run in runs.items() if latest[key] <= limit}
+    return taken
+
+
+def medians(runs, device, seconds, rounds=ROUNDS, contexts=None):
+    """The median time of each function, over all its turns."""
+    taken = turns(runs, device, seconds, rounds, contexts)
+    return {key: median(itertools.chain(*samples)) for key, samples in taken.items()}
 
 
 def _turn(run, device, seconds):
     """Samples, after a fifth of the turn has woken the threads and filled the caches."""
     start = time.perf_counter()
     estimate = device.time(run, 1)
+    if estimate > max(seconds, 0.1):  # beside so long a call, waking costs nothing
+        return [estimate]
     while time.perf_counter() < start + seconds / 5:
         estimate = device.time(run, 1)
     calls = math.ceil(device.sample_seconds / estimate)

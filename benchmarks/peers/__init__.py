@@ -1,43 +1,42 @@
 """The libraries that xnorm is timed against.
 
-A peer has a `name`, a `version`, and `contenders(case, inputs)`: its ways to run the case, if any.
+A peer has a `name`, and `contenders(case, inputs)`: its ways to run the case, if any.
 """
 
 import importlib
 import importlib.util
 import sys
 
-# For each device: the peer's option -> the package it needs, and its module and class here.
+from ..cases import matches
+from .onednn import OneDnn
+
+# For each device: the peer's name -> the package it needs, and its module and class here.
 PEERS = {
     "host": {
-        "torch": ("torch", "pytorch", "Eager"),
-        "onnxruntime": ("onnxruntime", "ort", "OnnxRuntime"),
-        "jax": ("jax", "plain", "Jax"),
+        "PyTorch": ("torch", "pytorch", "Eager"),
+        "ONNX Runtime": ("onnxruntime", "ort", "OnnxRuntime"),
+        "JAX": ("jax", "plain", "Jax"),
     },
     "cuda": {
-        "torch": ("torch", "pytorch", "Eager"),
-        "compile": ("torch", "pytorch", "Compiled"),
-        "cupy": ("cupy", "plain", "Plain"),
-        "liger": ("liger_kernel", "pytorch", "Liger"),
+        "PyTorch": ("torch", "pytorch", "Eager"),
+        "torch.compile": ("torch", "pytorch", "Compiled"),
+        "CuPy": ("cupy", "plain", "Plain"),
+        "Liger": ("liger_kernel", "pytorch", "Liger"),
     },
 }
-NAMES = [*PEERS["host"] | PEERS["cuda"], "onednn"]
 
 
-def load(names, device, onednn_prefix=None):
-    """The named peers, or with None all that are installed."""
-    found = {}
+def load(bench):
+    """The peers that are asked for. By default they are all that are installed."""
+    device, found = bench.device, []
     for name, (package, module, kind) in PEERS[device.name].items():
-        if names is not None and name not in names:
-            continue
-        if importlib.util.find_spec(package):
-            found[name] = getattr(importlib.import_module(f"{__name__}.{module}"), kind)(device)
-        else:
+        if not importlib.util.find_spec(package):
             print(f"Left out: {package} is not installed.", file=sys.stderr)
-    if device.name == "host" and onednn_prefix and (names is None or "onednn" in names):
-        from .onednn import OneDnn
-
-        found["onednn"] = OneDnn(device, onednn_prefix)
-    if missing := [name for name in names or () if name not in found]:
-        raise SystemExit(f"Not available on {device.name}: {', '.join(missing)}. See --help.")
-    return list(found.values())
+        elif bench.takes(name):
+            found.append(getattr(importlib.import_module(f"{__name__}.{module}"), kind)(device))
+    if device.name == "host" and bench.onednn and bench.takes(OneDnn.name):
+        found.append(OneDnn(device, bench.onednn))
+    for word in bench.peers or ():
+        if not any(matches(peer.name, [word]) for peer in found):
+            raise SystemExit(f"No peer on {device.name} matches {word!r}.")
+    return found

@@ -84,7 +84,6 @@ def _group_norm(add, case, x, weight, bias):
 
 class OnnxRuntime:
     name = "ONNX Runtime"
-    version = onnxruntime.__version__
 
     def __init__(self, device):
         self.device = device

@@ -21,7 +21,6 @@ class Plain:
 
     def __init__(self, device):
         self.xp = device.xp
-        self.version = self.xp.__version__
 
     def contenders(self, case, inputs):
         function, arguments = _function_and_arguments(self.xp, case, inputs)
@@ -36,7 +35,6 @@ class Jax:
 
         jax.config.update("jax_platforms", "cpu")
         self.jax = jax
-        self.version = jax.__version__
 
     def contenders(self, case, inputs):
         jax = self.jax

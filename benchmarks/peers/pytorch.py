@@ -1,9 +1,9 @@
 """PyTorch: eager, compiled, and with Liger's kernels."""
 
 from functools import partial
-from importlib.metadata import version
 
 import torch
+from torch._functorch import config
 from torch.nn import functional
 
 from ..cases import DTYPES, GROUPS
@@ -21,9 +21,14 @@ def to_array(xp, tensor):
     return xp.from_dlpack(bits).view(DTYPES[str(tensor.dtype).removeprefix("torch.")])
 
 
+def compiled(function):
+    config.donated_buffer = False  # one forward call serves many backward calls
+    torch.compiler.reset()  # or it falls back to eager after a few shapes
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
 class Eager:
     name = "PyTorch"
-    version = torch.__version__
 
     def __init__(self, device):
         self.xp = device.xp
@@ -80,20 +85,12 @@ class Compiled(Eager):
     name = "torch.compile"
 
     def forward(self, case):
-        from torch._functorch import config
-
-        config.donated_buffer = False  # one forward call serves many backward calls
-        torch.compiler.reset()  # or it falls back to eager after a few shapes
-        return torch.compile(super().forward(case), fullgraph=True, dynamic=False)
+        return compiled(super().forward(case))
 
 
 class Liger(Eager):
     name = "Liger"
     WIDEST = 65536
-
-    @property
-    def version(self):
-        return version("liger_kernel")
 
     def forward(self, case):
         from liger_kernel.transformers import functional as liger

@@ -1,37 +1,53 @@
 """Halve, double or flip each CUDA launch setting in turn, and time the cases that it changes.
 
-Copy the gains into xnorm/_cuda/settings.py, run the tests, and sweep again.
+Copy the gains into xnorm/_cuda/settings.py, run the tests, and sweep again. With --plainer, the
+kernels that are meant to be quicker are set against those that serve other GPUs and shapes.
 """
 
 import argparse
-import dataclasses
 import re
 import sys
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
+from benchmarks import agreement, report, timing
+from benchmarks.cases import GPU_BYTES, Case, select
+from benchmarks.contenders import FLOOR, stored_results, xnorm_call_with_out
+from benchmarks.devices import Cuda
 from xnorm._core import plan
 from xnorm._cuda import runtime, settings
 
-from . import agreement, report, timing
-from .cases import GPU_BYTES, Case, select
-from .contenders import COPY, stored_results, xnorm_call_with_out
-from .devices import Cuda
-
 CURRENT = "current"
+IMAGES = Case("fused", "group_norm", "bfloat16", (2, 320, 64, 64), channels_last=True, silu=True)
+LARGE = (
+    *(Case("widths", "rms_norm", "bfloat16", (1, 2**n)) for n in (8, 10, 12, 15, 16, 18)),
+    Case("widths", "layer_norm", "bfloat16", (1, 1024)),
+    Case("widths", "layer_norm", "float32", (1, 8192)),
+    Case("layouts", "layer_norm", "float32", (1, 96, 56, 56)),
+    Case("layouts", "group_norm", "float32", (1, 320, 96, 96)),
+    Case("layouts", "group_norm", "float32", (1, 320, 96, 96), channels_last=True),
+    IMAGES,
+)
 CASES = [
-    dataclasses.replace(case, backward=backward).resized(GPU_BYTES)
-    for case in (
-        *(Case("widths", "rms_norm", "bfloat16", (1, 4**n)) for n in (4, 5, 6, 9)),
-        Case("widths", "rms_norm", "bfloat16", (1, 32768)),
-        Case("widths", "layer_norm", "float32", (1, 8192)),
-        Case("layouts", "layer_norm", "float32", (1, 96, 56, 56)),
-        Case("layouts", "group_norm", "float32", (1, 320, 96, 96)),
-        Case("layouts", "group_norm", "float32", (1, 320, 96, 96), channels_last=True),
-    )
+    replace(case, backward=backward)
+    for case in (*(large.resized(GPU_BYTES) for large in LARGE), IMAGES)
     for backward in (False, True)
 ]
+
+
+def plainer(table):
+    """Each copy of the settings that does without one refinement, by its name."""
+
+    def alone(choice):
+        return replace(choice, blocks=tuple(b for b in choice.blocks if b.cluster == 1))
+
+    names = ("rows", "rows_backward", "rows_backward_16_bit")
+    yield "no clusters", replace(table, **{n: tuple(map(alone, getattr(table, n))) for n in names})
+    yield "merges in launches of their own", replace(table, block_entries=0)
+    tiny, _, wide, *long = table.rows_backward_16_bit
+    free = replace(wide, blocks=table.rows_backward[1].blocks)
+    yield "unbounded registers", replace(table, rows_backward_16_bit=(tiny, free, *long))
 
 
 def neighbours(value, path=""):
@@ -55,7 +71,7 @@ def neighbours(value, path=""):
                 if field == "packs" and isinstance(value, settings.Resident):
                     changes["registers"] = value.registers * new // old  # which cap the packs
                     name += f", registers={changes['registers']}"
-                if can_launch(record := dataclasses.replace(value, **changes)):
+                if can_launch(record := replace(value, **changes)):
                     yield name, record
 
 
@@ -82,10 +98,10 @@ class Recording(NamedTuple):
 
         def table(kernel, parameter):
             addresses = int(re.search(r"#define ADDRESSES (\d+)", kernel.code)[1]) + 1
-            return parameter.tobytes()[8 * addresses :]
+            return parameter[8 * addresses :]
 
         return tuple(
-            (id(k), grid, block, table(k, *args)) for k, grid, block, args, *_ in self.launches
+            (id(k), grid, block, table(k, args)) for k, grid, block, args, *_ in self.launches
         )
 
 
@@ -104,10 +120,9 @@ def record(call, table):
 
 
 def sweep(case, tables, device, seconds):
-    """GB/s of a copy and of each table that changes the launches, and why others were rejected."""
+    """GB/s of the floor and of each table, if any changes the launches; and why some failed."""
     inputs = device.inputs(case)
     call = xnorm_call_with_out(case, inputs, device)
-    expected = agreement.reference(case, inputs, device)
     distinct, runs, rejected = {}, {}, {}
     for name, table in ({CURRENT: settings.SETTINGS} | tables).items():
         try:
@@ -116,6 +131,9 @@ def sweep(case, tables, device, seconds):
             rejected[name] = repr(error)[:100]
             continue
         distinct.setdefault(recording.identity(), (name, recording))
+    if len(distinct) == 1 and not rejected:
+        return {}, {}
+    expected = agreement.reference(case, inputs, device)
     device.compile({launch[0] for _, each in distinct.values() for launch in each.launches})
 
     for name, recording in distinct.values():
@@ -133,15 +151,15 @@ def sweep(case, tables, device, seconds):
             runs[name] = recording.replay
     if CURRENT in rejected:
         raise SystemExit(f"The current settings fail on {case.name}: {rejected[CURRENT]}")
-    (runs[COPY],) = device.copies(inputs["x"])
+    (runs[FLOOR],) = device.copies(inputs["x"])
     times = timing.medians(runs, device, seconds, rounds=2)
-    times[COPY] *= case.copies
+    times[FLOOR] *= case.copies
     return {name: case.bandwidth(time) for name, time in times.items()}, rejected
 
 
 def tuning_row(case, bandwidths):
-    copy, current = bandwidths[COPY], bandwidths[CURRENT]
-    changes = sorted(bandwidths.keys() - {COPY, CURRENT}, key=bandwidths.get, reverse=True)
+    copy, current = bandwidths[FLOOR], bandwidths[CURRENT]
+    changes = sorted(bandwidths.keys() - {FLOOR, CURRENT}, key=bandwidths.get, reverse=True)
     best = [f"{name} ({bandwidths[name] / current - 1:+.1%})" for name in changes[:3]]
     return {
         "Case": case.name,
@@ -153,28 +171,29 @@ def tuning_row(case, bandwidths):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.tuning", description=__doc__)
     add = parser.add_argument
     add("words", nargs="*", help="sweep only the cases whose name holds any of these")
     add("--settings", default="", metavar="TEXT", help="try only changes whose name holds this")
+    add("--plainer", action="store_true", help="try the plainer kernels instead")
     add("--seconds", type=float, default=0.5, help="timing budget of each case (default: 0.5)")
     options = parser.parse_args(arguments)
     cases = select(CASES, options.words)
-    tables = {
-        name: table for name, table in neighbours(settings.SETTINGS) if options.settings in name
-    }
+    changes = (plainer if options.plainer else neighbours)(settings.SETTINGS)
+    tables = {name: table for name, table in changes if options.settings in name}
     if not cases or not tables:
         parser.error(f"no case matches {options.words}, or no setting {options.settings!r}")
     device = Cuda()
 
     rows = []
-    log = partial(print, file=sys.stderr)
     for case in cases:
         bandwidths, rejected = sweep(case, tables, device, options.seconds)
-        rows.append(tuning_row(case, bandwidths))
-        log(case.name, *(f"{name}: {b:.0f} GB/s" for name, b in bandwidths.items()), sep="\n  ")
-        for name, reason in rejected.items():
-            log(f"  {name} is rejected: {reason}")
+        if rejected and options.plainer:  # other GPUs rely on those kernels
+            raise SystemExit(f"{case.name} fails with {rejected}")
+        if bandwidths:
+            rows.append(tuning_row(case, bandwidths))
+        rounded = {name: round(bandwidth) for name, bandwidth in bandwidths.items()}
+        print(f"{case.name}\n  GB/s: {rounded}\n  rejected: {rejected}", file=sys.stderr)
     print(report.setting(device), report.table(rows), sep="\n\n")
 
 

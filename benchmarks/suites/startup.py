@@ -1,14 +1,13 @@
 """Time `import xnorm`, after NumPy, and first calls, with the disk cache empty and filled."""
 
-import argparse
 import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from statistics import median
 
-from . import report
-from .devices import Host
+import xnorm
 
 CALLS = (
     "layer_norm(x, w, w)",
@@ -34,29 +33,21 @@ def in_fresh_process(calls, cache):
     """Seconds for the import and for the calls."""
     program = PROGRAM.format("\n".join(f"xnorm.{call}" for call in calls))
     environment = os.environ | {"XNORM_CACHE_DIR": cache}
-    output = subprocess.check_output([sys.executable, "-c", program], env=environment)
+    checkout = Path(xnorm.__file__).parents[1]
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=checkout)
     return tuple(map(float, output.split()))
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.startup", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5, help="pairs of processes (default: 5)")
-    repeats = parser.parse_args(arguments).repeats
+def run(bench):
     scripts = {f"`{call}`": [call] for call in CALLS} | {"All of them": CALLS}
-    samples = {name: [] for name in ("`import xnorm`", *scripts)}
-    for name, calls in [*scripts.items()] * repeats:
+    wanted = [(name, calls) for name, calls in scripts.items() if bench.wants(name)]
+    samples = {}
+    for name, calls in wanted * (1 if bench.small else 5):
         with tempfile.TemporaryDirectory() as cache:
             first, second = in_fresh_process(calls, cache), in_fresh_process(calls, cache)
         importing, calling = zip(first, second, strict=True)
-        samples["`import xnorm`"].append(importing)
-        samples[name].append(calling)
-    rows = []
+        samples.setdefault("`import xnorm`", []).append(importing)
+        samples.setdefault(name, []).append(calling)
     for name, pairs in samples.items():
-        first, second = map(median, zip(*pairs, strict=True))
-        times = {"First process, ms": f"{first * 1e3:.0f}", "Second, ms": f"{second * 1e3:.0f}"}
-        rows.append({"Code": name, **times, "Share": f"{second / first:.2f}"})
-    print(report.setting(Host()), report.table(rows), sep="\n\n")
-
-
-if __name__ == "__main__":
-    main()
+        first, second = (round(1e3 * median(times)) for times in zip(*pairs, strict=True))
+        yield {"Code": name, "First process, ms": first, "Second, ms": second}

@@ -1,0 +1,138 @@
+"""Time whole models, converted against unconverted: a training step, and one decoded token.
+
+The contenders share their parameters and take turns. A ratio is the median over the turns, with
+its quartiles.
+"""
+
+import copy
+import importlib.util
+from statistics import median
+
+import numpy as np
+import torch
+import transformers
+
+import xnorm.torch
+
+from .. import report, timing
+from ..peers.pytorch import Liger
+
+ON_GPU = True
+ORIGINAL, XNORM = "Unconverted", "Converted"
+
+
+def llama(layers, width, hidden, heads, shared_heads, vocabulary):
+    return transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=hidden,
+        num_attention_heads=heads,
+        num_key_value_heads=shared_heads,
+        vocab_size=vocabulary,
+        tie_word_embeddings=True,
+    )
+
+
+# Without dropout, so that the contenders' losses can be compared.
+GPT2 = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+
+# For each device: the Llama, the dtype, the batch and length of a training step, and the turns.
+SETTINGS = {
+    "host": (llama(30, 576, 1536, 9, 3, 49152), "float32", (1, 256), 50),  # as SmolLM2-135M
+    "cuda": (llama(8, 2048, 8192, 32, 8, 32000), "bfloat16", (8, 1024), 16),
+}
+CONTEXT = 128
+
+
+def sharing_copy(model):
+    """With the same tensors, so that no contender's memory lies better than another's."""
+    return copy.deepcopy(model, {id(t): t for t in [*model.parameters(), *model.buffers()]})
+
+
+def with_liger(model):
+    """Only the norms are Liger's, as only they are xnorm's."""
+    from liger_kernel.transformers.functional import liger_layer_norm, liger_rms_norm
+
+    for record in xnorm.torch.survey_norms(model):
+        norm = model.get_submodule(record.path)
+        if isinstance(norm, torch.nn.LayerNorm):
+            norm.forward = lambda x, m=norm: liger_layer_norm(x, m.weight, m.bias, m.eps)
+        else:
+            norm.forward = lambda x, m=norm: liger_rms_norm(x, m.weight, m.variance_epsilon)
+    return model
+
+
+def training_step(model, tokens):
+    """The rate is 0, so that every turn does the same work and gives the same loss."""
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=0)
+
+    def step():
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def decoded_token(model, tokens):
+    cache = transformers.DynamicCache()
+    with torch.no_grad():
+        model.eval()(tokens[:1, :CONTEXT], cache=cache)
+    if not cache.get_seq_length():
+        raise SystemExit("This needs a transformers whose models take cache=")
+
+    @torch.no_grad()
+    def step():
+        logits = model(tokens[:1, :1], cache=cache).logits
+        cache.crop(-1)
+        return logits
+
+    return step
+
+
+TASKS = {"training step": training_step, "decoded token": decoded_token}
+
+
+def check(runs):
+    """Each contender's result must be the original's."""
+    results = {name: run() for name, run in runs.items()}
+    expected = results[ORIGINAL]
+    tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
+    for name, result in results.items():
+        if not (result - expected).abs().max() <= tolerance * expected.abs().max():
+            raise SystemExit(f"{name} gives a wrong result")
+
+
+def row(case, turns):
+    samples = {name: [median(turn) for turn in taken] for name, taken in turns.items()}
+    ours = samples.pop(XNORM)
+    cells = {"Case": case, f"{XNORM}, ms": round(median(ours) * 1e3, 1)}
+    for name, theirs in samples.items():
+        ratios = [their / our for their, our in zip(theirs, ours, strict=False)]
+        low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+        cells[name] = f"{report.times(middle)} ({low:.2f}–{high:.2f})"
+    return cells
+
+
+def run(bench):
+    device = bench.device
+    llama_config, dtype, shape, rounds = SETTINGS[device.name]
+    has_liger = device.name == "cuda" and importlib.util.find_spec("liger_kernel")
+    torch.manual_seed(0)
+    for name, config in copy.deepcopy({"GPT-2": GPT2, "Llama": llama_config}).items():
+        if bench.small:
+            config.num_hidden_layers, shape, rounds = 1, (1, 4), 2
+        with torch.device(device.torch_name):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+            tokens = torch.randint(config.vocab_size, shape)
+        models = {ORIGINAL: model, XNORM: sharing_copy(model)}
+        xnorm.torch.replace_norms(models[XNORM], detect=True)
+        if has_liger and bench.takes(Liger.name):
+            models[Liger.name] = with_liger(sharing_copy(model))
+        for task, prepare in TASKS.items():
+            if bench.wants(case := f"{name}, {task}"):
+                runs = {contender: prepare(one, tokens) for contender, one in models.items()}
+                check(runs)
+                yield row(case, timing.turns(runs, device, bench.seconds, rounds))
