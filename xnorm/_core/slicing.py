@@ -19,6 +19,7 @@ class Slicing:
         if ndim < least:
             self._refuse("x", f"have {least} or more dimensions", f"shape {x_shape}")
         self.parameter_axes = self._axes(options.axis)
+        self.parameter_shape = tuple(x_shape[axis] for axis in self.parameter_axes)
         if function.slices == "axes":
             self.reduced = self.parameter_axes
             self.stats_axes = tuple(
@@ -56,15 +57,19 @@ class Slicing:
             return _placed(shape, self.stats_axes, len(self.shape))
         need = f"broadcast to x {self.x_shape}"
         if role.span is Span.PARAMETER:
-            natural = tuple(self.x_shape[axis] for axis in self.parameter_axes)
-            if len(shape) == len(natural) and (self._strict or shape == natural):
-                shape = self._along_axes(name, shape, natural)
-            need = f"have shape {natural} or {need}"
+            if self.lies_along_axes(shape):
+                shape = self._along_axes(name, shape)
+            need = f"have shape {self.parameter_shape} or {need}"
         return self._with_cut(self._broadcast(name, shape, self.x_shape, need))
 
-    def _along_axes(self, name: str, shape: Shape, natural: Shape) -> Shape:
+    def lies_along_axes(self, shape: Shape) -> bool:
+        """Whether a weight or bias of this shape lies along `parameter_axes`."""
+        same_rank = len(shape) == len(self.parameter_axes)
+        return same_rank and (self._strict or shape == self.parameter_shape)
+
+    def _along_axes(self, name: str, shape: Shape) -> Shape:
         """A parameter's shape with all of x's dimensions, unless broadcasting gives the same."""
-        axes, ndim = self.parameter_axes, len(self.x_shape)
+        axes, natural, ndim = self.parameter_axes, self.parameter_shape, len(self.x_shape)
         if axes[0] == ndim - len(axes):
             return shape
         if not all(map(_stretches, shape, natural)):

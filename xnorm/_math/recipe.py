@@ -184,10 +184,10 @@ class Recipe:
 
     def xhat_gradient(self, m: Math, at: At, upstream: Value) -> Value:
         """g, as a slice sums it. An upstream of 0 would not stop the NaN of a masked weight."""
-        g = self.weighted(at, upstream)
+        g = self._weighted(at, upstream)
         return self.kept(m, at, g) if "weight" in self.arrays else g
 
-    def weighted(self, at: At, v: Value) -> Value:
+    def _weighted(self, at: At, v: Value) -> Value:
         return v * self._weight(at) if "weight" in self.arrays else v
 
     def gradients(
@@ -207,7 +207,7 @@ class Recipe:
         if wanted := self._wanted("post"):
             terms |= self._after_weight(m, at, xhat, wanted)[1]
         if (wanted := self._wanted("pre")) or "out" in self.arrays:
-            g = self.weighted(at, upstream)
+            g = self._weighted(at, upstream)
             arriving = formulas.input_gradient(m, self.norm, g, xhat, along, by)
             x = at["x"] if self.pre else None
             dx, of_operands = self._back_through("pre", m, at, x, arriving, wanted)
@@ -228,7 +228,7 @@ class Recipe:
 
     def _affine(self, m: Math, at: At, xhat: Value) -> Value:
         if "bias" not in self.arrays:
-            return self.weighted(at, xhat)
+            return self._weighted(at, xhat)
         if "weight" not in self.arrays:
             return xhat + at["bias"]
         return m.fma(xhat, self._weight(at), at["bias"])
