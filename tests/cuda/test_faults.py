@@ -17,6 +17,8 @@ ROWS = Case("layer_norm", (5, 3000))
 COLUMNS = Case("layer_norm", (2, 96, 24), {"axis": 1})
 SPLIT = Case("group_norm", (1, 600, 24), {"num_groups": 12, "channel_axis": -1})
 CLUSTER = Case("layer_norm", (2, 33000))
+# Only its backward pass is a cluster, which steps through the rows.
+CLUSTER_STEPS = Case("rms_norm", (3, 8200))
 
 # (case, file, its text, the faulty text, the error, its message)
 FAULTS = {
@@ -29,9 +31,9 @@ FAULTS = {
     ),
     "barrier_in_merge": (SPLIT, "slices.cuh", "__syncthreads();", "", EmulatorError, "race"),
     "cluster_not_started": (
-        CLUSTER, "reduce.cuh", "    __cluster_barrier_wait();  // all blocks run",
-        "if (threadIdx.x == 0) __cluster_map_shared_rank(of_block, 0);"
-        " __cluster_barrier_wait(); //",
+        CLUSTER, "reduce.cuh", "    if (last_buffer() == NEITHER)",
+        "if (threadIdx.x == 0) __cluster_map_shared_rank(buffers, 0);"
+        " if (last_buffer() == NEITHER)",
         EmulatorError, "may not have started",
     ),
     "cluster_not_written": (
@@ -39,14 +41,17 @@ FAULTS = {
         "__cluster_barrier_arrive();  // this block has written\n    __cluster_barrier_wait();", "",
         EmulatorError, "race|barrier|exit",
     ),
-    "cluster_not_read": (
-        CLUSTER, "reduce.cuh", "    // all have\n", "\n__cluster_barrier_arrive();\n",
-        EmulatorError, "arrives twice",
+    "cluster_overwrites_the_last_sum": (
+        CLUSTER, "reduce.cuh", "buffers[last_buffer()]", "buffers[EVEN]",
+        EmulatorError, "race|barrier|exit",
+    ),
+    "cluster_overwrites_the_last_step": (
+        CLUSTER_STEPS, "reduce.cuh", "buffers[last_buffer()]", "buffers[EVEN]",
+        EmulatorError, "race|barrier|exit",
     ),
     "cluster_exits_early": (
-        CLUSTER, "reduce.cuh", "void leave_cluster() { __cluster_barrier_wait(); }",
-        "void leave_cluster() { __cluster_barrier_wait(); __shared__ int last;"
-        " *static_cast<int*>(__cluster_map_shared_rank(&last, 0)) = 1; }",
+        CLUSTER, "reduce.cuh", "+= of_block[m][n][rank];",
+        "+= *static_cast<T*>(__cluster_map_shared_rank(&of_block[m][n][rank], rank));",
         EmulatorError, "exit",
     ),
     "cluster_rank_left_out": (
@@ -77,7 +82,9 @@ def check(case, rng):
 
 
 @pytest.mark.parametrize(
-    "case", [ROWS, COLUMNS, SPLIT, CLUSTER], ids=["rows", "columns", "split", "cluster"]
+    "case",
+    [ROWS, COLUMNS, SPLIT, CLUSTER, CLUSTER_STEPS],
+    ids=["rows", "columns", "split", "cluster", "cluster_steps"],
 )
 def test_the_cases_pass_as_they_are(case, rng):
     check(case, rng)

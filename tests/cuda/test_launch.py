@@ -219,7 +219,7 @@ def test_persistent_blocks_take_many_steps(emulated, case, weight_shape, rng, mo
 
 
 # How often x is read forward, and x and dy backward with saved statistics. The columns of a split
-# slice read the first eighth of each piece again, from the cache, for a pivot.
+# slice read the start of each piece again, from the cache, for a pivot: a small image's quarter.
 READS = {
     "rows": (1, 1),
     "columns": (1, 1),
@@ -227,7 +227,7 @@ READS = {
     "groups_first": (1, 1),
     "split_rows": (2, 2),
     "split_groups": (2, 2),
-    "groups_last": (2.125, 2),
+    "groups_last": (2.25, 2),
 }
 
 
@@ -397,6 +397,64 @@ def test_persistent_blocks_fill_the_device_at_hand(dry_run, monkeypatch):
         xnorm.rms_norm_backward(x, x, x[0])
         blocks.append(dry_run.launches[-2].grid[0])
     assert blocks == [200, 256]
+
+
+def test_persistent_blocks_follow_the_compiled_kernel(dry_run, monkeypatch):
+    """Its launch bounds promise one block on a multiprocessor, and its registers may allow two."""
+    x, blocks = empty((8192, 8192), "bfloat16"), []
+    for at_once in (128, 256):
+        monkeypatch.setattr(runtime, "occupancy", lambda *_, found=at_once: found)
+        with_settings(monkeypatch)
+        xnorm.rms_norm_backward(x, x, x[0])
+        blocks.append(dry_run.launches[-2].grid[0])
+    assert blocks == [128, 256]
+
+
+@pytest.mark.parametrize(
+    ("largest", "forward", "backward"),
+    [(4, "cluster", "split"), (1, "split", "split")],
+)
+def test_a_cluster_that_does_not_fit_is_split(
+    emulated, largest, forward, backward, rng, monkeypatch
+):
+    monkeypatch.setattr(emulated, "largest_cluster", largest)
+    case = FAMILIES["long_rows"]
+    x, dy, options = *normal(rng, (2, *case.shape)), case.options(rng)
+    for function, arrays, strategy in [
+        (case.function, (x,), forward),
+        (case.backward, (dy, x), backward),
+    ]:
+        emulated.reset()
+        bounds.check(backends.get("cuda"), function, *arrays, **options)
+        assert emulated.launches[0].name.startswith(f"{function}_{strategy}_rows")
+
+
+@pytest.mark.parametrize(
+    ("pixels", "channels", "least_blocks"), [(16, 1280, 40), (32, 640, 80), (64, 320, 160)]
+)
+def test_two_channels_last_images_spread_over_the_device(
+    dry_run, pixels, channels, least_blocks, monkeypatch
+):
+    monkeypatch.setattr(dry_run, "multiprocessors", 132)
+    x, weight = empty((2, pixels, pixels, channels), "bfloat16"), empty(channels, "bfloat16")
+    options = {"num_groups": 32, "weight": weight, "channel_axis": -1, "post": "silu"}
+    both_ways(Case("group_norm", x.shape), x, x, options)
+    for one in dry_run.launches:
+        if "merge" not in one.name:
+            assert one.grid[0] >= (max(least_blocks, 80) if "apply" in one.name else least_blocks)
+
+
+def test_shorter_pieces_of_the_last_pass_change_no_bit(emulated, rng, monkeypatch):
+    case, found, blocks = Case("group_norm", STRADDLING.shape), [], []
+    x, dy, options = on_device(STRADDLING, rng)
+    for multiprocessors in (1, 132):
+        monkeypatch.setattr(emulated, "multiprocessors", multiprocessors)
+        with_settings(monkeypatch)
+        y, gradients = both_ways(case, x, dy, options)
+        found.append((y, gradients[:1]))
+        blocks.append(emulated.launches[-2].grid[0])
+    assert blocks[0] < blocks[1]
+    assert_same_results(*found)
 
 
 @pytest.mark.thorough

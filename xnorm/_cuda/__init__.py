@@ -45,7 +45,7 @@ def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Str
             call = pack(*addresses_of(addresses), *array.array(real, scalars))
         runtime.push_range(name)
         try:
-            for kernel, grid, block, shared_bytes, table, *_ in launches:
+            for kernel, grid, block, shared_bytes, table in launches:
                 runtime.launch(kernel, grid, block, call + table, stream, shared_bytes)
         finally:
             runtime.pop_range()

@@ -4,6 +4,7 @@ The lanes and pieces of a slice fix the order of its sums. They follow from the 
 never from the number of slices, so that it has the same bits in any batch.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from xnorm._cuda.job import Job
@@ -26,7 +27,7 @@ class Grid(NamedTuple):
     steps: int = 1
     cluster: int = 1
     ahead: int = 0
-    """The tiles that the device runs at once."""
+    """The tiles that the device runs at once, if a block prefetches for the one after it."""
     cohort_lanes: int = 0
     scale_lanes: int = 0
     """The lanes whose packs share a dynamic scale, if a slice has several."""
@@ -66,33 +67,33 @@ def resident(job: Job, walk: Walk, bounds: Resident, block: Block) -> Grid | Non
         each = max(_row_lanes(job, packs, bounds.packs), job.scale_lanes)
         each = _round_up(each, WARP) if each > WARP else power_above(each)
     lanes, teams, cluster = block
-    if cohorts * each > lanes * cluster or cluster > job.limits.cluster_blocks:
+    if cohorts * each > lanes * cluster:
         return None
     if walk.across or lanes > WARP:  # leave out the warps that would have nothing
         warp_lanes = max(1, WARP // teams) if walk.across else WARP
         lanes = _round_up(ceil_div(cohorts * each, cluster), warp_lanes)
     if lanes * teams > bounds.max_threads or lanes * teams % WARP:
         return None
+    if cluster > 1 and not job.has_room_for_cluster(cluster):
+        return None
     return Grid(
         bounds, lanes, teams, cluster=cluster, cohort_lanes=each, scale_lanes=job.scale_lanes
     )
 
 
-def at_once(job: Job, grid: Grid, shared_bytes: int = 0) -> int:
-    """How many tiles the device runs together, going by their registers and shared memory."""
-    blocks = grid.bounds.max_threads * grid.bounds.min_blocks // (grid.lanes * grid.teams)
-    if shared_bytes:
-        blocks = min(blocks, job.limits.shared_bytes // shared_bytes)
-    percent = job.settings.cluster_percent if grid.cluster > 1 else 100
-    return max(1, job.limits.multiprocessors * percent // 100 * blocks // grid.cluster)
+def persistent(
+    job: Job, grid: Grid, tiles: int, steps: int, most_pieces: int, at_once: Callable[[], int]
+) -> Grid:
+    """Pieces of the steps, in whole waves, for the last not to leave most of the device idle.
 
-
-def persistent(job: Job, grid: Grid, tiles: int, steps: int, most_pieces: int) -> Grid:
-    """Pieces of the steps, in whole waves, for the last not to leave most of the device idle."""
-    fewest = ceil_div(steps, job.settings.most_steps)
-    waves = ceil_div(fewest * tiles, grid.ahead)
-    wanted = min(waves * grid.ahead // tiles, steps // job.settings.least_steps, most_pieces)
-    each = ceil_div(steps, max(fewest, wanted))
+    `at_once` gives the tiles in a wave. It compiles the kernel that one piece would not need.
+    """
+    pieces = ceil_div(steps, job.settings.most_steps)
+    most_pieces = min(most_pieces, steps // job.settings.least_steps)
+    if most_pieces > pieces:
+        waves = ceil_div(pieces * tiles, at_once())
+        pieces = min(waves * at_once() // tiles, most_pieces)
+    each = ceil_div(steps, pieces)
     return grid._replace(tiles=tiles, pieces=ceil_div(steps, each), steps=each)
 
 
@@ -102,21 +103,36 @@ def sweeping_bounds(job: Job, walk: Walk) -> Sweeping:
 
 def sweeping(job: Job, walk: Walk, size: int, whole: bool = False) -> Grid:
     """Pieces of equal length, or only one if the units must stay `whole`."""
-    bounds = sweeping_bounds(job, walk)
+    bounds, settings = sweeping_bounds(job, walk), job.settings
     _, units, packs = walk.in_packs(size)
+    steps = bounds.steps
     if walk.across:
         side_by_side = job.size_of(job.loops[max(walk.position, default=-1) + 1 :], size)
-        teams = min(job.settings.column_teams, power_above(ceil_div(side_by_side, walk.pack)))
-        lanes = min(ceil_div(packs, bounds.steps), bounds.max_threads // teams)
+        teams = settings.column_teams
+        if job.channels and packs <= settings.small_image:
+            teams, steps = ceil_div(teams, 2), ceil_div(steps, 2)
+        teams = min(teams, power_above(ceil_div(side_by_side, walk.pack)))
+        lanes = min(ceil_div(packs, steps), bounds.max_threads // teams)
     else:
-        lanes = min(_row_lanes(job, packs, bounds.steps), bounds.max_threads)
+        lanes = min(_row_lanes(job, packs, steps), bounds.max_threads)
     lanes = power_above(lanes)
-    teams, pieces = (
-        bounds.max_threads // lanes,
-        1 if whole else ceil_div(packs, lanes * bounds.steps),
-    )
-    steps = _round_up(ceil_div(packs, lanes * pieces), bounds.packs)
-    return Grid(bounds, lanes, teams, ceil_div(units, teams), ceil_div(packs, lanes * steps), steps)
+    teams = bounds.max_threads // lanes
+    grid = Grid(bounds, lanes, teams, ceil_div(units, teams))
+    return _in_pieces(grid, packs, 1 if whole else ceil_div(packs, lanes * steps))
+
+
+def applying(job: Job, walk: Walk, size: int) -> Grid:
+    """The last pass sums over no slice. So it may take shorter pieces, to fill the device."""
+    grid = sweeping(job, walk, size, job.scaled)
+    if job.scaled:
+        return grid
+    pieces = max(grid.pieces, job.limits.multiprocessors * grid.bounds.min_blocks // grid.tiles)
+    return _in_pieces(grid, walk.in_packs(size).positions, pieces)
+
+
+def _in_pieces(grid: Grid, packs: int, pieces: int) -> Grid:
+    steps = _round_up(ceil_div(packs, grid.lanes * pieces), grid.bounds.packs)
+    return grid._replace(pieces=ceil_div(packs, grid.lanes * steps), steps=steps)
 
 
 def merging_slices(job: Job, size: int, entries: int) -> Grid:

@@ -13,6 +13,8 @@ from xnorm._cuda import functions, runtime, settings, source
 from xnorm._cuda.layouts import WIDEST_ACCESS, Array
 from xnorm._cuda.walks import Loops, Walk, without
 
+_MOST_THREADS = 1024
+
 
 class Job:
     def __init__(self, problem: Problem) -> None:
@@ -52,6 +54,16 @@ class Job:
     def size_of(self, loops: Loops, size: int | None = None) -> int:
         """The product of the loops' sizes, with this size for loop 0 if it is given."""
         return math.prod([size if size and not i else self.sizes[i] for i in loops])
+
+    def has_room_for_cluster(self, blocks: int) -> bool:
+        """A cluster must lie within one GPC, which a small or partitioned GPU may not allow.
+
+        The answer decides a slice's bits. So it is for a kernel that leaves room for no other, and
+        not for the call's own, whose registers and shared memory may change with the batch.
+        """
+        kernel = runtime.kernel(source.whole_cluster(blocks, _MOST_THREADS), "whole_cluster")
+        shared_bytes = self.limits.shared_bytes
+        return runtime.occupancy(kernel, (_MOST_THREADS, 1), shared_bytes, blocks, self.device) > 0
 
     def walk(self, position: Loops, cohort: Loops = ()) -> Walk:
         """The walk whose units are all other loops. Its packs lie along the innermost loop.

@@ -5,8 +5,6 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from xnorm._core import roles
 from xnorm._core.roles import ROLES, Span
 from xnorm._cuda import runtime, source
@@ -20,6 +18,9 @@ from xnorm._math.formulas import PIVOT_MOVES
 
 # Short of 2**31, because a thread's index may overshoot the end a few times over.
 _MOST_32_BIT = 2**29
+
+REGISTER = 4
+"""Bytes."""
 
 SLICES = "slices"
 """The scratch array with all that is known of each slice."""
@@ -47,8 +48,6 @@ class Launch(NamedTuple):
     shared_bytes: int
     table: bytes
     """The end of the kernel's parameter, which is the same at every call."""
-    dtype: np.dtype[Any]
-    """Of the whole parameter."""
 
 
 Planner: TypeAlias = Callable[[int], tuple[Sequence[Launch], Scratch]]
@@ -80,37 +79,48 @@ class Kernel:
         self.name = f"{job.problem.name}_{strategy}_{job.problem.arguments['x'].dtype.name}"
         self.arrays, self.held, self.single = dict(sorted(arrays.items())), {*held}, sorted(single)
         self.shared_bytes, self.macros = shared_bytes, macros
-        self._built: dict[tuple[int, bool], tuple[Any, bytes, bytes, np.dtype[Any]]] = {}
+        self._built: dict[tuple[int, bool], tuple[Any, bytes, bytes]] = {}
+        self._at_once: dict[Any, int] = {}
+
+    def at_once(self, size: int, grid: Grid) -> int:
+        """How many tiles the device runs together, going by the compiled kernel."""
+        kernel, *_ = self._built_for(size, grid)
+        if kernel not in self._at_once:
+            self._at_once[kernel] = runtime.occupancy(
+                kernel, self._block(grid), self.shared_bytes, grid.cluster, self.job.device
+            )
+        return max(1, self._at_once[kernel])
 
     def launch(self, size: int, grid: Grid, scratch: Scratch) -> Launch:
-        walk = self.walk
-        extent = walk.extent(size)
+        kernel, padding, numbers = self._built_for(size, grid)
+        extent = self.walk.extent(size)
+        _, _, _, tiles, pieces, steps, cluster, *others = grid
+        table = _TABLE.pack(*extent, self.job.slice_length, pieces, steps, *others, *scratch[:-1])
+        blocks, block = (tiles * pieces * cluster,), self._block(grid)
+        return Launch(kernel, blocks, block, self.shared_bytes, padding + table + numbers)
+
+    def _block(self, grid: Grid) -> tuple[int, int]:
+        return (grid.teams, grid.lanes) if self.walk.across else (grid.lanes, grid.teams)
+
+    def _built_for(self, size: int, grid: Grid) -> tuple[Any, bytes, bytes]:
+        walk, extent = self.walk, self.walk.extent(size)
         grain = math.gcd(walk.pack, extent.units if walk.across else extent.positions)
         key = grain, max(*extent, grid.entries) > _MOST_32_BIT
         if key not in self._built:
             self._built[key] = self._build(size, *key)
-        kernel, padding, numbers, dtype = self._built[key]
-        _, lanes, teams, tiles, pieces, steps, cluster, *others = grid
-        table = _TABLE.pack(*extent, self.job.slice_length, pieces, steps, *others, *scratch[:-1])
-        block = (teams, lanes) if walk.across else (lanes, teams)
-        blocks = (tiles * pieces * cluster,)
-        return Launch(kernel, blocks, block, self.shared_bytes, padding + table + numbers, dtype)
+        return self._built[key]
 
-    def _build(self, size: int, grain: int, wide: bool) -> tuple[Any, bytes, bytes, np.dtype[Any]]:
+    def _build(self, size: int, grain: int, wide: bool) -> tuple[Any, bytes, bytes]:
+        """The kernel, and what comes before and after the table in its parameter."""
         job, layouts = self.job, Layouts(self.walk.resized(size))
         printed = "\n".join(layouts.printed(*item) for item in self.arrays.items())
         numbers = layouts.numbers or [0]
         variant = self._variant(grain, wide, len(numbers))
         c_types = (array.c_type for array in self.arrays.values())
         text = source.kernel(self.file, job.recipe, variant, c_types, printed)
-        kernel = runtime.kernel(text, self.name)
-        if self.shared_bytes:
-            runtime.allow_shared(kernel, self.shared_bytes, job.device)
         call_bytes = 8 * (variant.addresses + 1) + len(variant.scalars) * job.real.itemsize
         padding, ending = bytes(-call_bytes % 8), struct.pack(f"{len(numbers)}q", *numbers)
-        # CuPy takes twice as long over an array whose dtype has fields.
-        dtype = np.dtype((np.void, call_bytes + len(padding) + _TABLE.size + len(ending)))
-        return kernel, padding, ending, dtype
+        return runtime.kernel(text, self.name), padding, ending
 
     def _variant(self, grain: int, wide: bool, numbers: int) -> Variant:
         job, recipe, arrays = self.job, self.job.recipe, self.arrays
@@ -147,9 +157,9 @@ class Kernel:
             "post": bool(recipe.post),
             "adds": {"x", "total"} <= arrays.keys(),
         }
-        return Variant(**fields, **self._loads(), **self.macros)  # type: ignore[arg-type]
+        return Variant(**fields, **self._loads(grain), **self.macros)  # type: ignore[arg-type]
 
-    def _loads(self) -> dict[str, list[str]]:
+    def _loads(self, grain: int) -> dict[str, Any]:
         """When each input is loaded: see kernels/operands.cuh."""
         walk, arrays, job = self.walk, self.arrays, self.job
         read = {SLICES, "total", *roles.inputs(job.arrays), *self.held} - {*self.single}
@@ -167,7 +177,17 @@ class Kernel:
         if SLICES in small and walk.moves(walk.pack_axis, arrays[SLICES].strides):
             small.remove(SLICES)
         early += (large + small)[: self.bounds.extra_arrays]
-        return {"fixed": fixed, "early": early, "late": [n for n in rest if n not in early]}
+        late = [name for name in rest if name not in early]
+        late_bytes = walk.pack * sum(arrays[name].itemsize for name in late)
+        # Ragged packs take a register for each item, and a second gradient takes the spare ones.
+        spare = self.bounds.late_registers * (grain == walk.pack and len(job.recipe.summed) < 2)
+        return {
+            "fixed": fixed,
+            "early": early,
+            "late": late,
+            "uncached": [name for name in late if name in large],
+            "late_ahead": spare * REGISTER // max(late_bytes, 1),
+        }
 
 
 def _is_streamed(name: str) -> bool:

@@ -36,15 +36,20 @@ class Writer:
         each, start = self.partial_bytes(size), scratch.size
         return Scratch(*scratch[:2], start, each, start + pieces * gradients * each)
 
+    def at_once(self, size: int, grid: Grid) -> int:
+        """The tiles that the device runs together, if there are several pieces."""
+        return self._partial.at_once(size, grid)
+
+    def kernel(self, scratch: Scratch) -> Kernel:
+        return self._partial if scratch.partial_bytes else self._direct
+
     def launches(self, size: int, grid: Grid, scratch: Scratch, pieces: int) -> list[Launch]:
+        launch = self.kernel(scratch).launch(size, grid, scratch)
         if not scratch.partial_bytes:
-            return [self._direct.launch(size, grid, scratch)]
+            return [launch]
         entries = pieces * self._job.size_of(self._left_over, size)
         merging = grids.merging_gradients(self._job, size, entries, pieces)
-        return [
-            self._partial.launch(size, grid, scratch),
-            self._merge.launch(size, merging, scratch),
-        ]
+        return [launch, self._merge.launch(size, merging, scratch)]
 
     @functools.cached_property
     def _partials(self) -> dict[str, Array]:

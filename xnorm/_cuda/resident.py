@@ -2,20 +2,19 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xnorm._cuda import grids
 from xnorm._cuda.grids import WARP, Grid, ceil_div
 from xnorm._cuda.job import Job
-from xnorm._cuda.launches import Kernel, Launch, Planner, Scratch
+from xnorm._cuda.launches import REGISTER, Kernel, Launch, Planner, Scratch
 from xnorm._cuda.layouts import Array
 from xnorm._cuda.partials import Writer
 from xnorm._cuda.settings import Resident
 from xnorm._cuda.walks import Walk, among, without
 
-_REGISTER = 4
-"""Bytes."""
 _STATIC_SHARED = 1024
 """Bytes that the sums of a block with one team take, at most."""
 _POOLED_TERMS = 5
@@ -59,25 +58,38 @@ def _candidates(job: Job, walk: Walk) -> Iterator[tuple[Resident, Grid]]:
     else:
         choices = settings.rows_backward_16_bit if job.pack == 8 else settings.rows_backward
     for choice in choices:
-        room = choice.registers * _REGISTER // (_held_bytes(job, choice) * job.pack)
+        room = choice.registers * REGISTER // (_held_bytes(job, walk, choice) * job.pack)
         bounds = dataclasses.replace(choice, packs=min(choice.packs, grids.power_below(room)))
         for block in choice.blocks if room else ():
             if grid := grids.resident(job, walk, bounds, block):
                 yield bounds, grid
 
 
-def _is_packed(job: Job, bounds: Resident) -> bool:
+def _fills_registers(job: Job, walk: Walk, itemsize: int) -> bool:
+    """Narrow items share a register only if one load brings them, which an odd width prevents."""
+    run = job.pack if walk.across else math.gcd(job.pack, job.size_of(walk.position))
+    return run * itemsize >= REGISTER
+
+
+def _is_packed(job: Job, walk: Walk, bounds: Resident) -> bool:
     recipe = job.recipe
     computed = recipe.pre or recipe.source != "x" or job.scaled
-    return (bounds.packed or recipe.backward or recipe.masked) and not computed
+    wanted = bounds.packed or recipe.backward or recipe.masked
+    return wanted and not computed and _fills_registers(job, walk, job.itemsize)
 
 
-def _held_bytes(job: Job, bounds: Resident) -> int:
+def _held_bytes(job: Job, walk: Walk, bounds: Resident) -> int:
     """What a lane keeps of each element while its team sums."""
     recipe, real = job.recipe, job.real.itemsize
+
+    def as_loaded(itemsize: int) -> int:
+        return itemsize if _fills_registers(job, walk, itemsize) else REGISTER
+
     if not recipe.backward:
-        return (job.itemsize if _is_packed(job, bounds) else real) + ("where" in job.arrays)
-    loaded = sum(job.arrays[n].itemsize for n in ("x", "dy", *job.operands_spanning_slices()))
+        x = job.itemsize if _is_packed(job, walk, bounds) else real
+        return x + as_loaded(1) * ("where" in job.arrays)
+    names = ("x", "dy", *job.operands_spanning_slices())
+    loaded = sum(as_loaded(job.arrays[name].itemsize) for name in names)
     return loaded + real * (bool(recipe.pre) + bool(recipe.post))
 
 
@@ -102,18 +114,20 @@ def _kernel(
         single=() if recipe.backward else job.slice_inputs,
         cluster=grid.cluster,
         prefetches=bounds.prefetches,
-        packed=_is_packed(job, bounds),
+        packed=_is_packed(job, walk, bounds),
         **options,
     )
 
 
 def _first_grid(job: Job, walk: Walk) -> Grid | None:
-    grid = next((grid for _, grid in _candidates(job, walk)), None)
-    return grid and grid._replace(ahead=grids.at_once(job, grid))
+    return next((grid for _, grid in _candidates(job, walk)), None)
 
 
-def _tiled(grid: Grid, walk: Walk, size: int) -> Grid:
-    return grid._replace(tiles=ceil_div(walk.in_packs(size).units, grid.teams))
+def _tiled(kernel: Kernel, grid: Grid, size: int) -> Grid:
+    """A block, or a cluster, for each tile."""
+    tiles = ceil_div(kernel.walk.in_packs(size).units, grid.teams)
+    ahead = kernel.at_once(size, grid) if kernel.macros["prefetches"] else 0
+    return grid._replace(tiles=tiles, ahead=ahead)
 
 
 def _forward(job: Job) -> Planner | None:
@@ -125,7 +139,7 @@ def _forward(job: Job) -> Planner | None:
         job, "resident_forward", walk, grid, outputs, scales_blocks=job.scale_lanes > 0
     )
     scratch = Scratch()
-    return lambda size: ([kernel.launch(size, _tiled(grid, walk, size), scratch)], scratch)
+    return lambda size: ([kernel.launch(size, _tiled(kernel, grid, size), scratch)], scratch)
 
 
 def _backward(job: Job, walk: Walk) -> Planner | None:
@@ -139,7 +153,8 @@ def _backward(job: Job, walk: Walk) -> Planner | None:
 
     def plan(size: int) -> tuple[list[Launch], Scratch]:
         scratch = writer.with_partials(Scratch(), size, pieces)
-        return writer.launches(size, _tiled(grid, walk, size), scratch, pieces), scratch
+        tiled = _tiled(writer.kernel(scratch), grid, size)
+        return writer.launches(size, tiled, scratch, pieces), scratch
 
     return plan
 
@@ -148,7 +163,7 @@ def _shared_packs(job: Job, bounds: Resident, grid: Grid, pack_bytes: int) -> tu
     """For how many packs' sums a lane wants shared memory, and for how many there is room."""
     pooling = bounds.max_threads * job.pack * job.real.itemsize * _POOLED_TERMS * (grid.teams > 1)
     free = job.limits.shared_bytes - _STATIC_SHARED - pooling
-    wanted = max(0, bounds.packs - bounds.sum_registers * _REGISTER // pack_bytes)
+    wanted = max(0, bounds.packs - bounds.sum_registers * REGISTER // pack_bytes)
     return wanted, free // (pack_bytes * bounds.max_threads)
 
 
@@ -170,7 +185,6 @@ def _persistent(job: Job) -> Planner | None:
         return None
     shared_packs = min(_shared_packs(job, bounds, grid, gradients * sum_bytes))
     shared_bytes = shared_packs * gradients * sum_bytes * bounds.max_threads
-    grid = grid._replace(ahead=grids.at_once(job, grid, shared_bytes))
 
     @functools.cache
     def arranged(pooled: bool) -> tuple[Walk, Writer]:
@@ -194,7 +208,8 @@ def _persistent(job: Job) -> Planner | None:
         tiles, steps = (cohorts, unit_tiles) if pooled else (unit_tiles, cohorts)
         allowed = _FREE_SCRATCH + job.size_of(job.loops, size) * job.itemsize // 12
         most_pieces = allowed // (gradients * writer.partial_bytes(size))
-        sized = grids.persistent(job, grid, tiles, steps, most_pieces)
+        at_once = functools.partial(writer.at_once, size, grid)
+        sized = grids.persistent(job, grid, tiles, steps, most_pieces, at_once)
         scratch = writer.with_partials(Scratch(), size, sized.pieces)
         return writer.launches(size, sized, scratch, sized.pieces), scratch
 

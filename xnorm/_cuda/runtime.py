@@ -39,11 +39,6 @@ class Limits(NamedTuple):
     shared_bytes: int  # the most that one block can opt in to
     compute_capability: tuple[int, int]
 
-    @property
-    def cluster_blocks(self) -> int:
-        """The largest cluster. CUDA promises 8 from sm_90 on, given as many multiprocessors."""
-        return min(8, self.multiprocessors) if self.compute_capability >= (9, 0) else 1
-
 
 def absence() -> str | None:
     """Why CUDA cannot be used, or None if it can."""
@@ -71,10 +66,6 @@ def on_device(device_id: int | None) -> AbstractContextManager[Any]:
 def kernel(source: str, name: str) -> Any:
     """The ``extern "C"`` kernel `name`, which is compiled when a device first needs it."""
     return cupy.RawKernel(source, name, options=OPTIONS)
-
-
-def allow_shared(kernel: Any, shared_bytes: int, device_id: int) -> None:
-    """Loading a kernel does this."""
 
 
 _functions: dict[tuple[Any, int, int], Any] = {}

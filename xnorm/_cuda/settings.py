@@ -19,6 +19,8 @@ class Bounds:
     """Registers are limited so that a multiprocessor runs this many blocks of `max_threads`."""
     extra_arrays: int = 2
     """Besides those that it must hold, how many arrays a lane may load ahead of their use."""
+    late_registers: int = 0
+    """For loading the other arrays some packs ahead in a resident kernel's last pass."""
 
 
 class Block(NamedTuple):
@@ -63,6 +65,7 @@ _LONG_BACKWARD = tuple(
         max_threads=blocks[0].lanes,
         min_blocks=512 // blocks[0].lanes,
         extra_arrays=0,
+        late_registers=4,
         registers=64,
         sum_registers=16,
         blocks=blocks,
@@ -85,6 +88,7 @@ class Settings:
         Resident(packs=8, max_threads=1024, extra_arrays=0, blocks=(Block(1024),)),
         # Two blocks to a multiprocessor, so that one loads while the other sums.
         Resident(packs=8, max_threads=512, min_blocks=2, extra_arrays=0, packed=True,
+                 late_registers=16,
                  blocks=(Block(512, cluster=2), Block(512, cluster=4), Block(512, cluster=8))),
         Resident(packs=8, max_threads=1024, extra_arrays=0, blocks=(Block(1024, cluster=8),)),
     )
@@ -96,7 +100,7 @@ class Settings:
     )
     rows_backward_16_bit: tuple[Resident, ...] = (
         _TINY_BACKWARD,
-        Resident(packs=4, max_threads=128, min_blocks=3, extra_arrays=0, registers=48,
+        Resident(packs=4, max_threads=128, min_blocks=3, extra_arrays=1, registers=48,
                  blocks=_NARROW),
         Resident(packs=4, max_threads=256, extra_arrays=1, registers=96, blocks=(Block(256),)),
         *_LONG_BACKWARD,
@@ -109,19 +113,21 @@ class Settings:
     )
     # fmt: on
     split_rows: Sweeping = Sweeping(packs=4, max_threads=256, min_blocks=2, steps=8)
-    split_columns: Sweeping = Sweeping(packs=4, max_threads=256, steps=32)
+    split_columns: Sweeping = Sweeping(packs=4, max_threads=256, min_blocks=2, steps=32)
     merge_slices: Bounds = Bounds(packs=1, max_threads=256)
     merge_gradients: Bounds = Bounds(packs=8, max_threads=512)
 
     least_steps: int = 4
     most_steps: int = 96
     """Of a persistent block. A longer float32 running sum would break the accuracy bound."""
-    cluster_percent: int = 90
-    """Of the multiprocessors, those that clusters can fill: one must lie within a GPC."""
     row_lanes: int = 4
     """The fewest lanes that share a row of as many packs: 64 bytes, or two sectors."""
     column_teams: int = 16
     """The packs side by side in a block of split columns, where there is room."""
+    column_pack: int = 4
+    """The units in a pack of split columns, where a lane keeps a slice and sums for each."""
+    small_image: int = 4096
+    """Up to this many pixels, a channels-last tile is half as wide, so that there are more."""
     long_run: int = 256
     """From this many elements on, an entry of their own in the scratch costs little beside them."""
     long_line: int = 2048

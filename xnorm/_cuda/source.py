@@ -55,6 +55,11 @@ def read(file: str) -> str:
     return (resources.files(__package__) / "kernels" / file).read_text(encoding="utf-8")
 
 
+def whole_cluster(blocks: int, threads: int) -> str:
+    macros = f"#define CLUSTER {blocks}\n#define MAX_THREADS {threads}\n#define MIN_BLOCKS 1\n"
+    return macros + read("whole_cluster.cu")
+
+
 def kernel(
     file: str, recipe: Recipe, variant: Variant, c_types: Iterable[str], layouts: str
 ) -> str:

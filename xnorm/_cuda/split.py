@@ -4,6 +4,7 @@ Each piece leaves an entry in the scratch. The next pass merges a slice's entrie
 are few. Otherwise a launch in between does. Both give the same bits.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -30,6 +31,14 @@ def _swept(job: Job) -> Loops:
     return without(job.reduced, job.channels)
 
 
+def _summing_walk(job: Job, position: Loops) -> Walk:
+    """In columns, a lane has a slice and sums for each unit of its pack, so the pack is short."""
+    walk = job.walk(position)
+    if walk.across and not among(position, job.kept):
+        return dataclasses.replace(walk, pack=min(walk.pack, job.settings.column_pack))
+    return walk
+
+
 def _applying_walk(job: Job) -> Walk:
     """Its positions share a dynamic scale or a summed gradient, within a slice if many do."""
     if job.scaled:
@@ -39,7 +48,9 @@ def _applying_walk(job: Job) -> Walk:
         line = among(job.loops[-1:], _swept(job))
         return job.walk(line if job.size_of(line) >= job.settings.long_line else _swept(job))
     within = among(job.reduced, job.shared)
-    return job.walk(within if job.size_of(within) >= job.settings.long_run else job.shared)
+    return _summing_walk(
+        job, within if job.size_of(within) >= job.settings.long_run else job.shared
+    )
 
 
 def _sweep(job: Job, stage: str, walk: Walk, arrays: Mapping[str, Array], **options: Any) -> Kernel:
@@ -68,7 +79,7 @@ class _Given:
         self.statistics = _by_slice(job, "given_statistics", "given_statistics", {})
 
     def plan(self, size: int) -> tuple[list[Launch], Scratch]:
-        job, grid = self.job, grids.sweeping(self.job, self.walk, size, self.job.scaled)
+        job, grid = self.job, grids.applying(self.job, self.walk, size)
         scratch = self.writer.with_partials(Scratch(), size, grid.pieces)
         launches = self.writer.launches(size, grid, scratch, grid.pieces)
         if job.statistics:
@@ -81,7 +92,7 @@ class _Given:
 class _Split:
     def __init__(self, job: Job) -> None:
         self.job, recipe, stand_in = job, job.recipe, job.problem.outer_size
-        self.summing, self.applying = job.walk(_swept(job)), _applying_walk(job)
+        self.summing, self.applying = _summing_walk(job, _swept(job)), _applying_walk(job)
         self.entries = grids.sweeping(job, self.summing, stand_in).pieces * job.size_of(
             job.channels
         )
@@ -133,7 +144,7 @@ class _Split:
 
     def _grid(self, walk: Walk, size: int) -> Grid:
         slice_units = self.job.size_of(among(walk.unit, self.job.reduced))
-        grid = grids.sweeping(self.job, walk, size, self.job.scaled and walk is self.applying)
+        grid = (grids.applying if walk is self.applying else grids.sweeping)(self.job, walk, size)
         return grid._replace(entries=self.entries, slice_units=slice_units)
 
     def _can_merge(self, walk: Walk) -> bool:

@@ -42,6 +42,10 @@ class Variant:
     fixed: Names
     early: Names
     late: Names
+    uncached: Names
+    """The late inputs that come from device memory, for want of registers."""
+    late_ahead: int
+    """By how many packs a resident kernel loads the late inputs ahead of their use."""
     single: Names
     stored: Names
     """The outputs with a value for each element, but for a residual's total."""

@@ -18,6 +18,15 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class A> constexpr bool is_float8 = same<A, __nv_fp8_e4m3> || same<A, __nv_fp8_e5m2>;
 
+// Makes the compiler forget how a value came about, and so all that it has worked out from it.
+template <class T>
+DEVICE void forget(T& value) {
+    unsigned words[(sizeof(T) + 3) / 4] = {};
+    memcpy(words, &value, sizeof value);
+    UNROLL for (unsigned& word : words) asm volatile("" : "+r"(word));
+    memcpy(&value, words, sizeof value);
+}
+
 // To the nearest value of Item. All 8-bit types saturate, and in an integer NaN gives 0.
 template <class Item, class T>
 DEVICE Item rounded(T v) {

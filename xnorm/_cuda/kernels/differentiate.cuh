@@ -50,11 +50,8 @@ DEVICE void differentiate(
     UNROLL for (int u = 0; u < UNITS; ++u) slices[u] = slice_of(by[u], slice_length(t), sums[u]);
 
     held.repack();
-    UNROLL for (int k = 0; k < PACKS; ++k) {
-        const Place place = after(t, first, k);
-        if (!exists(t, place)) break;
-        Late late;  // again, from the cache, to spare the registers
-        late.load(a, t, place);
+    // The late inputs are loaded again, from the cache, to spare the registers.
+    each_with_late(a, t, first, [&](int k, Place place, const Late& late) {
         PackGradients pack;
         with_sums(k, [&](auto& gradient_sums) {
             UNROLL for (int e = 0; e < PACK; ++e) {
@@ -66,5 +63,5 @@ DEVICE void differentiate(
             }
         });
         pack.store(a, t, place);
-    }
+    });
 }

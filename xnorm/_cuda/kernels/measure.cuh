@@ -69,6 +69,8 @@ DEVICE void measure(
             if (!exists(t, head_of(first), u)) continue;
             if (adjust(round, moments[u], sum_dd, scale[u], pivot[u])) again = true;
         }
-        if (round >= LAST_ROUND || !any_team(again)) return;
+        if (round >= LAST_ROUND || !any_team(again)) break;
     }
+    // Or the compiler for sm_100 would keep the last round's x * scale beside x, for the next pass.
+    UNROLL for (int u = 0; u < UNITS; ++u) forget(moments[u].scale);
 }

@@ -25,7 +25,6 @@ DEVICE Arguments arguments_of(const Parameter& p) {
         KERNEL_NAME(const Parameter p) {                                               \
         enter_cluster();                                                               \
         body(arguments_of(p), Table(p.table));                                         \
-        leave_cluster();                                                               \
     }                                                                                  \
     DEVICE void body(const Arguments& a, const Table& t)
 
@@ -52,9 +51,28 @@ INPUTS(Fixed, FIXED)  // the same at every position, so loaded once
 INPUTS(Early, EARLY)  // from device memory, so PACKS of them are in flight before the first is used
 INPUTS(Late, LATE)    // from the cache, so loaded when needed
 
+// Calls visit(k, place, late) for each of a lane's packs that exists. The compiler moves no load
+// ahead of a store, so this does, by up to LATE_AHEAD packs as those that are done free registers.
+template <class Visit>
+DEVICE void each_with_late(const Arguments& a, const Table& t, Place first, Visit visit) {
+    Late late[PACKS];
+    int loaded = 0;
+    UNROLL for (int k = 0; k < PACKS; ++k) {
+        if (!exists(t, after(t, first, k))) break;
+        UNROLL for (int next = 0; next < PACKS; ++next)
+            if (next == loaded && next <= k + min(k, LATE_AHEAD)) late[loaded++].load(a, t, after(t, first, next));
+        visit(k, after(t, first, k), late[k]);
+    }
+}
+
 #define PREFETCH(name) a.name.prefetch(t, after(t, first, k));
 DEVICE void prefetch_early(const Arguments& a, const Table& t, Place first) {
     UNROLL for (int k = 0; k < PACKS; ++k) { EARLY(PREFETCH) }
+}
+
+DEVICE void prefetch_late(const Arguments& a, const Table& t, Place first) {
+    forget(first.unit);  // or the addresses would be kept for the loads
+    UNROLL for (int k = 0; k < PACKS; ++k) { UNCACHED(PREFETCH) }
 }
 
 template <class... Inputs>

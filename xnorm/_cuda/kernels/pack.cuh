@@ -132,9 +132,7 @@ struct Pack {
 
     // Makes the compiler forget what it has widened, which would take twice the registers.
     DEVICE void repack() {
-        if constexpr (Stored::packed) {
-            UNROLL for (auto& run : runs) UNROLL for (auto& word : run.words) asm volatile("" : "+r"(word));
-        }
+        if constexpr (sizeof(Item) < 4) UNROLL for (auto& run : runs) forget(run);
     }
 
     DEVICE typename Layout::Value operator[](int e) const {

@@ -70,7 +70,7 @@ KERNEL {
     ROLLED for (int step = 0; step < int(t.steps); ++step, place = next_place(t, place)) {
         // What follows from the position is worked out anew: kept between steps, it would spill.
         int position = place.position;
-        asm volatile("" : "+r"(position));
+        forget(position);
         place.position = position;
         Held held;
         held.load(a, t, place);

@@ -20,18 +20,30 @@ DEVICE void warp_sum(T (&v)[ROWS][COLUMNS], int least, int beyond) {
     }
 }
 
-// A cluster's barrier has two halves. Between its sums, each thread has arrived to say that its
-// block runs and has read the last sum, and waits to hear that of the others only before it writes.
 #if CLUSTER > 1
-DEVICE void enter_cluster() { __cluster_barrier_arrive_relaxed(); }  // nothing to publish, so no fence
-DEVICE void leave_cluster() { __cluster_barrier_wait(); }
+// Which of two buffers a thread's last sum used. It is the thread's own, and would cost a register.
+enum Buffer : char { EVEN, ODD, NEITHER };
+DEVICE Buffer& last_buffer() {
+    __shared__ Buffer of_thread[MAX_THREADS];
+    return of_thread[threadIdx.x];
+}
+
+DEVICE void enter_cluster() {
+    last_buffer() = NEITHER;
+    __cluster_barrier_arrive_relaxed();  // this block runs; with nothing to publish, no fence
+}
 
 // Each block writes its sums into the shared memory of all, and adds them up in rank order. So none
 // reads another's memory, and any may exit once it has its sums.
+//
+// A barrier costs a fence and empties the L1 cache, so a sum has only one. The buffers alternate:
+// a block that has passed the last sum's barrier knows that all have read the sum before that.
 template <int M, int N, class T, int ROWS, int COLUMNS>
 DEVICE void sum_over_cluster(T (&v)[ROWS][COLUMNS]) {
-    __shared__ T of_block[M][N][CLUSTER];
-    __cluster_barrier_wait();  // all blocks run, and have read the last sum
+    __shared__ T buffers[2][M][N][CLUSTER];
+    if (last_buffer() == NEITHER) __cluster_barrier_wait();  // all blocks run
+    last_buffer() = last_buffer() == EVEN ? ODD : EVEN;
+    auto& of_block = buffers[last_buffer()];
     if (threadIdx.x < CLUSTER) {
         auto& theirs = *static_cast<decltype(&of_block)>(__cluster_map_shared_rank(of_block, threadIdx.x));
         EACH_VALUE theirs[m][n][block_rank()] = v[m][n];
@@ -42,11 +54,9 @@ DEVICE void sum_over_cluster(T (&v)[ROWS][COLUMNS]) {
         v[m][n] = of_block[m][n][0];
         UNROLL for (int rank = 1; rank < CLUSTER; ++rank) v[m][n] += of_block[m][n][rank];
     }
-    __cluster_barrier_arrive();  // this block has read
 }
 #else
 DEVICE void enter_cluster() {}
-DEVICE void leave_cluster() {}
 #endif
 
 template <int M, int N, class T, int ROWS, int COLUMNS>

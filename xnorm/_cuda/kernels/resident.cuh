@@ -27,6 +27,7 @@ struct Held {
             UNROLL for (int k = start; k < start + BATCH; ++k)
                 read_source(a, t, after(t, first, k), fixed, early[k], widened_x[k]);
         }
+        prefetch_late(a, t, first);
     }
 
     DEVICE void find_moments(

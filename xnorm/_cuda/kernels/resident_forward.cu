@@ -42,18 +42,14 @@ KERNEL {
     if (!MEASURES_OPERANDS) held.fixed.load(a, t, head_of(first));
     held.repack();
     const auto each_output = [&](auto visit) {
-        UNROLL for (int k = 0; k < PACKS; ++k) {
-            const Place place = after(t, first, k);
-            if (!exists(t, place)) break;
-            Late late;
-            late.load(a, t, place);
+        each_with_late(a, t, first, [&](int k, Place place, const Late& late) {
             real y[PACK];
             UNROLL for (int e = 0; e < PACK; ++e) {
                 const Element at = element(a, e, held.fixed, held.early[k], late);
                 y[e] = output(at, normalized(at, held.x(k, e), by[e % UNITS]));
             }
             visit(k, place, y);
-        }
+        });
     };
 #if SCALED
     store_with_scales(a, t, first, each_output);

@@ -64,6 +64,7 @@ DEVICE Index unit_in(Index tile) { return (tile * teams() + team()) * UNITS; }
 // The place of a lane's pack, `steps` after the one at `place`.
 DEVICE Place after(const Table& t, Place place, int steps) {
     place.position += steps * (SHARES_LANES ? int(t.cohort_lanes) : lanes()) * SPAN;
+    if (GRAIN < SPAN) forget(place.position);  // or each element's test is kept from pass to pass
     return place;
 }
 
@@ -81,9 +82,10 @@ DEVICE Place head_of(Place place) {
 
 // Whether element e of a pack exists. An array ends on a multiple of GRAIN, so few tests remain.
 DEVICE bool exists(const Table& t, Place pack, int e = 0) {
-    const Place place = element_of(pack, e / GRAIN * GRAIN);
-    return place.unit < Index(t.units) && place.position < Index(t.positions) &&
-           (!STEPS_COHORTS || place.cohort < Index(t.cohorts));
+    // The ends move, which all lanes share. A lane would keep a register for each element's place.
+    const Place beyond = element_of({}, e / GRAIN * GRAIN);
+    return pack.unit < Index(t.units) - beyond.unit && pack.position < Index(t.positions) - beyond.position &&
+           (!STEPS_COHORTS || pack.cohort < Index(t.cohorts));
 }
 
 DEVICE Index quotient(Index i, long long divisor) { return Unsigned(i) / Unsigned(divisor); }
