@@ -80,16 +80,18 @@ class Kernel:
         self.arrays, self.held, self.single = dict(sorted(arrays.items())), {*held}, sorted(single)
         self.shared_bytes, self.macros = shared_bytes, macros
         self._built: dict[tuple[int, bool], tuple[Any, bytes, bytes]] = {}
-        self._at_once: dict[Any, int] = {}
+        self._at_once: dict[tuple[int, bool], int] = {}
 
     def at_once(self, size: int, grid: Grid) -> int:
         """How many tiles the device runs together, going by the compiled kernel."""
-        kernel, *_ = self._built_for(size, grid)
-        if kernel not in self._at_once:
-            self._at_once[kernel] = runtime.occupancy(
-                kernel, self._block(grid), self.shared_bytes, grid.cluster, self.job.device
+        key = self._key(size, grid)
+        if key not in self._at_once:
+            kernel, block = self._built_for(size, grid)[0], self._block(grid)
+            found = runtime.occupancy(
+                kernel, block, self.shared_bytes, grid.cluster, self.job.device
             )
-        return max(1, self._at_once[kernel])
+            self._at_once[key] = max(1, found)
+        return self._at_once[key]
 
     def launch(self, size: int, grid: Grid, scratch: Scratch) -> Launch:
         kernel, padding, numbers = self._built_for(size, grid)
@@ -102,10 +104,14 @@ class Kernel:
     def _block(self, grid: Grid) -> tuple[int, int]:
         return (grid.teams, grid.lanes) if self.walk.across else (grid.lanes, grid.teams)
 
-    def _built_for(self, size: int, grid: Grid) -> tuple[Any, bytes, bytes]:
+    def _key(self, size: int, grid: Grid) -> tuple[int, bool]:
+        """All that the source takes from the size: the grain, and whether indices are wide."""
         walk, extent = self.walk, self.walk.extent(size)
         grain = math.gcd(walk.pack, extent.units if walk.across else extent.positions)
-        key = grain, max(*extent, grid.entries) > _MOST_32_BIT
+        return grain, max(*extent, grid.entries) > _MOST_32_BIT
+
+    def _built_for(self, size: int, grid: Grid) -> tuple[Any, bytes, bytes]:
+        key = self._key(size, grid)
         if key not in self._built:
             self._built[key] = self._build(size, *key)
         return self._built[key]
