@@ -30,10 +30,12 @@ def load(bench):
     """The peers that are asked for. By default they are all that are installed."""
     device, found = bench.device, []
     for name, (package, module, kind) in PEERS[device.name].items():
-        if not importlib.util.find_spec(package):
-            print(f"Left out: {package} is not installed.", file=sys.stderr)
-        elif bench.takes(name):
+        if not bench.takes(name):
+            continue
+        if importlib.util.find_spec(package):
             found.append(getattr(importlib.import_module(f"{__name__}.{module}"), kind)(device))
+        else:
+            print(f"Left out: {package} is not installed.", file=sys.stderr)
     if device.name == "host" and bench.onednn and bench.takes(OneDnn.name):
         found.append(OneDnn(device, bench.onednn))
     for word in bench.peers or ():

@@ -25,9 +25,13 @@ ROWS, WIDTH = 8, 768
 STUBBED = "launch stubbed"
 
 
+def rounds(bench):
+    return max(1, round(5 * bench.seconds))
+
+
 def medians(runs, bench, contexts=None):
     """By the host's clock, since a GPU runs these kernels sooner than Python can launch them."""
-    return timing.medians(runs, Host(), bench.seconds, 1 if bench.small else 20, contexts)
+    return timing.medians(runs, Host(), bench.seconds, rounds(bench), contexts)
 
 
 @contextmanager
@@ -94,7 +98,7 @@ def functions(new, bench):
     runs = {name: partial(each_in_turn, arrays) for name, arrays in runs.items()}
     times |= {name: seconds / count for name, seconds in medians(runs, bench).items()}
 
-    firsts = [pair for _ in range(1 if bench.small else 30) for pair in first_calls(new)]
+    firsts = [pair for _ in range(rounds(bench)) for pair in first_calls(new)]
     times["A new batch size"], times["Its backward"] = map(median, zip(*firsts, strict=True))
     return times
 
