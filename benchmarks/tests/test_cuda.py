@@ -93,3 +93,12 @@ def test_a_plainer_kernel_is_timed(cuda):
     tables = {"no clusters": dict(tuning.plainer(tuning.settings.SETTINGS))["no clusters"]}
     bandwidths, rejected = tuning.sweep(case, tables, cuda, 0)
     assert (bandwidths["no clusters"] > 0, rejected) == (True, {})
+
+
+def test_the_sweep_prints_only_the_cases_that_change(cuda, monkeypatch, capsys):
+    long = Case("rows", "rms_norm", "float32", (2, 40000))
+    monkeypatch.setattr(tuning, "CASES", [ROWS, long])
+    monkeypatch.setattr(tuning, "Cuda", lambda: cuda)
+    tuning.main(["--plainer", "--settings", "no clusters", "--seconds", "0"])
+    printed = capsys.readouterr().out
+    assert (long.name in printed, ROWS.name in printed) == (True, False)
