@@ -1,11 +1,16 @@
 """Derivatives of calls on PyTorch tensors, eagerly and under PyTorch's transforms and compiler."""
 
+import functools
+import itertools
+
 import pytest
 
 import xnorm
 from xnorm import _generic, post
 
 torch = pytest.importorskip("torch")
+
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 pytestmark = pytest.mark.thorough
 F = torch.nn.functional
@@ -209,17 +214,82 @@ def test_total_is_differentiable_beside_an_int8_result(leaves):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_results_with_a_dynamic_scale_carry_no_gradient(leaves, compiled):
+def test_of_a_dynamic_scales_results_only_the_total_has_a_gradient(leaves, compiled):
     def step(x, weight):
         return xnorm.add_rms_norm(x, x, weight, dtype=torch.float8_e4m3fn, dynamic_scale=32)
 
-    inputs = leaves((3, 64), 64, dtype=torch.float32)
-    found = (torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step)(
-        *inputs
-    )
-    assert [(t.shape[-1], t.requires_grad) for t in found] == [(64, False), (64, False), (2, False)]
-    y = found[0].float() * found[2].repeat_interleave(32, -1)
-    assert_close(y, F.rms_norm(inputs[0], [64], inputs[1]), rtol=2**-4, atol=1e-4)
+    x, weight = leaves((3, 64), 64, dtype=torch.float32)
+    step = torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step
+    y, total, scales = step(x, weight)
+    restored = y.float() * scales.repeat_interleave(32, -1)
+    assert_close(restored, F.rms_norm(x, [64], weight), rtol=2**-4, atol=1e-4)
+    assert_close(torch.autograd.grad(total.sum(), x)[0], torch.full_like(x, 2))
+    for place, leaf in itertools.product([0, 2], [x, weight]):
+        with pytest.raises(RuntimeError, match="add_rms_norm: y and its scales have no derivative"):
+            torch.autograd.grad(step(x, weight)[place].float().sum(), leaf)
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "vmap", "dual"])
+def test_a_list_of_tensors_is_refused(leaves, way):
+    def step(x, a, b):
+        return xnorm.rms_norm(x, [a, b])
+
+    def nested(x, a, b):
+        return xnorm.rms_norm(x, post=post.add([(1.0, b)]))
+
+    x, a, b = leaves((2, 2), (), ())
+    wrap = {
+        "compiled": functools.partial(torch.compile, backend="aot_eager"),
+        "vmap": functools.partial(torch.vmap, in_dims=(0, None, None)),
+        "dual": lambda f: lambda *inputs: torch.func.jvp(f, inputs, inputs),
+    }.get(way, lambda f: f)
+    for function in (step, nested):
+        with pytest.raises(TypeError, match="must be a tensor, or hold numbers, got a sequence of"):
+            wrap(function)(x, a, b)
+
+
+def test_pytorchs_order_of_arguments_is_refused_when_compiled(leaves):
+    def function(x, weight):
+        return xnorm.layer_norm(x, x.shape[-1:], weight)
+
+    with pytest.raises(TypeError, match="normalized_shape"):
+        torch.compile(function, backend="aot_eager")(*leaves(X, 3))
+
+
+@pytest.mark.parametrize("outer", ["grad", "jvp"])
+def test_out_is_refused_where_only_an_outer_transform_takes_a_derivative(outer):
+    def function(x):
+        return torch.vmap(lambda h: xnorm.rms_norm(h, out=h))(x * 2).sum()
+
+    x = torch.randn(2, 3)
+    with pytest.raises(ValueError, match="out must be None while an argument requires grad or has"):
+        torch.func.grad(function)(x) if outer == "grad" else torch.func.jvp(function, (x,), (x,))
+
+
+@pytest.mark.parametrize("way", ["decomposed", "make_fx"])
+def test_a_recorded_model_trains(way):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.linear = torch.nn.LayerNorm(8), torch.nn.Linear(8, 8)
+
+        def forward(self, x):
+            return x + self.linear(self.norm(x))
+
+    def gradients(module):
+        named = dict(module.named_parameters())
+        found = torch.autograd.grad(module(x).sin().sum(), [x, *named.values()])
+        return sorted(found, key=lambda gradient: gradient.sum())
+
+    model, x = Block(), torch.randn(3, 8, requires_grad=True)
+    expected = gradients(model)
+    assert xnorm.torch.replace_norms(model) == 1
+    if way == "make_fx":
+        graph = make_fx(model)(x)
+    else:
+        graph = torch.export.export(model, (x,)).run_decompositions().module()
+    assert "xnorm.kernel" in graph.code
+    assert_close(gradients(graph), expected)
 
 
 def test_gradient_that_has_no_memory(leaves):

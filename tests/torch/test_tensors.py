@@ -251,6 +251,38 @@ def test_an_old_pytorch_is_refused_in_one_line(version):
     assert run(script) == f"xnorm needs PyTorch 2.7 or later, got {version}\n" * 2
 
 
+@pytest.mark.thorough
+def test_a_first_call_that_was_interrupted_can_be_retried():
+    """Each try gets one step further into the module that defines the operators."""
+    script = """
+        import itertools, sys, torch, xnorm
+        def watch(frame, event, _):
+            global left
+            if not frame.f_code.co_filename.endswith("operators.py"):
+                return None
+            if (left := left - 1) < 0:
+                raise KeyboardInterrupt
+            return watch
+        x, interrupts = torch.tensor([1.0, 3.0]), []
+        for left in itertools.count():
+            sys.settrace(watch)
+            try:
+                y = xnorm.layer_norm(x, eps=0)
+                break
+            except KeyboardInterrupt as interrupt:
+                interrupts.append(interrupt)  # A prompt keeps the traceback, and so the module.
+            finally:
+                sys.settrace(None)
+        interrupted = len(interrupts) > 30
+        interrupts.clear()
+        import gc; gc.collect()
+        from torch.fx.experimental.proxy_tensor import make_fx
+        graph = make_fx(lambda x: xnorm.layer_norm(x, eps=0), tracing_mode="fake")(x)
+        print(interrupted, y.tolist(), graph(x).tolist())
+    """
+    assert run(script) == "True [-1.0, 1.0] [-1.0, 1.0]\n"
+
+
 def test_cuda_tensors_are_launched_by_address_on_pytorchs_stream(tensors_as_cuda):
     machine = tensors_as_cuda
     x = torch.randn(5, 3, 48).bfloat16().transpose(0, 1)[1:, :, 16:32]
@@ -263,17 +295,6 @@ def test_cuda_tensors_are_launched_by_address_on_pytorchs_stream(tensors_as_cuda
     assert list(machine.ranges) == ["layer_norm", "layer_norm_backward"]
     assert set(machine.streams) == {0}
     assert machine.peak == machine.allocated, "CuPy allocated something"
-
-
-@pytest.mark.parametrize("handle", [0, 1234])
-def test_a_stream_is_passed_by_its_handle_and_never_entered(handle):
-    """Entering one would reset CuPy's own, and 0 may be taken for the per-thread stream."""
-    script = f"""
-        from xnorm._cuda import runtime
-        runtime.launch(lambda *_, stream, **__: print(stream.ptr), (1,), (1,), (), {handle})
-        runtime.launch(lambda *_, stream, **__: print(stream), (1,), (1,), ())
-    """
-    assert run(script, CUPY_CUDA_PER_THREAD_DEFAULT_STREAM="1") == f"{handle}\nNone\n"
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ if torch.__version__ < "2.7.dev0":
     # Before 2.7, operators lack what is used here, and `RMSNorm(eps=None)` means another eps.
     raise ImportError(f"xnorm needs PyTorch 2.7 or later, got {torch.__version__}")
 
+from xnorm._torch import operators  # noqa: F401  (defines them)
 from xnorm._torch.entry import run
 
 __all__ = ["run"]

@@ -1,11 +1,13 @@
 """The checks and conversions of tensors that no plan sees."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
 
 from xnorm._core import memory, overlap
@@ -16,6 +18,7 @@ from xnorm._core.roles import RUNNING
 from xnorm._libraries import identify
 from xnorm._libraries import torch as library
 from xnorm._libraries.torch import DTYPES
+from xnorm._torch import routes
 from xnorm._torch.request import Request, Tensors
 
 
@@ -24,8 +27,15 @@ def ready(request: Request, values: Arrays) -> Tensors:
     if _are_ready(values):
         return values
     function, device = request.function, values[0].device
+    for name, value in zip(request.slots, values, strict=True):
+        if isinstance(value, (list, tuple)) and _holds_tensor(value):
+            # Its values would be copied, and their derivatives left behind.
+            got = "a sequence of tensors (join them with torch.stack)"
+            raise TypeError(complaint(function, name, "be a tensor, or hold numbers", got))
     widest = torch.float32 if device.type == "mps" else torch.float64
     if torch.compiler.is_compiling():
+        if "weight" in request.slots:
+            identify.refuse_shape(function, values[request.slots.index("weight")], values[0].shape)
         plain = (list, tuple, int, float, bool)
         values = tuple(
             [
@@ -52,6 +62,18 @@ def ready(request: Request, values: Arrays) -> Tensors:
     return request.by_slot({n: t if t.dtype in DTYPES else t.float() for n, t in named.items()})
 
 
+def _holds_tensor(nest: Sequence[Any], depth: int = 64) -> bool:
+    """Past PyTorch's most dimensions, as in a list that holds itself, it is refused anyway."""
+    for item in nest if depth else ():
+        if type(item) is not float and (
+            _holds_tensor(item, depth - 1)
+            if isinstance(item, (list, tuple))
+            else isinstance(item, Tensor)
+        ):
+            return True
+    return False
+
+
 def _are_ready(values: Arrays) -> bool:
     device = values[0].device
     for value in values:
@@ -69,13 +91,28 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def check_no_gradient(function: Function, written: Mapping[str, Tensor], wanted: bool) -> None:
+def check_no_derivative(
+    function: Function, written: Mapping[str, Tensor], tensors: Tensors
+) -> None:
     """Running statistics are no result, so they alone may be written beside autograd."""
+    wanted = any(_is_followed(tensor) for tensor in tensors if tensor is not None)
     for name, tensor in written.items():
         if wanted and (name not in RUNNING or tensor.requires_grad):
-            need = "be None while an argument requires grad, as in PyTorch's own functions"
-            got = "a tensor (write to it under torch.no_grad())"
+            need = "be None while an argument requires grad or has a tangent, as in PyTorch"
+            got = "a tensor (write to it under torch.no_grad(), or detach the arguments)"
             raise ValueError(complaint(function, name, need, got))
+
+
+def _is_followed(tensor: Tensor) -> bool:
+    """Whether a derivative is being taken through it, at any level of torch.func."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    if torch.compiler.is_dynamo_compiling() or not routes.transforming():
+        return False
+    if not _functorch.is_batchedtensor(tensor) and routes.has_tangent(tensor):
+        return True
+    is_wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
+    return is_wrapped and _is_followed(_functorch.get_unwrapped(tensor))
 
 
 def check_writable(function: Function, name: str, tensor: Tensor) -> None:

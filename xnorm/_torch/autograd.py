@@ -11,7 +11,7 @@ from xnorm._core import roles
 from xnorm._core.call import Scalars
 from xnorm._core.functions import BACKWARD_OF, Function, Options
 from xnorm._core.plan import MOST_BLUEPRINTS, find
-from xnorm._torch import routes
+from xnorm._torch import routes, scaled
 from xnorm._torch.request import Request, Tensors
 from xnorm._torch.routes import TENSORS, describe
 from xnorm._torch.wiring import Needs, Wiring
@@ -25,7 +25,7 @@ def direct_wiring(function: Function, options: tuple[Any, ...], needs: Needs) ->
     checked = Options(*options)
     need_of = dict(zip(function.slots(checked), needs, strict=True))
     written = [name for name in roles.written(need_of) if need_of[name] is not None]
-    if function not in BACKWARD_OF or checked.scale_block is not None:
+    if function not in BACKWARD_OF:
         return None
     if any(need_of[name] or name not in roles.RUNNING for name in written):
         return None
@@ -42,12 +42,12 @@ def wants_gradient(tensors: Tensors) -> bool:
 
 def compute(request: Request, tensors: Tensors, route: routes.Route) -> Sequence[Tensor]:
     """A call's outputs, attached to the graph."""
-    if request.options.scale_block is not None:
-        return route(request, [None if t is None else t.detach() for t in tensors])
+    if routes.transforming():
+        return in_pytorch(request, tensors)
     if not wants_gradient(tensors):
         return route(request, tensors)
-    if request.function not in BACKWARD_OF or routes.transforming():
-        return routes.generic(request, tensors)
+    if request.function not in BACKWARD_OF:
+        return in_pytorch(request, tensors)
     needs = tuple(None if tensor is None else tensor.requires_grad for tensor in tensors)
     wiring = _wiring(request.function, request.options, needs, False)
 
@@ -55,6 +55,14 @@ def compute(request: Request, tensors: Tensors, route: routes.Route) -> Sequence
         return tuple(route(Request(request.function, wiring.saving, scalars), tensors))
 
     outputs: Sequence[Tensor] = _Normalization.apply(wiring, saving, request.scalars, *tensors)  # type: ignore[no-untyped-call]
+    return outputs
+
+
+def in_pytorch(request: Request, tensors: Tensors) -> Sequence[Tensor]:
+    """A call's outputs from the generic path, whose every step PyTorch differentiates."""
+    outputs = routes.generic(request, tensors, followed=True)
+    if request.options.scale_block is not None:
+        outputs[0], outputs[-1] = scaled.guarded(request.function, outputs[0], outputs[-1], tensors)
     return outputs
 
 
@@ -76,16 +84,10 @@ class _Normalization(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> Any:
         wiring: Wiring = ctx.wiring
         saved, scalars = ctx.saved_tensors, ctx.scalars[: wiring.scalar_count]
-        if incoming[0] is not None:
+        if incoming[0] is not None and not wiring.scaled:
             gradients = wiring.pick_gradients(_by_kernel(wiring, saved + incoming, scalars))
         else:
-            # Only a total can pass anything on, and only to its two terms.
-            total = incoming[1] if wiring.function.adds else None
-            terms = (
-                total if n in wiring.needed and n in ("x", "residual") else None
-                for n in wiring.slots
-            )
-            gradients = (None, None, None, *terms)
+            gradients = _without_dy(wiring, saved, incoming)
         if wiring.statistics or wiring.given_statistics:
             return _with_statistics(wiring, saved, incoming, scalars, gradients)
         return gradients
@@ -106,15 +108,31 @@ def _by_kernel(wiring: Wiring, at_hand: Tensors, scalars: Scalars) -> Sequence[T
     return compute(Request(function, options, scalars), tensors, routes.indirect(tensors))
 
 
+def _without_dy(wiring: Wiring, saved: Tensors, incoming: Tensors) -> Tensors:
+    """Only a total can pass anything on, and only to its two terms."""
+    total = incoming[1] if wiring.function.adds else None
+    found = {name: total for name in wiring.needed if name in ("x", "residual")}
+    if (
+        wiring.scaled
+        and (zero := scaled.refuse(wiring.function, incoming[0], incoming[-1])) is not None
+    ):
+        named: dict[str, Any] = dict(zip(wiring.saved, saved, strict=True))
+        for name in wiring.needed:
+            like, known = named.get(name, named["x"]), found.get(name)
+            found[name] = zero.expand_as(like) if known is None else known + zero
+    return None, None, None, *map(found.get, wiring.slots)
+
+
 def _with_statistics(
     wiring: Wiring, saved: Tensors, incoming: Tensors, scalars: Scalars, so_far: Tensors
 ) -> Tensors:
     """Add what flows into given statistics, and out of returned ones."""
-    request = Request(
-        wiring.function, wiring.options._replace(further=wiring.backward_options.further), scalars
-    )
+    options = wiring.options._replace(further=wiring.backward_options.further, scale_block=None)
+    request = Request(wiring.function, options, scalars)
     named = dict(zip(wiring.saved, saved, strict=True))
     arriving = {n: g for n, g in zip(wiring.outputs, incoming, strict=True) if g is not None}
+    if wiring.scaled:
+        arriving.pop("out", None)
     gradients = dict(zip(wiring.slots, so_far[3:], strict=True))
     gradients |= _by_autograd(request, named, arriving, wiring.given_statistics)
 

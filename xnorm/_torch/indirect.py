@@ -1,4 +1,4 @@
-"""The calls that cannot go straight to a plan, and the operator that stands for a whole call."""
+"""The calls that cannot go straight to a plan."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from xnorm._core import memory, process, roles
 from xnorm._core.call import complaint
 from xnorm._core.interfaces import Arrays
 from xnorm._torch import arguments, autograd, routes
-from xnorm._torch.request import SCHEMA, Request, Tensors
+from xnorm._torch.request import Request, Tensors
 
 
 def run(request: Request, values: Arrays) -> Any:
@@ -20,7 +20,7 @@ def run(request: Request, values: Arrays) -> Any:
         raise TypeError(complaint(function, "dy", "be an array", None))
     tensors = arguments.ready(request, values)
     if written := request.written(tensors):
-        arguments.check_no_gradient(function, written, autograd.wants_gradient(tensors))
+        arguments.check_no_derivative(function, written, tensors)
         memory.check_distinct(function, written)
         if not compiling:
             arguments.check_memory(function, written)
@@ -28,27 +28,20 @@ def run(request: Request, values: Arrays) -> Any:
     if compiling or torch._C._is_tracing():
         results = torch.ops.xnorm.call(list(tensors), *request.arguments())
     else:
-        results = _compute(request, tensors)
+        results = compute(request, tensors)
     outputs = dict(zip(request.output_names(tensors), results, strict=True))
     for name in outputs if written else ():
         if (holder := roles.holder_of(name)) in written:
-            outputs[name] = written[holder].copy_(outputs[name].detach())
+            # A recorded call may be replayed under autograd, so a result stays attached.
+            value = outputs[name].detach() if holder in roles.RUNNING else outputs[name]
+            outputs[name] = written[holder].copy_(value)
     return function.result(request.options, outputs)
 
 
-def _compute(request: Request, tensors: Tensors) -> Sequence[Tensor]:
-    if routes.is_dtensor(tensors[0]):
+def compute(request: Request, tensors: Tensors) -> Sequence[Tensor]:
+    """A call's outputs, as new tensors with their derivatives."""
+    if any(map(routes.is_dtensor, tensors)):
         sharded = process.imported("xnorm._torch.sharded")  # importing DTensor takes a second
-        outputs: Sequence[Tensor] | None = sharded.compute(request, tensors, _compute)
-        if outputs:
-            return outputs
+        outputs: Sequence[Tensor] = sharded.compute(request, tensors, compute)
+        return outputs
     return autograd.compute(request, tensors, routes.indirect(tensors))
-
-
-def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
-    return list(_compute(Request.from_arguments(*arguments), tensors))
-
-
-torch.library.define("xnorm::call", SCHEMA, tags=[torch.Tag.pt2_compliant_tag])
-torch.library.impl("xnorm::call", "CompositeImplicitAutograd", _call)
-torch.library.impl("xnorm::call", "FuncTorchBatchedDecomposition", _call)

@@ -3,6 +3,7 @@
 Exported programs hold that spelling, so it may only grow, by what has a default.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from xnorm._core import checks, roles
 from xnorm._core.call import Call, Scalars, complaint
 from xnorm._core.functions import FUNCTIONS, Chain, Function, Options
+from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm._libraries import specs_of
 from xnorm._math.steps import RULES
 
@@ -23,7 +25,7 @@ SCHEMA = (
     ' int? scale_block=None, str flags="") -> Tensor[]'
 )
 
-_FLAGS = ("accumulate", "corrected", "skip_nan", "squeezes")
+_FLAGS = ("accumulate", "corrected", "skip_nan", "squeezes", "strict")
 """The fields of `Options` that follow `scale_block`."""
 
 
@@ -91,22 +93,41 @@ class Request(NamedTuple):
         scale_block: int | None = None,
         flags: str = "",
     ) -> "Request":
-        options = Options(
-            None if "every_axis" in flags.split() else axes[0] if len(axes) == 1 else tuple(axes),
-            num_groups,
-            dtype,
-            by_products,
-            _chain(post),
-            _chain(pre),
-            tuple(further.split()),
-            None if operand_grads is None else tuple(operand_grads.split()),
-            scale_block,
-            *(flag in flags.split() for flag in _FLAGS),
-        )
-        if len(scalars) != len(options.scalars):
-            need = f"hold {', '.join(options.scalars)}"
+        rare = pre, further, operand_grads, scale_block, flags
+        options, names = _options(tuple(axes), num_groups, dtype, by_products, post, *rare)
+        if len(scalars) != len(names):
+            need = f"hold {', '.join(names)}"
             raise ValueError(complaint(FUNCTIONS[name], "scalars", need, list(scalars)))
         return cls(FUNCTIONS[name], options, tuple(scalars))
+
+
+@functools.lru_cache(maxsize=MOST_BLUEPRINTS)
+def _options(
+    axes: tuple[int, ...],
+    num_groups: int | None,
+    dtype: str | None,
+    by_products: bool,
+    post: str,
+    pre: str,
+    further: str,
+    operand_grads: str | None,
+    scale_block: int | None,
+    flags: str,
+) -> tuple[Options, tuple[str, ...]]:
+    """The options, and the names of their numbers. A compiled graph asks at every call."""
+    options = Options(
+        None if "every_axis" in flags.split() else axes[0] if len(axes) == 1 else axes,
+        num_groups,
+        dtype,
+        by_products,
+        _chain(post),
+        _chain(pre),
+        tuple(further.split()),
+        None if operand_grads is None else tuple(operand_grads.split()),
+        scale_block,
+        *(flag in flags.split() for flag in _FLAGS),
+    )
+    return options, options.scalars
 
 
 def _spelled(chain: Chain) -> str:

@@ -1,88 +1,119 @@
-"""DTensors whose slices each lie on one rank, so that every rank normalizes its own shard."""
+"""DTensors. Their slices are brought onto one rank each, and every rank normalizes its own shard.
+
+The generic path is no way for them: DTensor would communicate at each of its many steps.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import torch
 from torch import Size, Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from xnorm._core import geometry
-from xnorm._core.call import Call, Shape
+from xnorm._core.call import Call, Shape, complaint, label
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
+from xnorm._torch import shards
 from xnorm._torch.request import Request, Tensors
 
 
 def compute(
     request: Request, tensors: Tensors, locally: Callable[[Request, Tensors], Sequence[Tensor]]
-) -> list[Tensor] | None:
-    """The outputs, or None if the call is not of this kind."""
-    named: dict[str, Any] = request.by_name(tensors)
-    x, options = named["x"], request.options
-    if not all(isinstance(t, DTensor) and t.device_mesh == x.device_mesh for t in named.values()):
-        return None
-    call, sharding = request.checked(named), _Sharding(request, x)
-    # Each rank's share of a sum would bring the whole of the caller's buffer with it.
-    if not sharding.keeps_slices_whole() or options.accumulate:
-        return None
-    if options.num_groups:
-        groups = options.num_groups // sharding.parts(*sharding.slicing.parameter_axes)
-        request = request._replace(options=options._replace(num_groups=groups))
-    shards = {name: sharding.shard(name, tensor) for name, tensor in named.items()}
-    outputs = zip(call.outputs, locally(request, request.by_slot(shards)), strict=True)
+) -> list[Tensor]:
+    """The outputs of a call that has a DTensor among its arguments."""
+    named = _on_one_mesh(request, request.by_name(tensors))
+    call, sharding = request.checked(named), _Sharding(request, named["x"])
+    if groups := request.options.num_groups:
+        groups //= sharding.ranks_along(*sharding.slicing.parameter_axes)
+        request = request._replace(options=request.options._replace(num_groups=groups))
+    own = {name: sharding.shard(name, tensor) for name, tensor in named.items()}
+    for name in call.recipe.accumulated:
+        if not sharding.is_first_to_share(name, tuple(named[name].shape)):
+            own[name] = torch.zeros_like(own[name])  # or each rank would add the buffer
+    outputs = zip(call.outputs, locally(request, request.by_slot(own)), strict=True)
     return [sharding.joined(call, name, shard) for name, shard in outputs]
 
 
+def _on_one_mesh(request: Request, named: dict[str, Tensor]) -> dict[str, DTensor]:
+    """A plain tensor may be a rank's part or the whole, so only a single number is taken as one."""
+    first, mesh = next((n, t.device_mesh) for n, t in named.items() if isinstance(t, DTensor))
+    found = {}
+    for name, tensor in named.items():
+        if tensor.ndim == 0 and not isinstance(tensor, DTensor):
+            tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+        if not isinstance(tensor, DTensor):
+            need = f"be a DTensor, as {label(request.function, first)} is"
+            raise TypeError(complaint(request.function, name, need, "a plain tensor or a list"))
+        if tensor.device_mesh != mesh:
+            need = f"be on {label(request.function, first)}'s mesh {mesh}"
+            raise ValueError(complaint(request.function, name, need, tensor.device_mesh))
+        found[name] = tensor
+    return found
+
+
 class _Sharding:
-    """x's placements, and those that follow for each other array."""
+    """Placements of x that keep its slices whole, and those that follow for each other array."""
 
     def __init__(self, request: Request, x: DTensor) -> None:
         self.x, self.mesh = x, x.device_mesh
         self.slicing = Slicing(request.function, request.options, tuple(x.shape))
-        self.num_groups = request.options.num_groups
-        self.cuts = [p.dim % x.ndim if type(p) is Shard else None for p in x.placements]
-        """For each dimension of the mesh, the axis of x that it cuts."""
+        self.given = [p.dim % x.ndim if type(p) is Shard else None for p in x.placements]
+        """For each dimension of the mesh, the axis that it cuts in the caller's x."""
+        self.cuts = list(self.given)
+        """The same, while the kernels run."""
+        free = self._axes_between_slices(request.options.num_groups)
+        # An exchange for another axis leaves each rank its share of x, where a gather would not.
+        spare = [axis for axis in free if axis not in self.given]
+        for dimension, cut in enumerate(self.given):
+            if cut is not None and cut not in free:
+                long = [axis for axis in spare if x.shape[axis] >= self.mesh.size(dimension)]
+                self.cuts[dimension] = other = max(long, key=x.size, default=None)
+                spare = [axis for axis in spare if axis != other]
 
-    def parts(self, axis: int) -> int:
+    def ranks_along(self, axis: int) -> int:
         return math.prod(
             n for n, cut in zip(self.mesh.shape, self.cuts, strict=True) if cut == axis
         )
 
-    def keeps_slices_whole(self) -> bool:
+    def _axes_between_slices(self, num_groups: int | None) -> list[int]:
         slicing = self.slicing
-        if not all(type(p) in (Shard, Replicate) or p.is_partial() for p in self.x.placements):
-            return False
-        if self.num_groups and self.num_groups % self.parts(*slicing.parameter_axes):
-            return False
-        whole = slicing.reduced if slicing.function.slices == "axes" else ()
-        return all(
-            cut is None or (cut in slicing.stats_axes and cut not in whole) for cut in self.cuts
+        if slicing.function.slices == "axes":
+            return [axis for axis in range(self.x.ndim) if axis not in slicing.reduced]
+        (channels,) = slicing.parameter_axes
+        if num_groups and (channels not in self.given or num_groups % self.ranks_along(channels)):
+            return [0]
+        return list(slicing.stats_axes)
+
+    def is_first_to_share(self, name: str, shape: Shape) -> bool:
+        placements = self._placements(name, shape, Partial())
+        return not any(
+            p.is_partial() and self.mesh.get_local_rank(i) for i, p in enumerate(placements)
         )
 
     def shard(self, name: str, tensor: DTensor) -> Tensor:
         """What x's shard needs of an input. If ranks share it, its gradient is a partial sum."""
         shape = tuple(tensor.shape)
-        if (wanted := self._placements(name, shape, Replicate())) != tensor.placements:
-            tensor = tensor.redistribute(placements=wanted)
-        local = tensor.to_local(grad_placements=self._placements(name, shape, Partial()))
-        if ROLES[name].span is Span.PARAMETER and not self._is_natural(shape):
+        local = shards.local(tensor, self._parts(name, shape))
+        if ROLES[name].span is Span.PARAMETER and not self.slicing.lies_along_axes(shape):
             # With all its axes, it cannot pass for one that lies along the slice.
             return local[(None,) * (self.x.ndim - local.ndim)]
         return local
 
     def joined(self, call: Call, name: str, local: Tensor) -> Tensor:
         shape = call.outputs[name].shape
-        order = list(range(len(shape)))
-        if call.lies_as_x(name) and not self.x.is_contiguous():
-            order = geometry.memory_order(shape, self.x.stride())
-        return DTensor.from_local(
-            local[(0,) * (local.ndim - len(shape))] if local.ndim > len(shape) else local,
-            self.mesh,
-            self._placements(name, shape, Partial()),
-            shape=Size(shape),
-            stride=geometry.dense_strides(shape, 1, order),
+        parts, along = self._parts(name, shape).of_gradient(), self._axes(name, shape)
+        as_given = tuple(
+            now if cut == given else Shard(along[given]) if given in along else Replicate()
+            for now, cut, given in zip(parts.values, self.cuts, self.given, strict=True)
         )
+        if local.ndim > len(shape):
+            local = local[(0,) * (local.ndim - len(shape))]
+        return shards.whole(local, parts, self.x if call.lies_as_x(name) else None, as_given)
+
+    def _parts(self, name: str, shape: Shape) -> shards.Parts:
+        """An input's. An output that ranks share is a partial sum, as an input's gradient is."""
+        values, gradients = (self._placements(name, shape, p) for p in (Replicate(), Partial()))
+        return shards.Parts(self.mesh, Size(shape), values, gradients)
 
     def _placements(self, name: str, shape: Shape, otherwise: Placement) -> tuple[Placement, ...]:
         """`otherwise` is for the cuts along which the array has no values of its own."""
@@ -98,10 +129,7 @@ class _Sharding:
         axes, full = tuple(range(self.x.ndim)), slicing.x_shape
         if span is Span.SLICES:
             axes, full = slicing.stats_axes, slicing.stats_shape
-        elif span is Span.PARAMETER and self._is_natural(shape):
-            axes, full = slicing.parameter_axes, shape
+        elif span is Span.PARAMETER and slicing.lies_along_axes(shape):
+            axes, full = slicing.parameter_axes, slicing.parameter_shape
         skipped = len(full) - len(shape)
         return {axes[skipped + i]: i for i, size in enumerate(shape) if size == full[skipped + i]}
-
-    def _is_natural(self, shape: Shape) -> bool:
-        return shape == tuple(self.x.shape[axis] for axis in self.slicing.parameter_axes)

@@ -23,8 +23,11 @@ class Wiring:
         given = [name for name, need in zip(slots, needs, strict=True) if need is not None]
         self.needed = [name for name, need in zip(slots, needs, strict=True) if need]
 
+        self.scaled = options.scale_block is not None
+        """Whether y has a dynamic scale, so that there is no backward call."""
+
         # The forward call, which also gives the statistics that the backward call can use.
-        saves = function.norm is not Norm.L2 and "var" not in given
+        saves = function.norm is not Norm.L2 and "var" not in given and not self.scaled
         # An operator has no word for `saves`.
         self.saving = (
             options._replace(saves=saves)

@@ -1,0 +1,112 @@
+"""The operators that tracers record. Exported programs hold `call`, or its part `kernel`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+from xnorm._core import geometry, roles
+from xnorm._core.call import Call
+from xnorm._core.plan import find
+from xnorm._libraries import torch as library
+from xnorm._torch import autograd, indirect, routes, scaled
+from xnorm._torch.request import SCHEMA, Request, Tensors
+from xnorm._torch.routes import TENSORS, describe
+
+_BELOW_AUTOGRAD: DispatchKeySet = torch._C._after_autograd_keyset
+_DEVICE_KEYS = (DispatchKey.CPU, DispatchKey.CUDA)
+
+
+def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
+    request = Request.from_arguments(*arguments)
+    if not routes.transforming() and _any_tangent(tensors):
+        return list(autograd.in_pytorch(request, tensors))
+    return list(indirect.compute(request, tensors))
+
+
+def _any_tangent(tensors: Tensors) -> bool:
+    return any(tensor is not None and routes.has_tangent(tensor) for tensor in tensors)
+
+
+def _kernel_with_autograd(keys: DispatchKeySet, tensors: Tensors, *arguments: Any) -> Any:
+    """A graph that was recorded below autograd may be replayed above it."""
+    if autograd.wants_gradient(tensors) or routes.transforming():
+        return _call(tensors, *arguments)
+    below = keys & _BELOW_AUTOGRAD
+    if below.highestPriorityTypeId() in _DEVICE_KEYS:
+        return _kernel(tensors, *arguments)  # Compiled code is spared a second dispatch.
+    if _any_tangent(tensors):
+        return _call(tensors, *arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.xnorm.kernel.default.redispatch(below, tensors, *arguments)
+
+
+def _kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
+    request = Request.from_arguments(*arguments)
+    # PyTorch can negate a tensor with a flag, and autograd's zeros may have no memory at all.
+    named = {
+        name: t.clone() if t.is_neg() or t._is_zerotensor() else t
+        for name, t in request.by_name(tensors).items()
+    }
+    if written := roles.written(named):
+        call = request.checked(named)
+        for name in call.outputs:
+            if (holder := roles.holder_of(name)) in written:
+                new = _new_output(call, name, named["x"])
+                is_read = holder != name or name in call.recipe.accumulated
+                named[holder] = new.copy_(named[holder]) if is_read else new
+    tensors = request.by_slot(named)
+    plan = find(TENSORS, request.function, request.options, describe(tensors))
+    if plan is None:
+        for name, tensor in named.items():
+            library.check_storage(request.function, name, tensor)
+    assert plan is not None
+    return list(plan.outputs(tensors, request.scalars))
+
+
+def _fake_kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
+    request = Request.from_arguments(*arguments)
+    named = request.by_name(tensors)
+    call = request.checked(named)
+    return [_new_output(call, name, named["x"]) for name in call.outputs]
+
+
+def _new_output(call: Call, name: str, x: Tensor) -> Tensor:
+    """With the strides that a plan gives it. A contiguous x has no symbolic size compared."""
+    shape, dtype = call.outputs[name].shape, getattr(torch, call.outputs[name].dtype)
+    if not call.lies_as_x(name) or x.is_contiguous():
+        return x.new_empty(shape, dtype=dtype)
+    order = geometry.memory_order(x.shape, x.stride())
+    return x.new_empty_strided(shape, geometry.dense_strides(shape, 1, order), dtype=dtype)
+
+
+def _define() -> None:
+    # An import that was interrupted is run again, and must first undo what it had defined.
+    while routes.REGISTRATIONS:
+        routes.REGISTRATIONS[-1]._destroy()  # type: ignore[no-untyped-call]
+        routes.REGISTRATIONS.pop()
+    operators: Any = torch.library.Library("xnorm", "FRAGMENT")
+    routes.REGISTRATIONS.append(operators)
+
+    for name, schema, run, fake in [
+        ("kernel", SCHEMA, _kernel, _fake_kernel),
+        (
+            "refuse_gradients",
+            "(Tensor[] gradients, str name) -> Tensor",
+            scaled.refuse_nonzero,
+            scaled.zero_beside,
+        ),
+    ]:
+        operators.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        for key in _DEVICE_KEYS:
+            operators.impl(name, run, key.name)
+        torch.library.register_fake(f"xnorm::{name}", fake, lib=operators)
+    operators.impl("kernel", _kernel_with_autograd, "Autograd", with_keyset=True)
+    operators.define("call" + SCHEMA, tags=[torch.Tag.pt2_compliant_tag])
+    operators.impl("call", _call, "CompositeImplicitAutograd")
+    for name in ("call", "kernel"):
+        operators.impl(name, _call, "FuncTorchBatchedDecomposition")
+
+
+_define()

@@ -1,0 +1,83 @@
+"""From a DTensor to this rank's shard and back, with derivatives of any order.
+
+DTensor's own `to_local`, `from_local` and `redistribute` lose terms of a second derivative. Here
+each direction is the other's backward pass.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Size, Tensor
+from torch.autograd import Function
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+
+from xnorm._core import geometry
+
+Placements: TypeAlias = tuple[Placement, ...]
+
+
+class Parts(NamedTuple):
+    """How the ranks' tensors make up a whole one, and how their gradients make up its gradient."""
+
+    mesh: DeviceMesh
+    shape: Size
+    values: Placements
+    gradients: Placements
+
+    def of_gradient(self) -> "Parts":
+        return Parts(self.mesh, self.shape, self.gradients, self.values)
+
+
+def local(tensor: DTensor, parts: Parts) -> Tensor:
+    shard: Tensor = _Local.apply(tensor, parts)  # type: ignore[no-untyped-call]
+    return shard
+
+
+def whole(shard: Tensor, parts: Parts, like: Tensor | None, placements: Placements) -> Tensor:
+    """With these placements, and the memory order of `like`, or else C's."""
+    order = list(range(len(parts.shape)))
+    if like is not None and not like.is_contiguous():
+        order = geometry.memory_order(parts.shape, like.stride())
+    strides = geometry.dense_strides(parts.shape, 1, order)
+    tensor: Tensor = _Whole.apply(shard, parts, strides, placements)  # type: ignore[no-untyped-call]
+    return tensor
+
+
+def _placed(tensor: DTensor, placements: Placements) -> DTensor:
+    return tensor if placements == tensor.placements else tensor.redistribute(placements=placements)
+
+
+class _Local(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, parts: Parts) -> Tensor:
+        ctx.parts, ctx.placements = parts, tensor.placements
+        ctx.set_materialize_grads(False)
+        shard = _placed(tensor, parts.values).to_local()
+        return shard.view_as(shard)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        if gradient is None:
+            return None, None
+        # Where the tensor was moved, its gradient moves back. Elsewhere it may stay a partial sum.
+        placements = tuple(
+            found if given == used else Replicate() if given.is_partial() else given
+            for given, used, found in zip(ctx.placements, *ctx.parts[2:], strict=True)
+        )
+        return whole(gradient, ctx.parts.of_gradient(), gradient, placements), None
+
+
+class _Whole(Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, parts: Parts, strides: Any, placements: Placements) -> Any:
+        ctx.parts = parts
+        ctx.set_materialize_grads(False)
+        tensor = DTensor.from_local(
+            shard.detach(), parts.mesh, parts.values, shape=parts.shape, stride=strides
+        )
+        return _placed(tensor, placements)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        shard = None if gradient is None else local(gradient, ctx.parts.of_gradient())
+        return shard, None, None, None
