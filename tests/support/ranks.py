@@ -1,17 +1,26 @@
 """The checks of tests/torch/test_distributed.py, which each of two gloo ranks runs."""
 
 import copy
+import functools
 import sys
 import traceback
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -22,6 +31,7 @@ from torch.distributed.tensor.parallel import (
 from torch.testing import assert_close
 
 import xnorm.torch
+from tests.support import product, ways_torch
 from tests.support.modules import converted, randomized
 from xnorm import _generic, post
 from xnorm._core.plan import Plan
@@ -92,16 +102,17 @@ def groups_and_channels(mesh):
         compare(mesh, function, shapes, placements, placements)
 
 
-def a_shard_that_looks_like_a_slice_s_weight(mesh):
+def a_weight_that_broadcasts(mesh):
     def function(x, weight):
-        return xnorm.layer_norm(x, weight, axis=0)
+        return xnorm.layer_norm(x, weight, axis=(0, 1))
 
-    compare(mesh, function, [(4, 8), (8,)], [Shard(1), Shard(0)], [Shard(1), Shard(0)])
+    compare(mesh, function, [(4, 3, 8), (8,)], [Shard(2), Shard(0)], [Shard(2), Shard(0)])
 
 
 def compiled(mesh):
     run = torch.compile(lambda *a: xnorm.layer_norm(*a), fullgraph=True, backend="aot_eager")
-    compare(mesh, xnorm.layer_norm, [(4, 8), (8,)], [Shard(0), R], [Shard(0), P], run)
+    for cut in (Shard(0), Shard(1)):
+        compare(mesh, xnorm.layer_norm, [(4, 8), (8,)], [cut, R], [cut, P], run)
 
 
 def statistics_and_backward_functions(mesh):
@@ -140,9 +151,56 @@ def partial_sums_are_added_first(mesh):
 
 
 def slices_that_span_ranks(mesh):
-    x = torch.randn(2, 6, 8)
-    y = xnorm.layer_norm(distribute_tensor(x, mesh, [Shard(2)]))
-    assert_close(whole(y), xnorm.layer_norm(x))
+    for function, shapes, cut in [
+        (xnorm.layer_norm, [(2, 6, 8), (8,)], 2),
+        (xnorm.rms_norm, [(3, 5, 7), (7,)], 2),
+        (xnorm.rms_norm, [(1, 8), (8,)], 1),
+        (xnorm.batch_norm, [(4, 3, 5), (3,)], 0),
+        (lambda x, w: xnorm.group_norm(x, 3, w), [(2, 6, 5), (6,)], 1),
+        (lambda x, w: xnorm.layer_norm(x, w, axis=(0, 1)), [(4, 6, 3), (4, 1)], 1),
+    ]:
+        tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+        shards = [
+            distribute_tensor(t, mesh, [p]) for t, p in zip(tensors, [Shard(cut), R], strict=True)
+        ]
+        with OnKernels(2):
+            y = function(*shards)
+            found = torch.autograd.grad(whole(y).sin().sum(), shards)
+        assert y.placements == (Shard(cut),)
+        expected = function(*tensors)
+        assert_close(whole(y), expected)
+        assert_close(list(map(whole, found)), torch.autograd.grad(expected.sin().sum(), tensors))
+
+
+def modules_whose_width_is_sharded(mesh):
+    def step(module, x):
+        (y := whole(module(x.requires_grad_()))).sin().sum().backward()
+        return [y, *(whole(t.grad) for t in (x, *module.parameters()))]
+
+    for theirs in (nn.LayerNorm(8), nn.LayerNorm(8, bias=False), nn.RMSNorm(8)):
+        theirs, x = randomized(theirs).double(), torch.randn(2, 6, 8, dtype=torch.float64)
+        ours = distribute_module(converted(theirs), mesh)
+        assert_close(step(ours, distribute_tensor(x, mesh, [Shard(2)])), step(theirs, x))
+
+
+def a_buffer_is_added_to_once(mesh):
+    x, dy, weight = torch.randn(4, 8), torch.randn(4, 8), torch.randn(8)
+    buffer = distribute_tensor(torch.ones(8), mesh, [R])
+    shards = [distribute_tensor(t, mesh, [Shard(0)]) for t in (dy, x, weight)]
+    with OnKernels(1):
+        xnorm.rms_norm_backward(*shards, grads_out=(buffer, None), accumulate=True)
+    assert_close(whole(buffer), 1 + xnorm.rms_norm_backward(dy, x, weight).dweight)
+
+
+def plain_tensors_beside_a_dtensor(mesh):
+    x = torch.randn(4, 8)
+    shard = distribute_tensor(x, mesh, [Shard(0)])
+    y = xnorm.rms_norm(shard, post=post.add(torch.tensor(2.0)))
+    assert_close(whole(y), xnorm.rms_norm(x) + 2)
+    with pytest.raises(TypeError, match="weight must be a DTensor, as x is"):
+        xnorm.rms_norm(shard, x[0])
+    with pytest.raises(TypeError, match="x must be a DTensor, as weight is"):
+        xnorm.rms_norm(x, shard)
 
 
 def two_dimensional_mesh(_):
@@ -203,34 +261,63 @@ def fsdp2(mesh):
             assert_close(ours(x), theirs(x))
 
 
-CHECKS = [
+def on_shards(cut, derive, row):
+    """The inputs of x's shape are cut along this axis, and the others are on both ranks."""
+    mesh = init_device_mesh("cpu", (2,))
+
+    def place(t):
+        return distribute_tensor(t, mesh, [Shard(cut) if t.shape == product.SHAPE else R])
+
+    return derive(row, row.bound(), place=place)
+
+
+WAYS = {}
+for name, cut, derive in [
+    ("cut by sample", 0, ways_torch.trained),
+    ("cut by channel", 1, ways_torch.trained),
+    ("cut along the width, double backward", 2, ways_torch.twice),
+]:
+    product.way(WAYS, name)(functools.partial(on_shards, cut, derive))
+
+
+def cell(row, way, _):
+    product.check(product.ROWS[row], WAYS[way])
+
+
+SINGLE_CHECKS = [
     data_parallel,
     sequence_parallel_with_steps,
     head_parallel,
     groups_and_channels,
-    a_shard_that_looks_like_a_slice_s_weight,
+    a_weight_that_broadcasts,
     compiled,
     statistics_and_backward_functions,
     masks_statistics_and_scales,
     partial_sums_are_added_first,
     slices_that_span_ranks,
+    modules_whose_width_is_sharded,
+    a_buffer_is_added_to_once,
+    plain_tensors_beside_a_dtensor,
     two_dimensional_mesh,
     tensor_parallel_model,
     fsdp2,
 ]
+CHECKS = {check.__name__: check for check in SINGLE_CHECKS} | {
+    f"{row}, {way}": functools.partial(cell, row, way) for row in product.ROWS for way in WAYS
+}
 
 
 def main(rank, folder):
     """Leaves a file for each check, which is empty or holds its failure."""
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    for check in CHECKS:
+    for name, check in CHECKS.items():
         torch.manual_seed(0)
         try:
             outcome = check(mesh) or ""
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             outcome = traceback.format_exc()
-        (folder / f"{check.__name__}.{rank}").write_text(outcome)
+        (folder / f"{name}.{rank}").write_text(outcome)
     dist.destroy_process_group()
 
 

@@ -32,7 +32,7 @@ def outcomes(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [check.__name__ for check in ranks.CHECKS])
+@pytest.mark.parametrize("name", ranks.CHECKS)
 def test_on_two_ranks(outcomes, name):
     for rank in range(2):
         if failure := (outcomes / f"{name}.{rank}").read_text():

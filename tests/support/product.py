@@ -1,0 +1,295 @@
+"""Each function and option, and what the float64 reference says of its results and derivatives.
+
+A row is a function of a namespace, `xnorm` or the reference, and of the `INPUTS` that its
+parameters name. The ways to run one are in `ways_torch.py`, `ways_jax.py` and `ranks.py`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+import xnorm
+from tests.support import reference
+
+SHAPE = (2, 4, 6)
+_rng = np.random.default_rng(0)
+
+
+def _normal(*shape):
+    return _rng.standard_normal(shape, np.float32).astype(float)
+
+
+_MASK = np.array([[1, 1, 1, 1, 1, 1], [1, 0, 1, 0, 1, 1], [0] * 6, [0, 1, 1, 1, 0, 0]], bool)
+
+VARIABLES = {
+    **{name: _normal(*SHAPE) for name in ("x", "r", "z", "dy")},
+    **{name: _normal(6) for name in ("w", "b")},
+    **{name: _normal(4) for name in ("cw", "cb", "mean")},
+    "var": 1 + abs(_normal(4)),
+    "scale": _normal(2, 1, 6),
+    "holed": np.where(_MASK, _normal(*SHAPE), np.nan),
+    "divisor": np.where(_MASK, 1 + abs(_normal(*SHAPE)), 0),
+}
+"""The inputs that derivatives are taken by."""
+
+INPUTS = VARIABLES | {
+    "mask": _MASK,
+    "out": np.zeros(SHAPE),
+    "running_mean": _normal(4),
+    "running_var": 1 + abs(_normal(4)),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    function: Callable
+    constants: tuple = ()
+    """The places of the results that the loss leaves out."""
+    errors: dict = field(default_factory=dict)
+    """What the error must say, by the name of a way or of its kind. The first that fits holds."""
+
+    @functools.cached_property
+    def names(self):
+        return list(inspect.signature(self.function).parameters)[1:]
+
+    @functools.cached_property
+    def variables(self):
+        return [name for name in self.names if name in VARIABLES]
+
+    def bound(self, namespace=xnorm):
+        """The row as a function from its inputs to a flat tuple."""
+        function = self.function
+        return lambda *inputs: _flat(function(namespace, *inputs))
+
+    def loss(self, results, sin):
+        """Its gradient by a result depends on that result, so second derivatives see every path."""
+        terms = [sin(y).sum() / (1 + i) for i, y in enumerate(results) if i not in self.constants]
+        return sum(terms[1:], terms[0])
+
+
+def _flat(result):
+    if isinstance(result, tuple):
+        return tuple([one for part in result if part is not None for one in _flat(part)])
+    return (result,)
+
+
+def _in_place(n, x, w):
+    h = x * 2
+    n.rms_norm(h, w, out=h)
+    return h
+
+
+def _into_out(n, x, r, out):
+    return n.add_layer_norm(x, r, out=out)[1], out * 1
+
+
+def _running(n, x, cw, running_mean, running_var):
+    y = n.batch_norm(x, cw, running=(running_mean, running_var), momentum=0.25)
+    return y, running_mean * 1, running_var * 1
+
+
+def _scaled(n, x, r, w):
+    return n.add_rms_norm(x, r, w, dtype="int8", dynamic_scale=True, return_stats=True)
+
+
+def _by_hand(n, dy, x, w, b):
+    _, stats = n.layer_norm(x, w, b, eps=0.1, return_stats=True)
+    return n.layer_norm_backward(dy, x, w, b, eps=0.1, stats=stats)
+
+
+def _skipping(n, holed, mask):
+    z = n.standardize(holed, skip_nan=True, correction=1)
+    return n.rms_norm(z, where=mask)
+
+
+_IMMUTABLE = {"jax": "cannot be written in place"}
+_WRITES = {
+    **_IMMUTABLE,
+    # A program that was recorded without derivatives has a copy in place of `out`.
+    "recorded": None,
+    "no derivative": None,
+    "": "out must be None while an argument requires grad",
+}
+_OVERWRITTEN = dict.fromkeys(["make_fx", "export"], "modified by an inplace operation")
+NAN = object()
+"""In place of an error, where forward mode cannot know that a tangent will be used."""
+_UNDEFINED = {"no derivative": None, "forward mode": NAN, "": "with dynamic_scale"}
+
+ROWS = {
+    "layer_norm": Row(lambda n, x, w, b: n.layer_norm(x, w, b, return_stats=True)),
+    "rms_norm": Row(lambda n, x, cw: n.rms_norm(x, cw, axis=1, weight_offset=1.0)),
+    "group_norm": Row(lambda n, x, cw, cb: n.group_norm(x, 2, cw, cb, post="silu")),
+    "instance_norm": Row(lambda n, x, cb: n.instance_norm(x, bias=cb)),
+    "l2_normalize": Row(lambda n, x: n.l2_normalize(x, return_norm=True)),
+    "add_layer_norm": Row(lambda n, x, r, w, b: n.add_layer_norm(x, r, w, b)),
+    "statistics": Row(
+        lambda n, holed, mask: (
+            n.moments(holed, axis=(1, 2), correction=1, skip_nan=True),
+            n.l2_norm(holed, axis=None, where=mask),
+        )
+    ),
+    "skip_nan": Row(_skipping),
+    "given statistics": Row(lambda n, x, cw, mean, var: n.batch_norm(x, cw, mean=mean, var=var)),
+    "running": Row(
+        _running,
+        (1, 2),
+        _IMMUTABLE | {"func.grad": "mutate a captured", "func.jvp": "mutate a captured"},
+    ),
+    "steps": Row(
+        lambda n, x, z, scale, b: n.rms_norm(
+            x, pre=n.post.gate(z), post=[n.post.modulate(scale, b), n.post.tanh()]
+        )
+    ),
+    "mask": Row(
+        lambda n, holed, w, divisor, mask: n.layer_norm(
+            holed, w, where=mask, post=n.post.divide(divisor)
+        )
+    ),
+    "out": Row(_into_out, errors=_WRITES),
+    "in place": Row(_in_place, errors=_OVERWRITTEN | _WRITES),
+    "beside scales": Row(_scaled, (0, 4)),
+    "through scales": Row(_scaled, (0,), _UNDEFINED),
+    "backward": Row(_by_hand),
+}
+
+
+class _Steps:
+    def __getattr__(self, name):
+        return lambda *arguments: (name, *arguments)
+
+
+class Reference:
+    """What the rows use of xnorm's interface, by `reference.Forward` and `Backward`."""
+
+    post = _Steps()
+
+    def __getattr__(self, name):
+        def function(x, *arguments, **options):
+            names = ["residual"] * name.startswith("add_") + ["num_groups"] * ("group" in name)
+            named = dict(zip([*names, "weight", "bias"], arguments, strict=False))
+            return self._forward(name.removeprefix("add_"), x, **named, **options)
+
+        return function
+
+    def _forward(
+        self, name, x, residual=None, pre=None, post=None, out=None, running=None, **options
+    ):
+        own = ("return_stats", "return_norm", "momentum", "dtype", "dynamic_scale")
+        stats, norm, momentum, _, scaled = (options.pop(one, None) for one in own)
+        total = None if residual is None else (x := x + residual)
+        x = reference.apply_steps([pre], x)[0] if pre else x
+        f = reference.Forward(name, x, post=[post] if type(post) is tuple else post, **options)
+        y, scales = f.y, abs(f.y).max(-1, keepdims=True) / 127 if scaled else None
+        if out is not None:
+            out[...] = y
+        if running:
+            count = x.size / x.shape[1]
+            for old, new in zip(running, (f.mean, f.var * count / (count - 1)), strict=True):
+                old += momentum * (f.as_stats(new).astype(float) - old)
+        found = (f.mean if f.centered else None, f.var, f.rstd) if stats else ()
+        found = (f.norm,) if norm else found
+        found = tuple(None if one is None else f.as_stats(one) for one in found)
+        parts = [np.rint(y / scales) if scaled else y, total, found or None, scales]
+        parts = tuple(part for part in parts if part is not None)
+        return parts if len(parts) > 1 else y
+
+    def layer_norm_backward(self, dy, x, weight, bias, *, eps, stats):
+        forward = reference.Forward("layer_norm", x, weight=weight, bias=bias, eps=eps)
+        b = reference.Backward(forward, dy)
+        return b.dx, b.dweight.ravel(), b.dbias.ravel()
+
+    def _spread(self, x, axis, correction):
+        f = reference.Forward("layer_norm", x, axis=axis, where=~np.isnan(x))
+        count = f.over_slice(np.sum, 1.0)
+        return f, f.var * count / np.maximum(count - correction, 1)
+
+    def moments(self, x, *, axis, correction, skip_nan):
+        f, var = self._spread(x, axis, correction)
+        return f.as_stats(f.mean).squeeze(axis), f.as_stats(var).squeeze(axis)
+
+    def standardize(self, x, *, correction, skip_nan):
+        f, var = self._spread(x, -1, correction)
+        return np.where(f.where, f.deviation * reference.reciprocal(np.sqrt(var)), np.nan)
+
+    def l2_norm(self, x, *, axis, where):
+        return np.sqrt(np.sum(x * x, axis, where=where))
+
+
+def direction(name):
+    """What a tangent, and the vector of a Hessian's product, hold for this variable."""
+    return np.cos(np.arange(VARIABLES[name].size)).reshape(VARIABLES[name].shape)
+
+
+def _results(row, moved):
+    return row.bound(Reference())(*(INPUTS[name] + moved.get(name, False) for name in row.names))
+
+
+def _slope(function, step):
+    """At 0, by a central difference of the fourth order."""
+    near, far = (function(k * step) - function(-k * step) for k in (1, 2))
+    return (8 * near - far) / (12 * step)
+
+
+def _gradient(row, name, distance):
+    """Of the loss, this far along every variable's direction."""
+    base = {one: distance * direction(one) for one in row.variables}
+
+    def by(unit):
+        def loss(step):
+            return row.loss(_results(row, base | {name: base[name] + step * unit}), np.sin)
+
+        return (loss(1e-5) - loss(-1e-5)) / 2e-5
+
+    units = np.eye(base[name].size).reshape(-1, *base[name].shape)
+    return np.reshape([by(unit) for unit in units], base[name].shape)
+
+
+@functools.cache
+def expected(row, kind):
+    """The results, the loss's gradients, its tangent, or its Hessian's product with `direction`."""
+    if kind == "results":
+        return _results(row, {})
+    if kind == "gradients":
+        return [_gradient(row, name, 0.0) for name in row.variables]
+    if kind == "tangent":
+        pairs = zip(row.variables, expected(row, "gradients"), strict=True)
+        return [sum((gradient * direction(name)).sum() for name, gradient in pairs)]
+    assert kind == "second"
+    return [_slope(functools.partial(_gradient, row, name), 2e-3) for name in row.variables]
+
+
+def check(row, way):
+    """One cell. A way gives NumPy arrays by the kinds of `expected`, and has `names`."""
+    words = next((text for key, text in row.errors.items() if key in (*way.names, "")), None)
+    if words is NAN:
+        assert np.isnan(way(row)["tangent"]).all()
+        return
+    if words:
+        with pytest.raises(Exception, match=words):
+            way(row)
+        return
+    found = way(row)
+    assert "results" in found
+    for kind, arrays in found.items():
+        for actual, wanted in zip(arrays, expected(row, kind), strict=True):
+            assert actual.shape == wanted.shape, kind
+            # Differences are good to about 1e-6, and float32 to 1e-5 of the largest term.
+            slack = (5e-5 if actual.dtype == np.float32 else 5e-6) * (1 + abs(wanted).max())
+            np.testing.assert_allclose(
+                actual, wanted.astype(float), rtol=0, atol=slack, equal_nan=False, err_msg=kind
+            )
+
+
+def way(table, name, *kinds):
+    """Enter a way in a table, with the names by which a row's `errors` can speak of it."""
+
+    def enter(run):
+        run.names = (name, *kinds)
+        table[name] = run
+        return run
+
+    return enter
