@@ -62,7 +62,7 @@ class _Guard(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.function, ctx.shapes = inputs[0], [tensor.shape for tensor in inputs[3:]]
-        ctx.save_for_forward(*output)
+        ctx.results, ctx.device = [(t.shape, t.dtype) for t in output], output[0].device
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -73,7 +73,9 @@ class _Guard(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         """A tangent is asked for whether it is used or not, and the total's must still be had."""
-        results = ctx.saved_tensors
         return tuple(
-            torch.full_like(t, torch.nan) if t.is_floating_point() else None for t in results
+            torch.full(shape, torch.nan, dtype=dtype, device=ctx.device)
+            if dtype.is_floating_point
+            else None
+            for shape, dtype in ctx.results
         )
