@@ -101,6 +101,7 @@ for spec in P("d"), P(None, None, "d"):
     check(jax.jit, place, "layer_norm", weight=weight)
     check(lambda f: f, place, "rms_norm", where=weight < 1.9)
     check(jax.jit, place, "group_norm", num_groups=2)
+    assert xnorm.layer_norm(place(x[:, :0]), weight).shape == (4, 0, 6)
 """,
 }
 

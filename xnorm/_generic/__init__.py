@@ -46,7 +46,7 @@ def evaluate(
     with np.errstate(all="ignore"):
         if any(type(size) is int and size == 0 for size in call.shape):
             # Sums of no element, which tie the outputs to the inputs' gradients.
-            tied = [xp.reshape(a, (-1,))[:0] for a in inputs.values()] if followed else []
+            tied = [a[None][:0] for a in inputs.values()] if followed else []
             zero = sum(xp.sum(xp.astype(nothing, m.dtype)) for nothing in tied)
             values = {name: m.value(call.when_empty(name)) + zero for name in call.outputs}
         else:

@@ -46,9 +46,10 @@ def _readable(number: int, order: int) -> np.dtype[Any] | None:
     # NumPy numbers other packages' dtypes from 256 up.
     known = map(dtypes.numpy_dtype, dtypes.OF_ML_DTYPES if number >= 256 else "?bBhHiIlLqQefd")
     dtype = next((dtype for dtype in known if dtype.num == number), None)
-    # A float8 dtype may claim a byte order, which means nothing.
-    swapped = dtype is not None and dtype.itemsize > 1 and chr(order) == _SWAPPED
-    return dtype.newbyteorder() if dtype is not None and swapped else dtype
+    # A float8 dtype can have a byte order, which means nothing.
+    if dtype is not None and dtype.itemsize > 1 and chr(order) == _SWAPPED:
+        return dtype.newbyteorder()
+    return dtype
 
 
 def _generate_describe(target: compiler.Target) -> str:
