@@ -1,10 +1,10 @@
 """The CUDA backend: kernels that CuPy compiles, launched on addresses."""
 
 import array
-import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
+from types import MethodType
 
 from xnorm._core.call import Scalars
 from xnorm._core.geometry import Problem
@@ -21,7 +21,8 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
 
     def program(size: int) -> Program:
         launches, scratch = launches_for(size)
-        return Program(functools.partial(run, launches), scratch.size)
+        # Python enters a bound method sooner than a `partial`.
+        return Program(MethodType(run, launches), scratch.size)
 
     return program
 
@@ -31,7 +32,7 @@ def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Str
     name, device, real = job.problem.name, job.problem.device, job.real.char
     slots = [argument.slot for argument in job.problem.arguments.values()]
     addresses_of = operator.itemgetter(*slots, -1)
-    pack = struct.Struct(f"={len(slots) + 1}Q{len(job.recipe.scalars)}{real}").pack
+    pack = struct.Struct(f"{len(slots) + 1}P{len(job.recipe.scalars)}{real}").pack
 
     def run(
         launches: Sequence[Launch], addresses: Sequence[int], scalars: Scalars, stream: Stream
@@ -41,7 +42,7 @@ def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Str
                 return run(launches, addresses, scalars, stream)
         try:
             call = pack(*addresses_of(addresses) + scalars)
-        except OverflowError:  # `array` narrows a huge number to infinity
+        except OverflowError:  # `array` narrows a huge number to infinity in every Python
             call = pack(*addresses_of(addresses), *array.array(real, scalars))
         runtime.push_range(name)
         try:

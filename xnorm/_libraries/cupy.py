@@ -16,13 +16,17 @@ from xnorm._cuda import runtime
 
 
 def describe(arrays: Arrays) -> tuple[Any, ...]:
-    ndarray = runtime.ndarray
-    described = [
-        (a.shape, a.strides, a.dtype, (data := a.data).device_id, data.ptr % MOST_ALIGNMENT)
-        if type(a) is ndarray
-        else (None if a is None else False)
-        for a in arrays
-    ]
+    """Small calls spend their time here. What the kernels cannot take is described as False."""
+    described: list[Any] = []
+    for a in arrays:
+        if a is None:
+            described.append(None)
+        elif type(a) is runtime.ndarray:
+            data = a.data
+            place = data.ptr % MOST_ALIGNMENT
+            described.append((a.shape, a.strides, a.dtype, data.device_id, place))
+        else:
+            return (False,)
     return tuple(described)
 
 

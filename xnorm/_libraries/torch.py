@@ -18,14 +18,15 @@ from xnorm._core.functions import Function
 from xnorm._core.geometry import MOST_ALIGNMENT
 from xnorm._core.interfaces import Arrays, Backend, Device, Layout, Stream
 from xnorm._libraries import has_kernels
+from xnorm._libraries.torch_layouts import NO_MEMORY, Description
+from xnorm._libraries.torch_layouts import ORDINARY as ORDINARY
+from xnorm._libraries.torch_layouts import describe as describe
 
 DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): dtypes.numpy_dtype(name) for name in dtypes.READABLE
 }
 """What the kernels read, and NumPy's dtype for each."""
 _OWN_DTYPES = {theirs: own for own, theirs in DTYPES.items()}
-
-ORDINARY = frozenset({Tensor, torch.nn.Parameter})
 
 _HUGE_PAGES_FROM = 4 << 20
 """Bytes. As in NumPy: a fresh result this large would otherwise spend its time in page faults."""
@@ -37,29 +38,11 @@ DEVICES = ("cpu",) * has_kernels("numpy") + ("cuda",) * (torch.version.hip is No
 num_threads = torch.get_num_threads
 """What the host kernels follow, unless xnorm's own count was set."""
 
-_NO_MEMORY = -1
 
-
-def describe(values: Arrays) -> tuple[Any, ...]:
-    """Small calls spend their time here. What the kernels cannot take is described as False."""
-    described: list[Any] = []
-    try:
-        for t in values:
-            if t is None:
-                described.append(None)
-            elif type(t) in ORDINARY and not t.is_neg():
-                address = t.data_ptr()
-                place = address % MOST_ALIGNMENT if address else _NO_MEMORY
-                described.append((t.shape, t.stride(), t.dtype, t.device, place))
-            else:
-                return (False,)
-    except RuntimeError:
-        return (False,)  # A sparse, nested or batched tensor has no such address, shape or strides.
-    return tuple(described)
-
-
-def layouts_of(description: tuple[Any, ...]) -> list[Layout | None] | None:
-    layouts: list[Any] = [one and _layout(*one) for one in description]
+def layouts_of(description: Description) -> list[Layout | None] | None:
+    if description.tensors is None:
+        return None
+    layouts: list[Any] = [one and _layout(*one[:-1]) for one in description.tensors]
     return None if False in layouts else layouts
 
 
@@ -67,7 +50,7 @@ def layouts_of(description: tuple[Any, ...]) -> list[Layout | None] | None:
 def _layout(
     shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, place: int
 ) -> Layout | Literal[False]:
-    if dtype not in DTYPES or not _has_kernels(device) or (place == _NO_MEMORY and 0 not in shape):
+    if dtype not in DTYPES or not _has_kernels(device) or (place == NO_MEMORY and 0 not in shape):
         return False
     itemsize, alignment = dtype.itemsize, math.gcd(MOST_ALIGNMENT, place)
     strides = tuple([stride * itemsize for stride in strides])
@@ -94,7 +77,7 @@ def allocator(layout: Layout) -> Callable[[], Tensor]:
     itemsize = dtype.itemsize
     arguments = shape, tuple([stride // itemsize for stride in strides]), _OWN_DTYPES[dtype]
     if device is not None:
-        return functools.partial(_empty_on, device, *arguments)
+        return _allocator_on(device, *arguments)
     allocate = functools.partial(_quick._empty_strided_cpu, *arguments)
     large = math.prod(shape) * itemsize >= _HUGE_PAGES_FROM
     return (lambda: _on_huge_pages(allocate())) if large and _madvise else allocate
@@ -104,10 +87,17 @@ _quick: Any = torch._C._dynamo.guards
 """It has what PyTorch's own compiled code allocates with, in half the time of `empty_strided`."""
 
 
-def _empty_on(device: int, shape: Shape, strides: Shape, dtype: torch.dtype) -> Any:
-    if torch._C._cuda_getDevice() == device:
-        return _quick._empty_strided_cuda(shape, strides, dtype)
-    return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
+def _allocator_on(
+    device: int, shape: Shape, strides: Shape, dtype: torch.dtype
+) -> Callable[[], Tensor]:
+    current_device, empty = torch._C._cuda_getDevice, _quick._empty_strided_cuda
+
+    def allocate() -> Any:
+        if current_device() == device:
+            return empty(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
+
+    return allocate
 
 
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None

@@ -19,15 +19,15 @@ def run(function: Function, options: tuple[Any, ...], values: Arrays, scalars: S
     """The function's result. `values` follows `Function.slots`."""
     if is_dynamo_compiling() or watched():
         return indirect.run(Request(function, Options(*options), scalars), values)
-    needs = is_grad_enabled() and tuple([getattr(v, "requires_grad", None) for v in values])
-    if needs and True in needs:
-        wiring = autograd.direct_wiring(function, options, needs)
-        plan = wiring and find(TENSORS, function, wiring.saving, describe(values))
+    described = describe(values)
+    if described.needs and is_grad_enabled():
+        wiring = autograd.direct_wiring(function, options, described.needs)
+        plan = wiring and find(TENSORS, function, wiring.saving, described)
         if wiring and plan:
             if plan.written:
                 _claim(function, plan.blueprint.given, plan.written, values)
             return wiring.result(autograd.apply_directly(wiring, plan.outputs, scalars, *values))
-    elif plan := find(TENSORS, function, options, describe(values)):
+    elif plan := find(TENSORS, function, options, described):
         if plan.written:
             _claim(function, plan.blueprint.given, plan.written, values)
         return plan.result(plan.run(values, scalars))
