@@ -86,8 +86,8 @@ def test_a_module_in_inference_and_under_autograd(ones):
     with torch.no_grad():
         assert_cheap(lambda: norm(x), 13)
     assert_cheap(lambda: norm(x), 15)
-    y = norm(x)
-    assert_cheap(lambda: y.backward(x, retain_graph=True), 13)
+    y, dy = norm(x), ones(*SHAPE)
+    assert_cheap(lambda: y.backward(dy, retain_graph=True), 13)
 
 
 def test_a_new_batch_plans_little(ones):
