@@ -37,3 +37,7 @@ def environment(idle=False):
         "STAND_IN_IDLE": "1" if idle else "",
         "CUPY_CACHE_DIR": str(build.cache_folder() / "cupy"),
     }
+
+
+def is_loaded():
+    return "STAND_IN_LIBCUDA" in os.environ
