@@ -21,8 +21,11 @@ CALLS = {
         "layer_norm(float16[37, 769], float16[769], float16[769], post='gelu')",
         "add_rms_norm(bfloat16[3, 32768], bfloat16[3, 32768], bfloat16[32768])",
         "group_norm(float32[2, 64, 1600], 32, float32[64], float32[64], post='silu')",
+        "rms_norm(bfloat16[9, 2051][::-1, 1:2049], bfloat16[2048])",
     ),
     "rows backward": (
+        "layer_norm_backward(float32[3001, 24], float32[3001, 24], float32[24], float32[24])",
+        "rms_norm_backward(bfloat16[9, 8192], bfloat16[9, 8192], bfloat16[8192])",
         "l2_normalize_backward(float64[9, 1001], float64[9, 1001])",
         "layer_norm_backward(float16[37, 769], float16[37, 769], float16[769], float16[769])",
         "rms_norm_backward(bfloat16[9, 4096], x := bfloat16[9, 4096], bfloat16[4096],"
@@ -42,12 +45,14 @@ CALLS = {
     ),
     "split rows": (
         "layer_norm(float32[2, 300001], float32[300001], float32[300001])",
+        "l2_normalize(float64[1, 150001])",
         "layer_norm_backward(float32[2, 300000], float32[2, 300000], float32[300000])",
     ),
     "split columns": (
         "group_norm(bfloat16[2, 529, 96], 32, bfloat16[96], channel_axis=-1, post='silu')",
         "layer_norm_backward(float16[21000, 61], float16[21000, 61], float16[21000], axis=0)",
-        "batch_norm_backward(bfloat16[9000, 64], bfloat16[9000, 64], float32[64], float32[64])",
+        "group_norm_backward(bfloat16[2, 1024, 64], bfloat16[2, 1024, 64], 32, float32[64],"
+        " float32[64], channel_axis=-1, post='silu')",
         "moments(float32[3001, 96], axis=0, skip_nan=True)",
     ),
     "given statistics": (
@@ -57,6 +62,7 @@ CALLS = {
         " fixed_mean=float32[64], fixed_var=float32[64], eps=9)",
     ),
     "masks and operands": (
+        "batch_norm(float32[301, 96], float32[96], where=bool[301, 1], return_stats=True)",
         "rms_norm_backward(float32[301, 96], float32[301, 96], float32[96], where=bool[96],"
         " pre=post.gate(float32[301, 96]), post=post.multiply(float32[96]),"
         " return_operand_grads=True)",
