@@ -54,8 +54,8 @@ def always_bypassing(monkeypatch):
 def tensors_as_cuda():
     """CPU tensors stand in for CUDA ones, as the emulator's device memory is the host's."""
     pytest.importorskip("cupy")
-    from benchmarks.stand_ins import cpu_tensors_as_cuda
     from tests.support.cuda_tools import emulating
+    from tests.support.stand_ins import cpu_tensors_as_cuda
 
     with emulating() as machine, cpu_tensors_as_cuda():
         yield machine

@@ -1,10 +1,12 @@
 """`python -m xnorm` on a device: which kernels it reaches, and how it reports their faults."""
 
+import itertools
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -39,7 +41,7 @@ if __name__ == "__main__":
 FAULTS = """
 good, given = "l2_norm(float32[4, 48])", "rms_norm(float32[4, 8], var=float32[4, 1], eps=9"
 families.CALLS = {
-    "wrong": ("rms_norm_backward(float32[99, 8], float32[99, 8], float32[8])", good),
+    "wrong": ("rms_norm_backward(float32[3001, 8], float32[3001, 8], float32[8])", good),
     "hangs": (good, f"{given}, return_stats=True)", good),
     "faults": (f"{given})", good),
     "aborts": ("moments(float32[30001, 16], axis=0)", good),
@@ -83,15 +85,15 @@ def tallies(summary):
 def test_the_calls_reach_every_kernel_strategy_and_dtype(emulated, monkeypatch, multiprocessors):
     monkeypatch.setattr(emulated, "multiprocessors", multiprocessors)
     monkeypatch.setattr(launch, "run", lambda *_, **__: None)
-    for calls in families.CALLS.values():
-        for call in calls:
-            families.evaluate(call, cuda.upload)
+    put = mock.Mock(wraps=cuda.upload)
+    calls = itertools.chain(*families.CALLS.values())
+    results = [array for call in calls for array in families.evaluate(call, put)]
+    assert {each.args[0].dtype.name for each in put.call_args_list} == set(dtypes.READABLE)
+    assert {array.dtype.name for array in results} == {*dtypes.FLOATS, *dtypes.QUANTIZED}
 
     codes = {each.source for each in emulated.launches}
     for file in Path(source.__file__).parent.glob("kernels/*.cu*"):
         assert any(file.read_text("utf-8") in code for code in codes), file.name
-    for name in dtypes.READABLE:
-        assert any(re.search(rf"<{source.C_TYPES[name]}\b", code) for code in codes), name
 
     manual = (ROOT / "docs/profiling.md").read_text("utf-8")
     listed = manual.partition("| Strategy")[2].partition("\n\n")[0]
