@@ -43,21 +43,21 @@ def stages(folder):
     # CuPy checks the calls of CUDA's API itself, and some of its probes fail by design.
     sanitize = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
     workload = [*python, "tools.workload", "--small"]
-    suites = {"calls": 30, "models": 40, "kernels": 90, "training": 35}
+    suites = {"calls": 30, "models": 40, "kernels": 85, "training": 55}
 
     def benchmark(suite, seconds, *options):
         command = [*python, "benchmarks", suite, "--device=cuda", "--seconds=0.4", *options]
         return Stage(suite, seconds, command, True)
 
     return [
-        Stage("xnorm", 70, [*python, "xnorm"]),
+        Stage("xnorm", 60, [*python, "xnorm"]),
         Stage("tests", 100, tests),
         Stage("memcheck", 35, [*sanitize, "memcheck", *workload]),
         Stage("racecheck", 30, [*sanitize, "racecheck", *workload]),
         Stage("plainer", 25, [*python, "tools.tuning", "--plainer"], True),
         *(benchmark(suite, seconds) for suite, seconds in suites.items()),
         benchmark("norms", 95, "--json", str(folder / "norms.json"), "--peers=compile"),
-        Stage("tuning", 25, [*python, "tools.tuning", "--settings=cluster_percent"], True),
+        Stage("tuning", 20, [*python, "tools.tuning", "--settings=column_pack"], True),
     ]
 
 

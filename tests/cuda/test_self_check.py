@@ -93,7 +93,8 @@ def test_the_calls_reach_every_kernel_strategy_and_dtype(emulated, monkeypatch, 
 
     codes = {each.source for each in emulated.launches}
     for file in Path(source.__file__).parent.glob("kernels/*.cu*"):
-        assert any(file.read_text("utf-8") in code for code in codes), file.name
+        is_launched = file.name != "whole_cluster.cu"  # the driver is only asked whether it fits
+        assert any(file.read_text("utf-8") in code for code in codes) == is_launched, file.name
 
     manual = (ROOT / "docs/profiling.md").read_text("utf-8")
     listed = manual.partition("| Strategy")[2].partition("\n\n")[0]

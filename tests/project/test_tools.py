@@ -1,11 +1,14 @@
 """The commands of tools/."""
 
 import importlib
+import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support import processes
 from tools import gpu_check
 
 pytestmark = pytest.mark.thorough
@@ -50,3 +53,34 @@ def test_the_check_goes_on_past_failing_stages(tmp_path):
 
 def test_the_check_fits_ten_minutes():
     assert sum(stage.seconds for stage in gpu_check.stages(Path())) < 580
+
+
+@pytest.mark.parametrize(
+    "stage", [s for s in gpu_check.stages(Path()) if s.prints_markdown], ids=lambda s: s.name
+)
+def test_each_stage_that_times_gets_as_far_as_the_gpu(stage):
+    pytest.importorskip("cupy")
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        stage.command, cwd=gpu_check.ROOT, env=hidden, capture_output=True, text=True
+    )
+    assert "This needs a GPU" in done.stderr
+
+
+def test_the_small_workload_launches_its_kernels_outside_the_pool():
+    pytest.importorskip("cupy")
+    from tests.support import libcuda
+
+    script = """
+        import cupy
+        from tests.support.emulator import machine
+        from tools import workload
+        from xnorm._check import families
+
+        families.CALLS = {"some": ["rms_norm(float16[2, 8])", "moments(int8[2, 8])"]}
+        workload.main(["--small"])
+        print(*(each.name for each in machine.launches))
+        print(cupy.get_default_memory_pool().total_bytes())
+    """
+    printed = processes.run(script, **libcuda.environment())
+    assert printed.split() == ["rms_norm_rows_float16", "moments_rows_int8", "0"]

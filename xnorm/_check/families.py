@@ -71,7 +71,7 @@ CALLS = {
         "layer_norm(int8[9, 256], post=post.multiply(40), dtype='int8')",
         "layer_norm(uint8[9, 256], post=[post.multiply(40), post.add(128)], dtype='uint8')",
         # Without a weight, many of these values would be exact ties, which may round either way.
-        "rms_norm(float8_e4m3fn[9, 256], float32[256], out=float8_e5m2[9, 256], dynamic_scale=True)",
+        "rms_norm(float8_e4m3fn[9, 99], float32[99], out=float8_e5m2[9, 99], dynamic_scale=True)",
         "rms_norm(float8_e5m2[9, 256], float32[256], out=float8_e4m3fn[9, 256], dynamic_scale=32)",
         "rms_norm(float32[2, 8192], dtype='int8', dynamic_scale=4096)",
     ),
