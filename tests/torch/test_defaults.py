@@ -12,12 +12,12 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.thorough
 
 THREADS = """
-    import threading
-    import numpy as np, torch, xnorm
+    import torch, xnorm
+    from xnorm._host import pool
 
     def threads_after(x):
         xnorm.layer_norm(x)
-        return 1 + sum(thread.name == "xnorm" for thread in threading.enumerate())
+        return 1 + len(pool.workers(1))
 
     x = torch.ones(2048, 1024)
     for count in 1, 3:
