@@ -109,8 +109,10 @@ def _skipping(n, holed, mask):
 _IMMUTABLE = {"jax": "cannot be written in place"}
 _WRITES = {
     **_IMMUTABLE,
-    # A program that was recorded without derivatives has a copy in place of `out`.
+    # What was traced without seeing a derivative has a copy in place of `out`.
+    "decomposed": "derivative for aten::copy is not implemented",
     "recorded": None,
+    "compiled dual": None,
     "no derivative": None,
     "": "out must be None while an argument requires grad",
 }

@@ -221,12 +221,12 @@ def _(row):
     return trained(row, exported(row).module())
 
 
-@way("decomposed export", "recorded")
+@way("decomposed export", "decomposed")
 def _(row):
     return twice(row, decomposed(row))
 
 
-@way("vmap of a decomposed export", "recorded")
+@way("vmap of a decomposed export", "decomposed")
 def _(row):
     return trained(row, batched(decomposed(row)))
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
 
 from xnorm._core import memory, overlap
@@ -105,14 +104,12 @@ def check_no_derivative(
 
 def _is_followed(tensor: Tensor) -> bool:
     """Whether a derivative is being taken through it, at any level of torch.func."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
     if torch.compiler.is_dynamo_compiling() or not routes.transforming():
-        return False
-    if not _functorch.is_batchedtensor(tensor) and routes.has_tangent(tensor):
-        return True
-    is_wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
-    return is_wrapped and _is_followed(_functorch.get_unwrapped(tensor))
+        return tensor.requires_grad and torch.is_grad_enabled()
+    return any(
+        (level.requires_grad and torch.is_grad_enabled()) or routes.has_tangent(level)
+        for level in routes.levels(tensor)
+    )
 
 
 def check_writable(function: Function, name: str, tensor: Tensor) -> None:

@@ -62,7 +62,8 @@ def in_pytorch(request: Request, tensors: Tensors) -> Sequence[Tensor]:
     """A call's outputs from the generic path, whose every step PyTorch differentiates."""
     outputs = routes.generic(request, tensors, followed=True)
     if request.options.scale_block is not None:
-        outputs[0], outputs[-1] = scaled.guarded(request.function, outputs[0], outputs[-1], tensors)
+        for place in (0, -1):
+            outputs[place] = scaled.guarded(request.function, outputs[place], tensors)
     return outputs
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import (
     DispatchKey,
     _are_functorch_transforms_active,
+    _functorch,
     _is_fwd_grad_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -49,10 +50,20 @@ def transforming() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def levels(tensor: Tensor) -> list[Tensor]:
+    """The tensor as each transform of torch.func sees it, from the innermost to none."""
+    found = [tensor]
+    while _functorch.is_functorch_wrapped_tensor(found[-1]):
+        found.append(_functorch.get_unwrapped(found[-1]))
+    return found
+
+
 def has_tangent(tensor: Tensor) -> bool:
     """A compiled graph enters a dual level without telling Python, so only its tensors know."""
     if type(tensor) not in _TRACEABLE or not _is_fwd_grad_enabled() or tensor.is_inference():
         return False
+    if _functorch.is_batchedtensor(tensor):
+        return False  # What it wraps may have one.
     # Below autograd, as where a tracer decomposes an operator, PyTorch forbids the question.
     if torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality):
         return False

@@ -1,12 +1,13 @@
 """The y and scales of a call with `dynamic_scale`, which have no derivative and must say so."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from xnorm._core.functions import Function
+from xnorm._torch import routes
 from xnorm._torch.request import Tensors
 
 
@@ -43,39 +44,24 @@ def _fail(name: str) -> NoReturn:
     )
 
 
-def guarded(
-    function: Function, y: Tensor, scales: Tensor, inputs: Tensors
-) -> tuple[Tensor, Tensor]:
-    """The results of the generic path, tied to the inputs by a derivative that raises."""
-    given = [tensor for tensor in inputs if tensor is not None]
-    tied: tuple[Tensor, Tensor] = _Guard.apply(function, y.detach(), scales.detach(), *given)  # type: ignore[no-untyped-call]
+def guarded(function: Function, result: Tensor, inputs: Tensors) -> Tensor:
+    """A constant of the generic path, tied to the inputs so that a gradient reaches a refusal.
+
+    Forward mode asks for a tangent whether it is used or not, so that one is NaN. An
+    `autograd.Function` would say all this more plainly, but cannot run in an operator under vmap.
+    """
+    if not result.is_floating_point():
+        return result
+    corners = [t[(slice(1),) * t.ndim].float().sum() for t in inputs if t is not None]
+    tie = torch.stack(corners).sum()
+    zero = torch.where(tie > torch.inf, tie, 0.0).sqrt()
+    tied = (result.detach().float() - zero).to(result.dtype)
+
+    def on_gradient(gradient: Tensor) -> Tensor | None:
+        check = refuse(function, gradient)
+        return None if check is None else check.to(gradient.dtype).expand_as(gradient)
+
+    for level in routes.levels(tied):
+        if level.requires_grad:
+            level.register_hook(on_gradient)  # type: ignore[no-untyped-call]
     return tied
-
-
-class _Guard(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(function: Function, y: Tensor, scales: Tensor, *given: Tensor) -> Any:
-        return y.clone(), scales.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.function, ctx.shapes = inputs[0], [tensor.shape for tensor in inputs[3:]]
-        ctx.results, ctx.device = [(t.shape, t.dtype) for t in output], output[0].device
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> Any:
-        zero = refuse(ctx.function, *incoming)
-        return None, None, None, *(None if zero is None else zero.expand(s) for s in ctx.shapes)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        """A tangent is asked for whether it is used or not, and the total's must still be had."""
-        return tuple(
-            torch.full(shape, torch.nan, dtype=dtype, device=ctx.device)
-            if dtype.is_floating_point
-            else None
-            for shape, dtype in ctx.results
-        )
