@@ -130,6 +130,7 @@ def disagreement(results: Sequence[Array], expected: Sequence[Array]) -> str | N
     return None
 
 
+@np.errstate(invalid="ignore")
 def _wrong_elements(result: Array, wanted: Array) -> Array:
     dtype = wanted.dtype
     result, wanted = result.astype(np.float64), wanted.astype(np.float64)
@@ -140,6 +141,6 @@ def _wrong_elements(result: Array, wanted: Array) -> Array:
         return apart
     if dtype.name in dtypes.INTEGERS:
         return error > 1
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     step = float(limits.eps) * np.maximum(abs(wanted), float(limits.tiny))
     return ~(error <= tolerance + step)
