@@ -43,7 +43,7 @@ def stages(folder):
     # CuPy checks the calls of CUDA's API itself, and some of its probes fail by design.
     sanitize = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
     workload = [*python, "tools.workload", "--small"]
-    suites = {"calls": 30, "models": 40, "kernels": 85, "training": 55}
+    suites = {"launch": 10, "calls": 25, "models": 40, "kernels": 80, "training": 55}
 
     def benchmark(suite, seconds, *options):
         command = [*python, "benchmarks", suite, "--device=cuda", "--seconds=0.4", *options]
