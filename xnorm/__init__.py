@@ -1,6 +1,5 @@
 """Fused normalization kernels for NumPy and CuPy arrays, forward and backward."""
 
-import sys
 from typing import TYPE_CHECKING
 
 from xnorm import post
@@ -26,6 +25,7 @@ from xnorm._api.statistics import l2_norm, moments, standardize
 from xnorm._core import process as _process
 from xnorm._core.functions import Gradients, Stats
 from xnorm._core.threads import get_num_threads, set_num_threads
+from xnorm._models.stored import alias_modules as _alias_modules
 
 __version__ = "0.2.0"
 
@@ -54,13 +54,10 @@ __all__ = [
     "standardize",
 ]
 
-# Pickles name these by their public home. Those of version 1 name the private modules that they
-# were in then.
+# Pickles name these by their public home.
 for _name in set(__all__) - {"post"}:
     globals()[_name].__module__ = __name__
-for _name in ("_backward", "_call", "_forward", "_threads"):
-    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
-sys.modules[f"{__name__}._steps"] = post
+_alias_modules()
 
 if TYPE_CHECKING:
     from xnorm import torch as torch

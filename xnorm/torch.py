@@ -6,9 +6,9 @@ from torch import nn
 
 import xnorm._torch  # noqa: F401  (registers the operators that exported programs name)
 from xnorm._models import conversion
-from xnorm._models.modules import GroupNorm, LayerNorm, RMSNorm
-from xnorm._models.probe import Prober
-from xnorm._models.subclass import _blank  # noqa: F401  (pickles name it here)
+from xnorm._models.modules import GroupNorm, LayerNorm, RMSNorm, _ignore
+from xnorm._models.stored import _blank
+from xnorm._models.subclass import _reopen
 from xnorm._models.survey import Record, Survey
 
 __all__ = [
@@ -21,6 +21,8 @@ __all__ = [
     "restore_norms",
     "survey_norms",
 ]
+
+_NAMED_BY_PICKLES = (_blank, _ignore, _reopen)
 
 
 def replace_norms(
@@ -37,11 +39,11 @@ def replace_norms(
     model : torch.nn.Module
         Its modules of exactly `torch.nn`'s LayerNorm, RMSNorm and GroupNorm are always converted.
     rms_types : classes
-        Further classes that must be an RMSNorm under another name, such as `LlamaRMSNorm`. If one
-        is not, that is a ValueError and leaves the model unchanged.
+        Further classes, such as `LlamaRMSNorm`, to convert as `detect` would. If one is not found
+        to be an RMSNorm, that is a ValueError and leaves the model unchanged.
     detect : bool
-        Also convert every module that computes one of xnorm's functions, whatever its class. Copies
-        of the childless modules are tried on stand-in parameters, once for each configuration.
+        Also convert every module that computes one of xnorm's functions, whatever its class. The
+        code of each childless module is run on symbols, which give its formula and change nothing.
 
     Examples
     --------
@@ -71,7 +73,7 @@ def survey_norms(model: nn.Module) -> Survey:
     LayerNorm  1      1      convertible  layer_norm
     """
     _check_model("survey_norms", model)
-    return conversion.survey(model, Prober())
+    return conversion.survey(model, {})
 
 
 def restore_norms(model: nn.Module) -> int:

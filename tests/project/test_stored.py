@@ -130,7 +130,7 @@ def test_modules_of_format_2():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["program", pytest.param("decomposed", marks=pytest.mark.xfail)])
+@pytest.mark.parametrize("name", ["program", "decomposed"])
 def test_programs_of_format_2(name):
     torch, _ = pytest.importorskip("torch"), xnorm.torch
     program, stored = torch.export.load(SECOND / f"{name}.pt2"), load(SECOND / "program.pickle")

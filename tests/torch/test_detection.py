@@ -4,10 +4,14 @@ import copy
 import importlib
 import inspect
 import itertools
+import pickle
+import random
 import re
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import xnorm
@@ -168,6 +172,11 @@ NEAR_MISSES = {
     "detached": lambda m, x: x * (x.detach().square().mean(-1, keepdim=True) + m.e).rsqrt() * m.g,
     "clipped_gradient": lambda m, x: ClippedGradient.apply(rms(x, m.e) * m.g),
     "in_place": lambda m, x: x.copy_(rms(x.clone(), m.e) * m.g),
+    "in_place_product": lambda m, x: rms(x.float().mul_(1), m.e) * m.g,
+    "rounded": lambda m, x: (rms(x, m.e) * m.g).half().type_as(x),
+    "tiny_term": lambda m, x: rms(x, m.e) * m.g + 1e-12 * x**4,
+    "root_of_square": lambda m, x: rms(x.square().sqrt(), m.e) * m.g,
+    "rows_of_another_length": lambda m, x: rms(x.reshape(x.shape[-1], -1), m.e).view_as(x) * m.g,
     "keeps_notes": noting,
     "returns_more": lambda m, x: (rms(x, m.e) * m.g, x),
     "raises": lambda m, x: 1 / 0,
@@ -210,6 +219,24 @@ NORMS = {
     "rms_norm over axis 1": (
         lambda m, x: rms(x.transpose(1, -1), m.e).transpose(1, -1) * m.g,
         {"width": (WIDTH, 1, 1)},
+        [FIRST],
+    ),
+    "rms_norm in groups": (
+        lambda m, x: (rms(x.view(-1, m.n), m.e).view(x.shape) * 1).mul_(m.g),
+        {"n": 8},
+        [LAST],
+    ),
+    "layer_norm over axis 1": (
+        lambda m, x: (
+            (x - x.mean(1, True))
+            / ((x * x).sum(1, True) / x.size(1) - x.mean(1, True) ** 2 + m.e).sqrt()
+        ),
+        {"tensors": "", "e": 0.1},
+        [FIRST],
+    ),
+    "batch_norm, fixed statistics": (
+        lambda m, x: F.batch_norm(x, m.a, m.b, m.g, eps=m.e),
+        {"a": torch.linspace(-1, 1, WIDTH), "b": torch.linspace(1, 2, WIDTH)},
         [FIRST],
     ),
     "group_norm": (lambda m, x: F.group_norm(x, m.n, m.g, None, m.e), {"n": 4}, [FIRST]),
@@ -281,6 +308,50 @@ def test_a_gate_that_broadcasts():
     assert_close(converted(theirs)(x, x[..., :1]), theirs(x, x[..., :1]))
 
 
+class Scaled(nn.Module):
+    scale = 1
+
+    def __init__(self):
+        super().__init__()
+        self.g, self.e = nn.Parameter(torch.rand(WIDTH) + 0.5), 1e-6
+        self.register_parameter("b", None)
+
+    def normalized(self, x):
+        return rms(x, self.e)
+
+    def forward(self, x):
+        y = self.normalized(x) * self.g * self.scale
+        return y if self.b is None else y + self.b
+
+
+CHANGES = {
+    "class": lambda m, patch: patch.setattr(Scaled, "scale", 2),
+    "vars": lambda m, patch: vars(m).update(scale=2),
+    "parameter": lambda m, patch: m.register_parameter("b", nn.Parameter(torch.ones(WIDTH))),
+    "learnt_eps": lambda m, patch: setattr(m, "e", nn.Parameter(torch.tensor(0.5))),
+    "shape": lambda m, patch: setattr(m, "g", nn.Parameter(torch.arange(5.0)[:, None])),
+    "method": lambda m, patch: setattr(m, "normalized", torch.tanh),
+    "forward_of_class": lambda m, patch: patch.setattr(Scaled, "forward", lambda m, x: x * m.g),
+    "method_of_class": lambda m, patch: patch.setattr(Scaled, "normalized", lambda m, x: -x),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_followed_however_it_is_made(change, monkeypatch):
+    theirs, x = Scaled(), torch.randn(LAST)
+    ours = converted(theirs)
+    for module in (ours, theirs):
+        change(module, monkeypatch)
+    assert_close(result_and_gradients(ours, x), result_and_gradients(theirs, x))
+
+
+def test_a_pickle_is_detected_again(monkeypatch):
+    ours, x = converted(Scaled()), torch.randn(LAST)
+    data = pickle.dumps(ours)
+    monkeypatch.setattr(Scaled, "forward", lambda m, x: x * m.g)
+    assert_close(pickle.loads(data)(x), x * ours.g)
+
+
 def test_attributes_stay_live():
     theirs = planted(lambda m, x: rms(x, m.e) * m.g * m.scale, scale=1.0)
     ours, x = converted(theirs), torch.randn(LAST)
@@ -291,32 +362,78 @@ def test_attributes_stay_live():
         assert_close(ours(x), theirs(x))
 
 
-def test_one_probe_for_each_configuration():
-    calls = []
-    first = planted(lambda m, x: calls.append(0) or rms(x, m.e) * m.g * m.scale, scale=1)
-    converted(first)
-    once, model = len(calls), nn.ModuleList(copy.deepcopy(first) for _ in range(200))
+def test_one_search_for_each_configuration(monkeypatch):
+    searches, search = [], xnorm._models.detection._Search
+    monkeypatch.setattr(
+        xnorm._models.detection, "_Search", lambda m: searches.append(m) or search(m)
+    )
+    model = nn.ModuleList(Scaled() for _ in range(200))
     for index, module in enumerate(model):
         module.index = index
-    assert replace_norms(copy.deepcopy(model), detect=True) == 200
-    assert len(calls) == 2 * once
     model[7].scale = 2
-    assert replace_norms(model, detect=True) == 199
+    assert (replace_norms(model, detect=True), len(searches)) == (199, 2)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert list(map(type, twin)) == list(map(type, model))
+    assert len(searches) == 3
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast_gives_the_class_s_dtype(compiled):
-    def forward(m, x):
-        y = rms(x.float(), m.e) * m.g
-        return y if torch.is_autocast_enabled("cpu") else y.type_as(x)
-
-    theirs, x = planted(forward), torch.randn(LAST).bfloat16()
-    ours = converted(theirs)
+    theirs = planted(lambda m, x: rms(x.float(), m.e).type_as(x) * m.g * m.scale, scale=1.0)
+    ours, x = converted(theirs), torch.randn(LAST).bfloat16()
     run = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
     with torch.autocast("cpu"):
-        assert_close([run(x), run(x)], [theirs(x)] * 2)
+        assert_close(run(x), theirs(x), rtol=0.01, atol=0)
         assert kernel_calls(ours, x) == 1
-    assert run(x).dtype == torch.bfloat16
+
+
+UNDER_AUTOCAST = {
+    **NORMS,
+    "product": (lambda m, x: x / ((x * x).mean(-1, True) + m.e).sqrt() * m.g, {}, [LAST]),
+    "var": (lambda m, x: centered(x) / (x.var(-1, False, True) + m.e).sqrt() * m.g, {}, [LAST]),
+    "F.layer_norm": (lambda m, x: F.layer_norm(x, m.g.shape, m.g), {}, [LAST]),
+    "F.rms_norm": (lambda m, x: F.rms_norm(x, m.g.shape, m.g), {}, [LAST]),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", UNDER_AUTOCAST)
+def test_the_dtype_that_autocast_gives_on_each_device(name, device):
+    """On fake tensors, which need no GPU."""
+    forward, options, shapes = UNDER_AUTOCAST[name]
+    theirs = planted(forward, **options)
+    ours = converted(theirs)
+    with torch._subclasses.FakeTensorMode(), torch.no_grad():
+        fake = {"dtype": torch.bfloat16, "device": device}
+        for held in (ours._parameters, theirs._parameters, vars(ours), vars(theirs)):
+            held |= {n: torch.empty(t.shape, **fake) for n, t in held.items() if torch.is_tensor(t)}
+        inputs = [torch.empty(shape, **fake) for shape in shapes]
+        torch.set_autocast_enabled(device, True)
+        try:
+            assert kernel_calls(ours, *inputs) == 1
+            assert ours(*inputs).dtype == theirs(*inputs).dtype
+        finally:
+            torch.set_autocast_enabled(device, False)
+
+
+def test_the_first_call_under_autocast_in_a_selective_checkpoint():
+    from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+    def dx(module):
+        x = torch.linspace(-1, 2, WIDTH)[None].requires_grad_()
+        with torch.autocast("cpu"):
+            y = checkpoint(
+                lambda x: (module(x) * x).sin(),
+                x,
+                use_reentrant=False,
+                context_fn=lambda: create_selective_checkpoint_contexts(
+                    [torch.ops.aten.mul.Tensor]
+                ),
+            )
+        return torch.autograd.grad(y.sum(), x)
+
+    theirs = plain_rms()
+    assert_close(dx(converted(theirs)), dx(theirs))
 
 
 @pytest.mark.parametrize(
@@ -330,7 +447,7 @@ def test_autocast_gives_the_class_s_dtype(compiled):
     ],
     ids=["inference", "no_grad", "meta", "autocast", "fake"],
 )
-def test_the_caller_s_modes_do_not_reach_the_probe(mode):
+def test_the_caller_s_modes_do_not_reach_detection(mode):
     module = plain_rms()
     with mode():
         assert replace_norms(module, detect=True) == 1
@@ -348,7 +465,7 @@ def test_survey():
         "class      count  first  action       reason",
         "LayerNorm  2      0.1    convertible  layer_norm",
         "Planted    1      2      convertible  rms_norm; needs detect=True",
-        "Planted    1      3      skipped      must compute a norm of xnorm's, got other results",
+        "Planted    1      3      skipped      its forward takes an unbiased variance",
         "RMSNorm    1      4      skipped      its forward was reassigned",
     ]
     assert [type(module) for module in model.modules()] == kinds
@@ -368,4 +485,121 @@ def test_no_warning_when_nothing_remains():
 def test_batch_norm_is_left_to_update_its_statistics():
     (record,) = survey_norms(nn.BatchNorm2d(WIDTH).eval())
     assert record.action == "skipped"
-    assert "state unchanged" in record.reason
+    assert record.reason == "its forward writes to its input, its state or a view"
+
+
+CALLS, SCALE, ACTIVATION = [], 1.0, F.silu
+
+
+def storing(m, x):
+    m.last = rms(x, m.e) * m.g
+    return m.last
+
+
+def counting(m, x):
+    global SCALE
+    SCALE += 1
+    return rms(x, m.e) * m.g
+
+
+def forgiving(m, x):
+    try:
+        return rms(x, m.e) * m.g * (2 if x.shape[0] == 1 else 1)
+    except Exception:
+        return rms(x, m.e) * m.g
+
+
+def times(factor):
+    return lambda m, x: rms(x, m.e) * m.g * factor
+
+
+SKIPPED = {
+    "batch": (lambda m, x: x if len(x) == 1 else rms(x, m.e) * m.g, "depends on the batch size"),
+    "length": (lambda m, x: rms(x, m.e) * m.g * (1 + (x.shape[-2] > 512)), "or on a length"),
+    "device": (lambda m, x: x if x.is_cuda else rms(x, m.e) * m.g, "uses Tensor.is_cuda"),
+    "layout": (lambda m, x: rms(x, m.e) * m.g * (x.contiguous() is x), "by identity"),
+    "grad_mode": (lambda m, x: rms(x, m.e) * torch.is_grad_enabled(), "uses torch.is_grad_enabled"),
+    "global": (lambda m, x: rms(x, m.e) * m.g if SCALE else x, "uses SCALE"),
+    "global_function": (lambda m, x, z: rms(x, m.e) * m.g * ACTIVATION(z), "uses ACTIVATION"),
+    "closure": (times(1.0), "uses factor"),
+    "config": (lambda m, x: rms(x, m.config.eps) * m.g, "reads config, a SimpleNamespace"),
+    "vars": (lambda m, x: rms(x, m.__dict__["e"]) * m.g, "uses __dict__"),
+    "stores": (storing, "changes the attribute last"),
+    "counts": (counting, "changes the global SCALE"),
+    "catches": (forgiving, "has a try"),
+    "deque": (lambda m, x: m.recent.append(x) or rms(x, m.e), "reads recent, a deque"),
+    "dict": (lambda m, x: rms(x, m.e) + 0 * m.state["n"].add_(1), "reads state, a dict"),
+    "list": (lambda m, x: CALLS.append(x) or rms(x, m.e), "uses CALLS"),
+    "random": (lambda m, x: rms(x, m.e) + 0 * random.random(), "uses random.random"),
+    "numpy": (lambda m, x: rms(x, m.e) + 0 * np.random.rand(), "uses numpy.random.rand"),
+    "generator": (lambda m, x: rms(x, m.e) + 0 * m.source.random(), "reads source, a Random"),
+}
+
+
+@pytest.mark.parametrize(("forward", "reason"), SKIPPED.values(), ids=SKIPPED)
+def test_what_xnorm_cannot_follow_is_skipped_and_never_run(forward, reason):
+    state = {"recent": deque(), "state": {"n": torch.zeros(())}, "source": random.Random(0)}
+    module = planted(forward, config=SimpleNamespace(eps=1e-6), **state)
+
+    module.__class__.__name__ = "PlantedNorm"
+
+    def world():
+        draws = random.getstate(), module.source.getstate(), np.random.get_state()[1:3]
+        held = len(module.recent), module.state["n"].item(), list(vars(module))
+        return pickle.dumps([draws, held, len(CALLS), SCALE, len(type(module).__subclasses__())])
+
+    before = world()
+    assert replace_norms(nn.Sequential(module, nn.LayerNorm(2)), detect=True) == 1
+    records = survey_norms(module)
+    assert world() == before
+    assert [record.action for record in records] == ["skipped"]
+    assert reason in records[0].reason
+
+
+def test_a_registry_of_classes_is_unchanged():
+    registry = {}
+
+    class Registered(nn.Module):
+        def __init_subclass__(cls):
+            registry[cls.__name__] = cls
+
+    class Registering(type):
+        def __init__(cls, *arguments):
+            registry[cls.__name__] = cls
+
+    class One(Scaled, Registered):
+        pass
+
+    class OtherNorm(Scaled, metaclass=Registering):
+        pass
+
+    model = nn.Sequential(One(), OtherNorm())
+    assert [record.action for record in survey_norms(model)] == ["convertible", "skipped"]
+    assert replace_norms(model, detect=True) == kernel_calls(model, torch.randn(LAST)) == 1
+    assert registry == {"One": One, "OtherNorm": OtherNorm}
+
+
+def frozen(shape):
+    module = planted(lambda m, x: (x - m.a) * (m.v + m.e).rsqrt() * m.g + m.b, shape, "gb")
+    for name in "av":
+        module.register_buffer(name, torch.rand(shape) + 0.5)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("held", "shape"),
+    [((4, 1), (4, 4, 4)), ((4, 1, 1), (4, 4, 3, 2)), ((1, 4, 1, 1), (2, 4, 3, 2))],
+)
+def test_a_frozen_batch_norm_whose_statistics_have_axes_of_1(held, shape):
+    theirs, x = frozen(held), torch.randn(shape)
+    ours = converted(theirs)
+    assert kernel_calls(ours, x) == 1
+    for one in (x, x[0]):
+        assert_close(result_and_gradients(ours, one), result_and_gradients(theirs, one))
+
+
+def test_statistics_that_are_learnt_keep_their_gradients():
+    theirs, x = frozen((4, 1)), torch.randn(2, 4, 3)
+    ours = converted(theirs)
+    ours.v.requires_grad_(), theirs.v.requires_grad_()
+    assert_close(*[torch.autograd.grad(m(x).sum(), m.v) for m in (ours, theirs)])

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import io
 import pickle
 import pickletools
 import runpy
@@ -176,7 +177,7 @@ def test_every_activation_has_pytorchs_operations():
 
 def test_options_show_and_start_as_the_identity():
     layer, rms = FUSED["channels"](post="silu"), FUSED["rms"](post=xnorm.post.relu(0.5))
-    assert repr(layer).endswith(", post='silu', channel_axis=1)")
+    assert layer.extra_repr().endswith(", post='silu', channel_axis=1")
     assert repr(rms).endswith(", post=post.relu(0.5), weight_offset=1.0)")
     assert rms.weight.eq(0).all()
 
@@ -196,6 +197,73 @@ def test_options_show_and_start_as_the_identity():
 def test_bad_options(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", ["layer", "channels", "group"])
+def test_a_bare_module_exports_to_onnx_by_tracing(name):
+    """This exporter has no translation of PyTorch's own RMSNorm."""
+    onnxruntime, _ = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
+    module, x = randomized(FUSED[name](post="relu")), torch.randn(SHAPE)
+    torch.onnx.export(module, (x,), file := io.BytesIO(), dynamo=False, input_names=["x"])
+    (y,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(y), module(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("how", ["built", "assigned", "unpickled"])
+def test_an_encoder_layer_applies_the_activation_in_inference(how):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True).eval()
+    x = torch.randn(2, 3, 4)
+    expected = layer(x).relu()
+    layer.norm2 = xnorm.torch.LayerNorm(4, post="relu" if how == "built" else None).eval()
+    if how == "assigned":
+        layer.norm2.post = "relu"
+    elif how == "unpickled":
+        vars(layer.norm2)["post"] = "relu"  # as an earlier release stored it
+        layer = pickle.loads(pickle.dumps(layer))
+    with torch.no_grad():
+        assert_close(layer(x), expected)
+    assert list(layer.norm2.state_dict()) == ["weight", "bias"]
+
+
+class Detected(nn.LayerNorm):
+    pass
+
+
+NORMS = {
+    "layer": lambda: nn.LayerNorm(8),
+    "group": lambda: nn.GroupNorm(2, 6),
+    "instance": lambda: nn.InstanceNorm2d(6, affine=True),
+    "detected": lambda: Detected(8),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_per_sample_gradients(name):
+    from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+
+    theirs, x = randomized(NORMS[name]()), torch.randn(SHAPE)
+    ours = converted(theirs)
+    for module in (ours, theirs):
+        call_for_per_sample_grads(module)(x).sin().sum().backward()
+    assert_close(*([p.grad_sample for p in module.parameters()] for module in (ours, theirs)))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+@pytest.mark.parametrize("name", [*NORMS, "rms"])
+@pytest.mark.parametrize("kind", ["quantized", "complex"])
+def test_a_tensor_that_is_not_real_goes_to_pytorch(name, kind):
+    theirs = NORMS.get(name, lambda: nn.RMSNorm(8))()
+    x = torch.randn(SHAPE)
+    x = torch.quantize_per_tensor(x, 0.1, 64, torch.quint8) if kind == "quantized" else x * 1j
+
+    def outcome(module):
+        try:
+            return repr(module(x))
+        except RuntimeError as error:
+            return str(error)
+
+    assert outcome(converted(theirs)) == outcome(theirs)
 
 
 def test_compile_and_export():
@@ -271,28 +339,17 @@ def test_transformers_classes(name):
         assert replace_norms(ours) == 0
     assert replace_norms(ours, rms_types=[kind]) == 1
     assert isinstance(ours, kind)
-    assert isinstance(ours, xnorm.torch.RMSNorm)
-    assert (ours.eps, ours.normalized_shape, kernel_calls(ours, x)) == (0.01, (8,), 1)
+    assert type(ours) is type(converted(theirs))
+    assert kernel_calls(ours, x) == 1
     assert torch.equal(torch.get_rng_state(), random_state)
     assert_close(result_and_gradients(ours, x), result_and_gradients(theirs, x))
     # With mixed dtypes, each class has a rule of its own for the result's.
     assert_close(ours(x.bfloat16()), theirs(x.bfloat16()), rtol=0.02, atol=0.02)
     assert_close(ours.bfloat16()(x), theirs.bfloat16()(x), rtol=0.02, atol=0.02)
-    ours.reset_parameters()
-    assert torch.equal(ours.weight, kind(8).weight.bfloat16())
-
-
-def test_rms_types_give_the_attributes_of_an_rms_norm():
-    kind, x = transformers_class("LlamaRMSNorm"), torch.randn(3, 8)
-    module = converted(kind(8), rms_types=[kind])
-    module.eps = 0.5
-    assert_close(module(hidden_states=x), torch.rms_norm(x, [8], eps=0.5))
-    module.weight_offset = 1.0
-    assert_close(module(x), 2 * torch.rms_norm(x, [8], eps=0.5))
 
 
 def released_gemma(size):
-    """A GemmaRMSNorm as version 0.1 converted and pickled it."""
+    """A GemmaRMSNorm as stored format 1 has it."""
     module = transformers_class("GemmaRMSNorm")(size)
     module.__class__ = xnorm.torch.RMSNorm
     vars(module).update(normalized_shape=(size,), elementwise_affine=True)
@@ -318,7 +375,7 @@ def test_jagged_batch_keeps_the_weight_offset(how):
 def test_pickles_name_only_public_modules():
     kind = transformers_class("LlamaRMSNorm")
     fused = xnorm.torch.GroupNorm(2, 6, post=xnorm.post.relu(0.1))
-    model = nn.Sequential(fused, converted(kind(8)), converted(kind(8), rms_types=[kind]))
+    model = nn.Sequential(fused, converted(kind(8)), xnorm.torch.LayerNorm(8, post="relu"))
     data, x = pickle.dumps(model), torch.randn(SHAPE)
     words = [str(argument) for _, argument, _ in pickletools.genops(data)]
     assert {word for word in words if word.startswith("xnorm")} == {"xnorm.torch", "xnorm.post"}
@@ -331,18 +388,19 @@ def test_model_on_the_meta_device():
     with torch.device("meta"):
         model = kind(8)
         assert replace_norms(model, rms_types=[kind]) == 1
-    assert (model.weight_offset, model.weight.device.type) == (1, "meta")
+    assert (xnorm.torch.survey_norms(model)[0].reason, model.weight.is_meta) == (
+        "rms_norm, 1 + weight",
+        True,
+    )
 
 
 IMPOSTORS = {
-    "centers": (lambda m, x: torch.layer_norm(x, [8], m.weight, eps=m.eps), "compute an RMSNorm"),
+    "centers": (lambda m, x: torch.layer_norm(x, [8], m.weight, eps=m.eps), "computes layer_norm"),
     "eps_outside": (
         lambda m, x: m.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + m.eps),
-        "compute an RMSNorm",
+        "none of xnorm's norms",
     ),
-    "ignores_weight": (lambda m, x: torch.rms_norm(x, [8], eps=m.eps), "compute an RMSNorm"),
-    "gated": (lambda m, x, gate=None: torch.rms_norm(x, [8], m.weight, m.eps), "take one input"),
-    "channels_first": (lambda m, x: x * m.weight[:, None], "accept an input of shape"),
+    "clamps": (lambda m, x: torch.rms_norm(x, [8], m.weight, m.eps).clamp(-99, 99), "clamps"),
 }
 
 
@@ -351,7 +409,9 @@ def test_mismatch_leaves_the_model_unchanged(forward, need):
     kind = type("Impostor", (nn.Module,), {"forward": forward, "eps": 1e-6})
     model = nn.Sequential(nn.LayerNorm(8), kind())
     model[1].weight = nn.Parameter(torch.ones(8))
-    with pytest.raises(ValueError, match=rf"replace_norms: 1 \(Impostor\) must {need}"):
+    with pytest.raises(
+        ValueError, match=rf"replace_norms: 1 \(Impostor\) must be an RMSNorm, but .*{need}"
+    ):
         replace_norms(model, rms_types=[kind])
     assert [type(module) for module in model] == [nn.LayerNorm, kind]
     assert model[1].weight.eq(1).all()

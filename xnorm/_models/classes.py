@@ -2,11 +2,12 @@
 
 import inspect
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from xnorm._models import modules
+from xnorm._models.form import Finding
 
 OWN: dict[type[nn.Module], type[nn.Module]] = {
     nn.LayerNorm: modules.LayerNorm,
@@ -15,7 +16,13 @@ OWN: dict[type[nn.Module], type[nn.Module]] = {
 }
 
 MARK = "_xnorm_conversion"
-"""The attribute of a generated subclass that says how it was made, its original first."""
+"""The attribute of a generated subclass that holds its `Conversion`."""
+
+
+class Conversion(NamedTuple):
+    original: type[nn.Module]
+    finding: Finding | None
+    """None while the module is being unpickled."""
 
 
 def runs_own_forward(module: nn.Module) -> bool:
@@ -50,7 +57,7 @@ def _bound_forwards(module: nn.Module) -> list[str]:
 def unconverted(kind: type[nn.Module]) -> type[nn.Module]:
     """The class that this one would be, had its module not been converted."""
     if MARK in vars(kind):
-        original: type[nn.Module] = vars(kind)[MARK][0]
+        original: type[nn.Module] = vars(kind)[MARK].original
         return original
     for theirs, ours in OWN.items():
         if kind is ours:

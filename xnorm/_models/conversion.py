@@ -1,6 +1,5 @@
 """Deciding what becomes of each of a model's modules, and carrying that out."""
 
-import inspect
 import re
 import warnings
 from collections.abc import Iterator
@@ -10,11 +9,9 @@ from torch import nn
 
 from xnorm._models import classes
 from xnorm._models.classes import MARK, OWN
-from xnorm._models.form import Finding, Form
-from xnorm._models.probe import Prober, Verdict
+from xnorm._models.detection import Known, Verdict, judge
 from xnorm._models.subclass import subclass
 from xnorm._models.survey import Record, Survey
-from xnorm._models.twin import Refusal
 
 _FUNCTIONS = {nn.LayerNorm: "layer_norm", nn.RMSNorm: "rms_norm", nn.GroupNorm: "group_norm"}
 _NAMED_AS_NORM = re.compile(r"norm(?!al(?!iz))", re.IGNORECASE)
@@ -27,11 +24,11 @@ class _Change(NamedTuple):
 
 
 def replace(model: nn.Module, rms_types: tuple[type[nn.Module], ...], detect: bool) -> int:
-    prober = Prober()
-    changes = list(_changes(model, rms_types, detect, prober))
+    known: Known = {}
+    changes = list(_changes(model, rms_types, detect, known))
     for change in changes:
         classes.set_class(*change)
-    if not changes and (left := [r for r in survey(model, prober) if r.action != "converted"]):
+    if not changes and (left := [r for r in survey(model, known) if r.action != "converted"]):
         kinds = ", ".join(dict.fromkeys(record.kind.__name__ for record in left))
         convertible = sum(record.action == "convertible" for record in left)
         advice = (
@@ -43,7 +40,7 @@ def replace(model: nn.Module, rms_types: tuple[type[nn.Module], ...], detect: bo
 
 
 def _changes(
-    model: nn.Module, rms_types: tuple[type[nn.Module], ...], detect: bool, prober: Prober
+    model: nn.Module, rms_types: tuple[type[nn.Module], ...], detect: bool, known: Known
 ) -> Iterator[_Change]:
     for path, module in model.named_modules():
         kind: Any = type(module)
@@ -51,36 +48,14 @@ def _changes(
             continue
         if kind in OWN:
             yield _Change(module, OWN[kind])
-        elif kind in rms_types:
-            try:
-                yield _Change(module, subclass(kind, _as_rms_norm(module, prober), True))
-            except Refusal as refusal:
+        elif kind in rms_types or (detect and not module._modules):
+            finding, reason, _ = judge(module, known)
+            if kind in rms_types and not (finding and finding.form.function == "rms_norm"):
+                reason = f"it computes {finding.form.describe()}" if finding else reason
                 where = f"{path or 'model'} ({kind.__name__})"
-                raise ValueError(f"replace_norms: {where} {refusal}") from None
-        elif detect and not module._modules and (finding := prober.judge(module).finding):
-            yield _Change(module, subclass(kind, finding, False))
-
-
-def _as_rms_norm(module: nn.Module, prober: Prober) -> Finding:
-    buffers = module._buffers.keys() - module._non_persistent_buffers_set
-    state = [
-        *dict(module.named_parameters()),
-        *(n for n, _ in module.named_buffers() if n in buffers),
-    ]
-    if state != ["weight"] or "weight" not in module._parameters:
-        raise Refusal("have one parameter, named weight, and no other state", state)
-    if len(inputs := list(inspect.signature(module.forward).parameters)) != 1:
-        raise Refusal("take one input", inputs)
-    finding, refusal, _ = prober.judge(module, trusted=True)
-    need = "compute an RMSNorm, scaled by weight or by 1 + weight"
-    if finding is None:
-        assert refusal is not None
-        raise Refusal(need, refusal.got) if str(refusal.got).startswith("other") else refusal
-    axes = tuple(range(-module.get_parameter("weight").ndim, 0))
-    expected = Form("rms_norm", axes, tensors=(("weight", "weight"),))
-    if finding.form._replace(eps=0.0, weight_offset=0.0) != expected:
-        raise Refusal(need, finding.form.describe())
-    return finding
+                raise ValueError(f"replace_norms: {where} must be an RMSNorm, but {reason}")
+            if finding:
+                yield _Change(module, subclass(kind, finding))
 
 
 def restore(model: nn.Module) -> int:
@@ -102,34 +77,33 @@ def _was_converted(module: nn.Module) -> bool:
     return hasattr(type(module), MARK) or (_is_xnorms(module) and options.isdisjoint(vars(module)))
 
 
-def survey(model: nn.Module, prober: Prober) -> Survey:
-    records = (_record(path, module, prober) for path, module in model.named_modules())
+def survey(model: nn.Module, known: Known) -> Survey:
+    records = (_record(path, module, known) for path, module in model.named_modules())
     return Survey(record for record in records if record)
 
 
-def _record(path: str, module: nn.Module, prober: Prober) -> Record | None:
+def _record(path: str, module: nn.Module, known: Known) -> Record | None:
     kind = type(module)
     if mark := getattr(kind, MARK, None):
-        return Record(path, mark[0], "converted", mark[1].form.describe())
+        return Record(path, mark.original, "converted", mark.finding.form.describe())
     function = next((name for theirs, name in _FUNCTIONS.items() if isinstance(module, theirs)), "")
     if _is_xnorms(module):
-        original = classes.unconverted(kind) if _was_converted(module) else kind
-        return Record(path, original, "converted", function)
+        theirs = next(theirs for theirs in OWN if isinstance(module, theirs))
+        return Record(path, theirs if _was_converted(module) else kind, "converted", function)
     if module._modules and kind not in OWN:
         # A block around a norm, such as adaLN, is not one itself.
         inner = any(_is_named(child, _NAMED_AS_NORM) for child in list(module.modules())[1:])
         if inner or not _is_named(module, _ENDS_AS_NORM):
             return None
-        refusal = Refusal("have no children", ", ".join(module._modules))
-        return Record(path, kind, "skipped", str(refusal))
+        return Record(path, kind, "skipped", f"it has children: {', '.join(module._modules)}")
 
-    verdict = Verdict(None) if kind in OWN else prober.judge(module)
+    verdict = Verdict(None) if kind in OWN else judge(module, known)
     if not (verdict.resembles_norm or _is_named(module, _NAMED_AS_NORM)):
         return None
     if not classes.runs_own_forward(module):
         return Record(path, kind, "skipped", "its forward was reassigned")
-    if verdict.refusal:
-        return Record(path, kind, "skipped", str(verdict.refusal))
+    if verdict.reason:
+        return Record(path, kind, "skipped", verdict.reason)
     found = f"{verdict.finding.form.describe()}; needs detect=True" if verdict.finding else function
     return Record(path, kind, "convertible", found)
 

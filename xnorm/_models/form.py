@@ -1,4 +1,4 @@
-"""What a module was found to compute, and that computation by xnorm and by PyTorch."""
+"""What a module was found to compute, and that computation by xnorm."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from xnorm import post
 from xnorm._api import forward
-from xnorm._models import pytorch
 
 Shape: TypeAlias = tuple[int, ...]
 
-Dtypes: TypeAlias = tuple[torch.dtype | None, ...]
-"""Those of a call's x, gate and tensors."""
+Signature: TypeAlias = tuple[Any, ...]
+"""The device that autocast is on for, x's rank, and the dtypes of x, the gate and the tensors."""
+
+BY_AXES = ("layer_norm", "rms_norm", "l2_normalize")
 
 
 class Form(NamedTuple):
@@ -46,21 +47,22 @@ class Form(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """A form, and the calls on which a module agreed with it. It keeps all others for itself."""
+    """A form, and the calls in which a module computes it. It keeps all others for itself."""
 
     form: Form
-    ranks: tuple[int, ...]
     sizes: Shape | None
-    """x's sizes along the form's axes, or None if any width will do that the tensors have."""
-    dtypes: tuple[tuple[Dtypes, torch.dtype], ...]
-    """Each combination of dtypes, with the result's."""
+    """x's along the tensors, or None if any width will do that the tensors have."""
+    shapes: tuple[Shape | None, ...]
+    """Each tensor's, or None for a vector."""
+    results: tuple[tuple[Signature, torch.dtype], ...]
+    """Each kind of call, with its result's dtype."""
     order: str
     """The result's memory order, from `pytorch.ORDERS`."""
-    settings: tuple[str, ...]
-    """The attributes that `forward` reads, beyond the form's. The finding rests on their values."""
-
-
-BY_AXES = ("layer_norm", "rms_norm", "l2_normalize")
+    settings: tuple[tuple[str, type, Any], ...]
+    """The name, type and value of each other attribute that `forward` reads."""
+    methods: tuple[tuple[str, Any], ...]
+    """The methods and properties that it uses, as the class has them."""
+    forward: Callable[..., Any]
 
 
 def by_xnorm(form: Form) -> Callable[..., Tensor]:
@@ -90,41 +92,3 @@ def _gated(
 def _in_groups(function: Callable[..., Tensor], split: Shape, x: Tensor, **named: Any) -> Tensor:
     cut = {n: torch.unflatten(t, -1, split) for n, t in named.items() if isinstance(t, Tensor)}
     return function(torch.unflatten(x, -1, split), **{**named, **cut}).flatten(-2)
-
-
-def by_pytorch(
-    form: Form, x: Tensor, gate: Tensor | None, tensors: dict[str, Tensor], eps: float
-) -> Tensor:
-    """The same in PyTorch's operations. Probes judge by it, so that they compile no kernel."""
-    gates = {}
-    if form.gate and gate is not None:
-        gates[form.gate[0]] = pytorch.activate(post.ACTIVATIONS[form.gate[1]], gate)
-    if form.axes == (1,):
-        along_channels = (-1, *[1] * (x.ndim - 2))
-        tensors = {n: t.view(along_channels) if t.ndim == 1 else t for n, t in tensors.items()}
-
-    y = x * gates["pre"] if "pre" in gates else x
-    if "mean" in tensors:
-        y = (y - tensors["mean"]) * (tensors["var"] + eps).rsqrt()
-    else:
-        y = _normalized(form.function, *_slices(form, y), eps).reshape(x.shape)
-    if "weight" in tensors:
-        y = y * (tensors["weight"] + form.weight_offset)
-    if "bias" in tensors:
-        y = y + tensors["bias"]
-    return y * gates["post"] if "post" in gates else y
-
-
-def _slices(form: Form, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """A reshape of x, and the axes that a slice spans in it."""
-    if form.function not in BY_AXES:
-        return x.reshape(len(x), form.groups or x.shape[1], -1), (-1,)
-    return torch.unflatten(x, -1, form.split) if form.split else x, form.axes
-
-
-def _normalized(function: str, x: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
-    if function == "l2_normalize":
-        return x / x.square().sum(axes, keepdim=True).sqrt().clamp_min(eps)
-    if function != "rms_norm":
-        x = x - x.mean(axes, keepdim=True)
-    return x * (x.square().mean(axes, keepdim=True) + eps).rsqrt()

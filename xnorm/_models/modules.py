@@ -4,9 +4,8 @@ Their options have defaults in the class, which serve a module that was converte
 these constructors.
 """
 
-from abc import ABCMeta
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +15,13 @@ from xnorm import post as steps
 from xnorm._api.forward import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from xnorm._core.functions import LAYER_NORM
 from xnorm._math.steps import Step
-from xnorm._models import pytorch
-from xnorm._models.pytorch import autocast_dtype, is_autocast_enabled, suits_kernels
+from xnorm._models import pytorch, stored
+from xnorm._models.pytorch import (
+    autocast_dtype,
+    in_standard_order,
+    is_autocast_enabled,
+    suits_kernels,
+)
 from xnorm._torch import run
 
 Activation: TypeAlias = Step | str | None
@@ -64,21 +68,21 @@ class LayerNorm(nn.LayerNorm):
 
     @overload
     def forward(
-        self, input: Tensor, *, residual: None = None, gate: Tensor | None = None
+        self, input: Tensor, residual: None = None, gate: Tensor | None = None
     ) -> Tensor: ...
     @overload
     def forward(
-        self, input: Tensor, *, residual: Tensor, gate: Tensor | None = None
+        self, input: Tensor, residual: Tensor, gate: Tensor | None = None
     ) -> tuple[Tensor, Tensor]: ...
     def forward(
-        self, input: Tensor, *, residual: Tensor | None = None, gate: Tensor | None = None
+        self, input: Tensor, residual: Tensor | None = None, gate: Tensor | None = None
     ) -> Any:
         """y, or with a residual (y, input + residual). A gate multiplies y by silu(gate)."""
-        if not suits_kernels(input):
+        weight, bias = _weight_and_bias(self)
+        if not suits_kernels(input, weight, bias):
             return _unfused(self._in_pytorch, self.post, input, residual, gate)
         last = self.channel_axis is None
         axis = _last_axes(self, input) if last else self._channels(input)
-        weight, bias = _weight_and_bias(self)
         post = self.post if gate is None else _gated(self.post, gate)
         dtype = autocast_dtype("layer_norm", input) if is_autocast_enabled() else None
         eps, plain = self.eps, last and residual is None and post is None and dtype is None
@@ -93,6 +97,24 @@ class LayerNorm(nn.LayerNorm):
             input, residual, weight, bias, axis=axis, eps=eps, post=post, dtype=dtype
         )
         return y.contiguous() if last else y, total
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("post", "channel_axis"):
+            self._guard_options()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._guard_options()
+
+    def _guard_options(self) -> None:
+        """In inference `TransformerEncoderLayer` does not call its norms, unless it holds a hook.
+
+        A hook on this module would slow each call, so it is on a child that is never called.
+        """
+        if (self.post, self.channel_axis) != (None, None) and "guard" not in self._modules:
+            self.guard = nn.Identity()
+            self.guard.register_forward_hook(_ignore)
 
     def _channels(self, x: Tensor) -> int:
         axis: Any = self.channel_axis
@@ -110,8 +132,7 @@ class LayerNorm(nn.LayerNorm):
         return super().extra_repr() + _options(post=self.post, channel_axis=self.channel_axis)
 
 
-# ABCMeta lets the classes that `rms_types` converts count as RMSNorms, and keep their own bases.
-class RMSNorm(nn.RMSNorm, metaclass=ABCMeta):
+class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm`, computed by `xnorm.rms_norm`.
 
     Parameters
@@ -126,8 +147,8 @@ class RMSNorm(nn.RMSNorm, metaclass=ABCMeta):
 
     post: Activation = None
     weight_offset: float = 0.0
-    result_dtype: Literal["input", "weight", "promoted"] | None = None
-    """What decides the result's dtype. None is PyTorch's rule: the input, or else autocast."""
+    result_dtype: str | None = None
+    """Set only in pickles of earlier releases."""
 
     def __init__(
         self,
@@ -149,44 +170,35 @@ class RMSNorm(nn.RMSNorm, metaclass=ABCMeta):
         self.post = _checked(self, post)
 
     @overload
-    def forward(
-        self, x: Tensor, *, residual: None = None, gate: Tensor | None = None
-    ) -> Tensor: ...
+    def forward(self, x: Tensor, residual: None = None, gate: Tensor | None = None) -> Tensor: ...
     @overload
     def forward(
-        self, x: Tensor, *, residual: Tensor, gate: Tensor | None = None
+        self, x: Tensor, residual: Tensor, gate: Tensor | None = None
     ) -> tuple[Tensor, Tensor]: ...
-    def forward(
-        self, x: Tensor, *, residual: Tensor | None = None, gate: Tensor | None = None
-    ) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None, gate: Tensor | None = None) -> Any:
         """y, or with a residual (y, x + residual). A gate multiplies y by silu(gate)."""
-        if not suits_kernels(x):
+        # `getattr` reaches a parameter only by way of an exception, which is slow.
+        weight = self._parameters.get("weight")
+        weight = self.weight if weight is None and "weight" not in self._parameters else weight
+        if not suits_kernels(x, weight):
             return _unfused(self._in_pytorch, self.post, x, residual, gate)
-        axis, weight, eps = _last_axes(self, x), parameter(self, "weight"), self.eps
+        axis, eps = _last_axes(self, x), self.eps
         if eps is None:
             eps = torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps
         post = self.post if gate is None else _gated(self.post, gate)
-        if self.result_dtype is None:
-            dtype = autocast_dtype("rms_norm", x) if is_autocast_enabled() else None
-            arranged = pytorch.ORDERS["standard"]
-        else:
-            # The classes that these rules come from keep their input's memory order.
-            dtype, arranged = self._ruled_dtype(x), pytorch.ORDERS["input"]
+        dtype = autocast_dtype("rms_norm", x) if is_autocast_enabled() else None
+        if self.result_dtype:
+            dtype = stored.result_dtype(self, x)
         offset = self.weight_offset
         if residual is None:
             y = rms_norm(
                 x, weight, axis=axis, eps=eps, weight_offset=offset, post=post, dtype=dtype
             )
-            return arranged(y)
+            return in_standard_order(y)
         y, total = add_rms_norm(
             x, residual, weight, axis=axis, eps=eps, weight_offset=offset, post=post, dtype=dtype
         )
-        return arranged(y), total
-
-    def _ruled_dtype(self, x: Tensor) -> torch.dtype:
-        if self.result_dtype == "promoted":
-            return torch.promote_types(x.dtype, self.weight.dtype)
-        return self.weight.dtype if self.result_dtype == "weight" else x.dtype
+        return in_standard_order(y), total
 
     def _in_pytorch(self, x: Tensor) -> Tensor:
         if self.weight is None or not (self.weight_offset or self.result_dtype):
@@ -194,7 +206,7 @@ class RMSNorm(nn.RMSNorm, metaclass=ABCMeta):
         # In 16 bits, adding the offset would round away a small weight.
         wide = self.weight * torch.ones(1, dtype=torch.float32, device=self.weight.device)
         y = functional.rms_norm(x, list(self.normalized_shape), None, self.eps)
-        return (y * (wide + self.weight_offset)).to(self._ruled_dtype(x))
+        return (y * (wide + self.weight_offset)).to(stored.result_dtype(self, x))
 
     def reset_parameters(self) -> None:
         if self.elementwise_affine:
@@ -234,37 +246,36 @@ class GroupNorm(nn.GroupNorm):
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **newer)
         self.post = _checked(self, post)
 
-    def forward(self, input: Tensor, *, gate: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
         """A gate multiplies the result by silu(gate)."""
-        if not suits_kernels(input):
+        weight, bias = _weight_and_bias(self)
+        if not suits_kernels(input, weight, bias):
             y: Tensor = _unfused(super().forward, self.post, input, None, gate)
             return y
         # A weight of another length might still broadcast, along the wrong axis.
         if self.affine and input.shape[1:2] != (self.num_channels,):
             need = f"have {self.num_channels} channels along axis 1"
             raise ValueError(f"GroupNorm: input must {need}, got shape {tuple(input.shape)}")
-        weight, bias = _weight_and_bias(self)
         post = self.post if gate is None else _gated(self.post, gate)
         dtype = autocast_dtype("group_norm", input) if is_autocast_enabled() else None
         y = group_norm(input, self.num_groups, weight, bias, eps=self.eps, post=post, dtype=dtype)
-        return pytorch.in_standard_order(y)
+        return in_standard_order(y)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + _options(post=self.post)
 
 
+def _ignore(*_: object) -> None:
+    """A hook that changes nothing."""
+
+
 # Pickles and reprs name the public module.
-LayerNorm.__module__ = RMSNorm.__module__ = GroupNorm.__module__ = "xnorm.torch"
-
-
-def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr`, without the exception that Python raises on the way to `Module.__getattr__`."""
-    parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name)
+for _public in (LayerNorm, RMSNorm, GroupNorm, _ignore):
+    _public.__module__ = "xnorm.torch"
 
 
 def _weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
-    """`parameter` for both, in one call."""
+    """Without the exception that Python raises on the way to `Module.__getattr__`."""
     try:
         return module._parameters["weight"], module._parameters["bias"]
     except KeyError:

@@ -1,5 +1,6 @@
 """What a module must know of PyTorch: when to leave a call to it, and how its results look."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,17 +12,28 @@ from torch.nn import functional
 from xnorm._math.steps import Step
 from xnorm._torch.routes import is_dtensor, takes_operator
 
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_NOT_REAL = frozenset(
+    dtype
+    for dtype in vars(torch).values()
+    if type(dtype) is torch.dtype and (dtype.is_complex or str(dtype).startswith("torch.q"))
+)
 
-def suits_kernels(x: Any) -> bool:
-    """Whether xnorm should take this input.
+
+def suits_kernels(x: Any, weight: Any = None, bias: Any = None) -> bool:
+    """Whether xnorm should take these tensors.
 
     PyTorch's operations serve the rest better than the generic path would, and are what
     `torch.fx`, `torch.jit.trace` and ONNX can record.
     """
     if type(x) is not Tensor and not _is_known_subclass(x):
         return False
+    if type(weight) not in _PLAIN and not _is_known_subclass(weight):
+        return False
+    if type(bias) not in _PLAIN and not _is_known_subclass(bias):
+        return False
     has_kernels = x.is_cpu or (x.is_cuda and torch.version.hip is None)
-    return has_kernels and not (x.is_nested or _get_tracing_state())
+    return has_kernels and not (x.is_nested or x.dtype in _NOT_REAL or _get_tracing_state())
 
 
 def _is_known_subclass(x: Any) -> bool:
@@ -29,12 +41,18 @@ def _is_known_subclass(x: Any) -> bool:
     return (takes_operator(x) or is_dtensor(x)) and not torch.onnx.is_in_onnx_export()
 
 
-# Where autocast runs PyTorch's own operation in float32, which differs between its versions.
+@functools.cache
+def widens(operation: str, device: str | None) -> bool:
+    """Whether autocast runs this operation in float32, which differs between PyTorch's versions."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return device is not None and has_kernel(f"aten::{operation}", f"Autocast{device.upper()}")
+
+
 _AUTOCAST_TO_FLOAT32 = frozenset(
-    (operation, device.lower())
+    (operation, device)
     for operation in ("layer_norm", "rms_norm", "group_norm")
-    for device in ("CPU", "CUDA")
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operation}", f"Autocast{device}")
+    for device in ("cpu", "cuda")
+    if widens(operation, device)
 )
 
 is_autocast_enabled = torch._C._is_any_autocast_enabled

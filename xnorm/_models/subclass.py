@@ -1,75 +1,105 @@
-"""The subclass that a module of any other class becomes.
+"""The subclass that a detected module becomes.
 
 It keeps the class's name, so that initializers and device maps which go by names or by `isinstance`
-still find it. All that the probe did not verify goes to the inherited `forward`.
+still find it. Each call that its finding does not cover goes to the inherited `forward`.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from xnorm._models import modules, pytorch, twin
-from xnorm._models.classes import MARK, set_class, unconverted
-from xnorm._models.form import Finding, Form, by_xnorm
-from xnorm._models.modules import parameter
+from xnorm._models import pytorch
+from xnorm._models.classes import MARK, Conversion, runs_own_forward, set_class
+from xnorm._models.detection import Known, judge
+from xnorm._models.form import Finding, by_xnorm
 from xnorm._models.pytorch import is_autocast_enabled, suits_kernels
 
 
+class _Converted(nn.Module):
+    """The first base of each subclass."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The original's may keep a registry of classes, in which a conversion has no place."""
+        if MARK not in vars(cls):
+            super().__init_subclass__(**options)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        """A pickle names the original class, whose code may differ when it is opened."""
+        if MARK not in vars(type(self)):
+            return object.__reduce_ex__(self, protocol)
+        return _reopen, (getattr(self, MARK).original, _VERDICTS), self.__getstate__()
+
+
 @functools.cache
-def subclass(original: Any, finding: Finding, as_rms_norm: bool) -> type[nn.Module]:
-    """`as_rms_norm` adds the attributes of `xnorm.torch.RMSNorm`, and makes it count as one."""
-    names = _rms_norm_attributes(finding) if as_rms_norm else {}
-    namespace = {name: value for name, value in names.items() if not hasattr(original, name)}
-    namespace |= {
-        MARK: (original, finding, as_rms_norm),
+def subclass(original: Any, finding: Finding | None) -> type[nn.Module]:
+    namespace: dict[str, Any] = {
+        MARK: Conversion(original, finding),
         "__module__": "xnorm.torch",
         "__doc__": original.__doc__,
-        "__reduce_ex__": _reduce,
-        "forward": _forward(original, finding),
     }
-    if finding.settings:
-        namespace["__setattr__"] = _setattr(original, finding.settings)
-    kind = type(original.__name__, (original,), namespace)
-    return modules.RMSNorm.register(kind) if as_rms_norm else kind
+    if finding is None:
+        namespace["__setstate__"] = _detect_again
+    else:
+        namespace["forward"] = _forward(original, finding)
+        namespace["__deepcopy__"] = getattr(original, "__deepcopy__", _deepcopy)
+    return type(original.__name__, (_Converted, original), namespace)
 
 
-def _forward(original: type[nn.Module], finding: Finding) -> Callable[..., Any]:
-    form, ranks, sizes, _, order, _ = finding
-    inherited, attributes, eps = original.forward, form.tensors, form.eps
-    inputs = _binder(inherited, gated=form.gate is not None)
-    compute, result_dtypes = by_xnorm(form), dict(finding.dtypes)
+def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
+    form, sizes, shapes, _, order, settings, methods, code = finding
+    inputs = _binder(code, gated=form.gate is not None)
+    compute, results = by_xnorm(form), dict(finding.results)
     arranged = None if order == "input" else pytorch.ORDERS[order]
-    start, stop = form.axes[0], form.axes[-1] + 1 or None
-    under_autocast: dict[Any, torch.dtype] = {}
+    start, stop = (1, 2) if form.axes == (1,) else (-len(sizes or [0]), None)
+    tensors = [(*names, shape) for names, shape in zip(form.tensors, shapes, strict=True)]
+    eps_name = form.eps if isinstance(form.eps, str) else None
+    has_statistics = form.function == "batch_norm"
 
-    @functools.wraps(inherited)
+    @functools.wraps(code)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         x, gate = (args[0], None) if len(args) == 1 and not kwargs else inputs(args, kwargs)
-        if not suits_kernels(x) or x.ndim not in ranks:
-            return inherited(self, *args, **kwargs)
-        spanned, named = x.shape[start:stop], {}
-        fits = sizes is None or spanned == sizes
-        if gate is not None:
-            named["gate"], fits = gate, fits and suits_kernels(gate) and gate.shape == x.shape
-        dtypes = [x.dtype, gate.dtype if fits and gate is not None else None]
-        for role, name in attributes:
-            tensor = named[role] = parameter(self, name)
-            if tensor is None or (sizes is None and tensor.shape != spanned and tensor.ndim):
-                return inherited(self, *args, **kwargs)
-            dtypes.append(tensor.dtype)
-        dtype = result_dtypes.get(tuple(dtypes)) if fits else None
-        if dtype is None:
-            return inherited(self, *args, **kwargs)
-        if is_autocast_enabled():
-            call = functools.partial(inherited, self, *args, **kwargs)
-            dtype = _autocast_dtype(call, x.device.type, dtypes, under_autocast)
-        named["eps"] = getattr(self, eps) if isinstance(eps, str) else eps
+        # `getattr` reaches a parameter only by way of an exception, which is slow.
+        parameters, buffers, named = self._parameters, self._buffers, {}
+        for name, kind, value in settings:
+            now = parameters[name] if name in parameters else getattr(self, name, ...)
+            if type(now) is not kind or now != value:
+                return original.forward(self, *args, **kwargs)
+        for name, method in methods:
+            if name in self.__dict__ or getattr(original, name) is not method:
+                return original.forward(self, *args, **kwargs)
+        if original.forward is not code or not suits_kernels(x):
+            return original.forward(self, *args, **kwargs)
+        shape, device = x.shape, None
+        if is_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            device = x.device.type
+        spanned, signature = shape[start:stop], [device, len(shape), x.dtype, None]
+        if gate is not None and suits_kernels(gate) and gate.shape == shape:
+            named["gate"], signature[-1] = gate, gate.dtype
+        elif gate is not None:
+            return original.forward(self, *args, **kwargs)
+        for role, name, held in tensors:
+            held_in = parameters if name in parameters else buffers
+            tensor = held_in[name] if name in held_in else getattr(self, name)
+            is_plain = type(tensor) is nn.Parameter or suits_kernels(tensor)
+            if not is_plain or tensor.shape != (held or spanned):
+                return original.forward(self, *args, **kwargs)
+            named[role] = tensor.squeeze() if held and held != sizes else tensor
+            signature.append(tensor.dtype)
+        dtype = results.get(tuple(signature))
+        eps = getattr(self, eps_name) if eps_name else form.eps
+        fits = dtype is not None and type(eps) in (float, int) and (not sizes or spanned == sizes)
+        # xnorm takes given statistics for constants.
+        if not fits or (
+            has_statistics and (named["mean"].requires_grad or named["var"].requires_grad)
+        ):
+            return original.forward(self, *args, **kwargs)
         # x's dtype is the default, which is quicker left unsaid.
-        y = compute(x, dtype=None if dtype == dtypes[0] else dtype, **named)
+        y = compute(x, eps=eps, dtype=None if dtype == signature[2] else dtype, **named)
         return arranged(y) if arranged else y
 
     return forward
@@ -89,81 +119,44 @@ def _binder(forward: Callable[..., Any], gated: bool) -> Callable[..., tuple[Any
         named: dict[Any, Any] = {**dict(zip(positional, args, strict=False)), **kwargs}
         if len(named) != len(args) + len(kwargs):
             return None, None
-        x, gate = named.pop(x_name, None), named.pop(gate_name, None)
         for name, value in named.items():
-            if value is not None or name not in optional:
+            if name not in (optional if value is None else (x_name, gate_name)):
                 return None, None
-        return x, gate
+        return named.get(x_name), named.get(gate_name)
 
     return inputs
 
 
-def _autocast_dtype(
-    inherited: Callable[[], Tensor], device: str, dtypes: list[Any], known: dict[Any, torch.dtype]
-) -> torch.dtype:
-    """Autocast's rules differ by device, so no probe can tell: the first such call asks the class.
-
-    A compiler drops the operations, whose values go unused.
-    """
-    if torch.compiler.is_compiling():
-        return inherited().dtype
-    key = (device, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device), *dtypes)
-    if key not in known:
-        with torch.no_grad():
-            known[key] = inherited().dtype
-    return known[key]
+def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A copy runs the same code, so it keeps the subclass."""
+    twin = memo[id(module)] = object.__new__(type(module))
+    state = getattr(module, MARK).original.__getstate__(module)
+    twin.__setstate__(copy.deepcopy(state, memo))  # type: ignore[no-untyped-call]
+    return twin
 
 
-def _setattr(original: type[nn.Module], settings: tuple[str, ...]) -> Callable[..., None]:
-    def __setattr__(self: nn.Module, name: str, value: Any) -> None:
-        """With another setting it may compute something else, so it gets its class back."""
-        if name in settings and not twin.equal(getattr(self, name, ...), value):
-            set_class(self, unconverted(type(self)))
-        original.__setattr__(self, name, value)
+class _Verdicts:
+    """Opens as one empty dict, in which the modules of a pickle share their verdicts."""
 
-    return __setattr__
+    def __reduce__(self) -> Any:
+        return dict, ()
 
 
-def _rms_norm_attributes(finding: Finding) -> dict[str, Any]:
-    form, (weight,) = finding.form, [name for _, name in finding.form.tensors]
-    results = dict(finding.dtypes)
-    narrow_weight = results.get((torch.float32, None, torch.bfloat16)) == torch.bfloat16
-    narrow_input = results.get((torch.bfloat16, None, torch.float32)) == torch.bfloat16
-    rule = "weight" if narrow_weight else "input" if narrow_input else "promoted"
-
-    def become_rms_norm(self: Any, weight_offset: float) -> None:
-        """With another offset, the module no longer computes what its class does."""
-        names = ("normalized_shape", "eps", "elementwise_affine", "result_dtype")
-        vars(self).update({name: getattr(self, name) for name in names})
-        set_class(self, modules.RMSNorm)
-        self.weight_offset = weight_offset
-
-    attributes = {
-        "elementwise_affine": True,
-        "result_dtype": rule,
-        "normalized_shape": functools.cached_property(lambda m: tuple(getattr(m, weight).shape)),
-        "weight_offset": property(lambda _: form.weight_offset, become_rms_norm),
-        "reset_parameters": modules.RMSNorm.reset_parameters,
-    }
-    if isinstance(eps := form.eps, str) and eps != "eps":
-        attributes["eps"] = property(lambda m: getattr(m, eps), lambda m, v: setattr(m, eps, v))
-    elif not isinstance(eps, str):
-        attributes["eps"] = eps
-    return attributes
+_VERDICTS = _Verdicts()
 
 
-def _reduce(module: nn.Module, protocol: int) -> Any:
-    """No module holds the subclass, so a pickle names the original, and has the finding as data."""
-    if MARK not in vars(type(module)):
-        return object.__reduce_ex__(module, protocol)
-    original, finding, as_rms_norm = getattr(module, MARK)
-    fields = finding._asdict() | {"form": finding.form._asdict()}
-    return _blank, (original, fields, as_rms_norm), module.__getstate__()  # type: ignore[no-untyped-call]
+def _reopen(original: Any, known: Known | _Verdicts) -> nn.Module:
+    module = object.__new__(subclass(original, None))
+    vars(module)[MARK] = known if isinstance(known, dict) else {}
+    return module
 
 
-def _blank(original: Any, fields: dict[str, Any], as_rms_norm: bool) -> nn.Module:
-    finding = Finding(**fields)._replace(form=Form(**fields["form"]))
-    return object.__new__(subclass(original, finding, as_rms_norm))
+def _detect_again(module: nn.Module, state: Any) -> None:
+    known, original = vars(module).pop(MARK), getattr(module, MARK).original
+    object.__setattr__(module, "__class__", original)
+    original.__setstate__(module, state)
+    if runs_own_forward(module) and (finding := judge(module, known).finding):
+        set_class(module, subclass(original, finding))
 
 
-_blank.__module__ = "xnorm.torch"
+_reopen.__module__ = "xnorm.torch"
