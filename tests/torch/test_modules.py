@@ -81,16 +81,15 @@ def test_result_has_pytorchs_strides(name, order):
 
 @pytest.mark.parametrize("shape", [(4,), [4], torch.Size([4])])
 @pytest.mark.parametrize("library", [torch.Tensor.clone, torch.Tensor.numpy])
-def test_pytorchs_argument_order_warns(shape, library):
+def test_pytorchs_argument_order_is_refused(shape, library):
     x, weight = library(torch.randn(2, 4)), library(torch.ones(4))
-    with pytest.warns(UserWarning, match="rms_norm: weight .* normalized_shape") as caught:
+    with pytest.raises(TypeError, match="rms_norm: weight .* normalized_shape"):
         xnorm.rms_norm(x, shape, weight)
-    assert caught[0].filename == __file__
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("weight", [[2], [4.0], (4, 4, 4, 4)])
-def test_a_weight_that_is_no_shape_does_not_warn(weight):
+def test_a_weight_that_is_no_shape_is_taken(weight):
     assert xnorm.rms_norm(torch.ones(2, 4), weight, eps=0).eq(weight[0]).all()
 
 
