@@ -26,28 +26,30 @@ def ready(request: Request, values: Arrays) -> Tensors:
     if _are_ready(values):
         return values
     function, device = request.function, values[0].device
-    for name, value in zip(request.slots, values, strict=True):
+    for name, value in zip(request.slots(), values, strict=True):
         if isinstance(value, (list, tuple)) and _holds_tensor(value):
             # Its values would be copied, and their derivatives left behind.
             got = "a sequence of tensors (join them with torch.stack)"
             raise TypeError(complaint(function, name, "be a tensor, or hold numbers", got))
     widest = torch.float32 if device.type == "mps" else torch.float64
     if torch.compiler.is_compiling():
-        if "weight" in request.slots:
-            identify.refuse_shape(function, values[request.slots.index("weight")], values[0].shape)
+        if "weight" in request.slots():
+            identify.refuse_shape(
+                function, values[request.slots().index("weight")], values[0].shape
+            )
         plain = (list, tuple, int, float, bool)
         values = tuple(
             [
                 torch.tensor(v, dtype=None if name == "where" else widest, device=device)
                 if type(v) in plain
                 else v
-                for name, v in zip(request.slots, values, strict=True)
+                for name, v in zip(request.slots(), values, strict=True)
             ]
         )
         if _are_ready(values):
             return values
 
-    _, named = identify.gather(function, request.slots, values)
+    _, named = identify.gather(function, request.slots(), values)
     for name, value in named.items():
         if isinstance(value, np.ndarray):
             whole = value.dtype.kind in "iub"

@@ -34,15 +34,14 @@ class Request(NamedTuple):
     options: Options
     scalars: Scalars
 
-    @property
     def slots(self) -> tuple[str, ...]:
         return self.function.slots(self.options)
 
     def by_name(self, tensors: Tensors) -> dict[str, Tensor]:
-        return {name: t for name, t in zip(self.slots, tensors, strict=True) if t is not None}
+        return {name: t for name, t in zip(self.slots(), tensors, strict=True) if t is not None}
 
     def by_slot(self, named: Mapping[str, Tensor | None]) -> tuple[Tensor | None, ...]:
-        return tuple([named.get(name) for name in self.slots])
+        return tuple([named.get(name) for name in self.slots()])
 
     def written(self, tensors: Tensors) -> dict[str, Tensor]:
         """The tensors that the call is to change."""
