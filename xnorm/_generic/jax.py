@@ -80,10 +80,10 @@ def _refuse(*_: Any) -> Any:
 
 
 # A custom_vjp could refuse too, but would also deny the total its tangent.
-_undefined = Primitive("xnorm_undefined_tangent")
+_undefined: Any = Primitive("xnorm_undefined_tangent")
 _undefined.def_impl(lambda t: t * math.nan)
 _undefined.def_abstract_eval(lambda t: t)
 mlir.register_lowering(_undefined, mlir.lower_fun(_undefined.impl, multiple_results=False))
-batching.defvectorized(_undefined)
-ad.deflinear2(_undefined, _refuse)
+batching.defvectorized(_undefined)  # type: ignore[no-untyped-call]
+ad.deflinear2(_undefined, _refuse)  # type: ignore[no-untyped-call]
 quantized.defjvps(lambda t, *_: _undefined.bind(t))

@@ -1,6 +1,7 @@
 """Which library an argument belongs to, found without importing any that the caller has not."""
 
 import array as array_module
+import functools
 import itertools
 import numbers
 import sys
@@ -70,8 +71,14 @@ def gather(
     return library, given
 
 
+@functools.lru_cache
+def _packages(kind: type) -> set[str]:
+    return {base.__module__.partition(".")[0] for base in kind.__mro__}
+
+
 def _is_of(package: str, value: Any) -> bool:
-    return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
+    kind: type = type(value)
+    return package in _packages(kind)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -129,9 +136,14 @@ def _converted(function: Function, name: str, value: Any) -> Array:
     return np.asarray(array)
 
 
-def _refuse_masked_or_sparse(function: Function, name: str, kind: type) -> None:
+@functools.lru_cache
+def _is_masked_or_sparse(kind: type) -> bool:
     modules = {part for base in kind.__mro__ for part in base.__module__.split(".")}
-    if "sparse" in modules or (issubclass(kind, np.ndarray) and hasattr(kind, "mask")):
+    return "sparse" in modules or (issubclass(kind, np.ndarray) and hasattr(kind, "mask"))
+
+
+def _refuse_masked_or_sparse(function: Function, name: str, kind: type) -> None:
+    if _is_masked_or_sparse(kind):
         raise TypeError(complaint(function, name, "be a dense array with no mask", kind.__name__))
 
 

@@ -45,7 +45,7 @@ def layouts_of(description: bytes) -> list[Layout | None] | None:
 def _readable(number: int, order: int) -> np.dtype[Any] | None:
     # NumPy numbers other packages' dtypes from 256 up.
     known = map(dtypes.numpy_dtype, dtypes.OF_ML_DTYPES if number >= 256 else "?bBhHiIlLqQefd")
-    dtype = next((dtype for dtype in known if dtype.num == number), None)
+    dtype: np.dtype[Any] | None = next((dtype for dtype in known if dtype.num == number), None)
     # A float8 dtype can have a byte order, which means nothing.
     if dtype is not None and dtype.itemsize > 1 and chr(order) == _SWAPPED:
         return dtype.newbyteorder()
