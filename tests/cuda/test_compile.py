@@ -19,25 +19,31 @@ from tests.support.emulator import build
 from tests.support.float8 import assert_same_numbers, roundings
 from tools import source
 from xnorm import post
+from xnorm._cuda.source import whole_cluster
 
 pytestmark = pytest.mark.thorough
 
 # ruff: noqa: F811
 
 REGISTERS = 65536  # of a multiprocessor, on each architecture here
-SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 90: 227 << 10}  # of a block
+# Of a block
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 FLOAT64_ARITHMETIC = re.compile(r"\bD(ADD|MUL|FMA|SETP)\b")
 
 
-def rows(function, width, dtype):
+def rows(function, width, dtype, **options):
     x, weight = empty((64, width), dtype), empty(width, dtype)
     parameters = (weight, weight) if "layer" in function else (weight,)
     if function.endswith("backward"):
         mean = empty((64, 1)) if "layer" in function else None
         stats = xnorm.Stats(mean, empty((64, 1)), empty((64, 1)))
-        getattr(xnorm, function)(x, x, *parameters, stats=stats)
+        getattr(xnorm, function)(x, x, *parameters, stats=stats, **options)
     else:
         getattr(xnorm, function)(*(x, x)[: 1 + function.startswith("add")], *parameters)
+
+
+def with_dresidual(function, width):
+    rows(function, width, "bfloat16", dresidual=empty((64, width), "bfloat16"))
 
 
 def columns(backward, dtype):
@@ -55,6 +61,11 @@ def groups(backward, channel_axis, dtype, pixels=128):
         xnorm.group_norm_backward(x, x, 32, weight, weight, channel_axis=channel_axis)
     else:
         xnorm.group_norm(x, 32, weight, weight, channel_axis=channel_axis, post="silu")
+
+
+def silu_backward(dtype):
+    x, weight = empty((2, 32, 32, 640), dtype), empty(640, dtype)
+    xnorm.group_norm_backward(x, x, 32, weight, weight, channel_axis=-1, post="silu")
 
 
 def gated(side, backward):
@@ -122,6 +133,23 @@ HOT = [
     *((batch, (backward, axis), 90) for backward in (False, True) for axis in (1, -1)),
     (masked, (4096, "bfloat16"), 90),
     (masked, (32768, "float32"), 90),
+    (with_dresidual, ("layer_norm_backward", 4096), 90),
+    (with_dresidual, ("layer_norm_backward", 2**16), 90),
+    (silu_backward, ("bfloat16",), 90),
+    *(
+        (call, arguments, architecture)
+        for architecture in (100, 120)
+        for call, arguments in [
+            (rows, ("layer_norm", 4096, "bfloat16")),
+            (rows, ("add_rms_norm", 32768, "bfloat16")),
+            (rows, ("rms_norm", 2**16, "bfloat16")),
+            (rows, ("layer_norm_backward", 4096, "bfloat16")),
+            (rows, ("rms_norm_backward", 2**16, "bfloat16")),
+            (columns, (False, "float32")),
+            (groups, (False, -1, "bfloat16")),
+            (silu_backward, ("bfloat16",)),
+        ]
+    ),
 ]
 
 
@@ -129,13 +157,24 @@ def compiled(launch, architecture):
     return nvrtc.compile_kernels(launch.source, architecture)[launch.name]
 
 
-def loads_in_flight(sass):
-    """The most 16-byte loads that are issued before an instruction names what one of them loads."""
+def become(machine, architecture, monkeypatch):
+    monkeypatch.setattr(machine, "compute_capability", divmod(architecture, 10))
+    monkeypatch.setattr(machine, "shared_bytes", SHARED_BYTES[architecture])
+
+
+def resident_threads(kernel, launch):
+    """On one multiprocessor, going by the registers."""
+    threads = math.prod(launch.block)
+    return REGISTERS // (-(-kernel.registers // 8) * 8 * threads) * threads
+
+
+def loads_in_flight(sass, bits=128):
+    """The most loads of this width that are issued before an instruction names what one loads."""
     most, pending = 0, []
     for instruction in re.findall(r"\*/\s+([^;/]*);", sass):
         registers = [int(number) for number in re.findall(r"\bR(\d+)", instruction)]
-        pending = [first for first in pending if all(not 0 <= r - first < 4 for r in registers)]
-        if re.search(r"\bLDG\.E\.128", instruction):
+        pending = [at for at in pending if all(not 0 <= r - at < bits // 32 for r in registers)]
+        if f"LDG.E.{bits}" in instruction:
             pending.append(registers[0])
             most = max(most, len(pending))
     return most
@@ -153,30 +192,31 @@ def test_loads_in_flight_stops_at_a_use():
     ids=["-".join(map(str, (call.__name__, *arguments, sm))) for call, arguments, sm in HOT],
 )
 def test_hot_kernels(dry_run, call, arguments, architecture, monkeypatch):
-    monkeypatch.setattr(dry_run, "compute_capability", divmod(architecture, 10))
-    monkeypatch.setattr(dry_run, "shared_bytes", SHARED_BYTES[architecture])
+    become(dry_run, architecture, monkeypatch)
     call(*arguments)
     hot = [launch for launch in dry_run.launches if "merge" not in launch.name]
     assert hot
     for launch in hot:
         kernel = compiled(launch, architecture)
+        # Split columns that keep sums for each unit take four 16-bit units at a time.
+        short = re.search("split_columns.*16$", launch.name) and "define PACK 4" in launch.source
+        bits = 64 if short else 128
         print(  # for docs/cuda.md
             f"\n{launch.name} {arguments} sm_{architecture}: {kernel.registers} registers,",
-            f"{kernel.spill_bytes} bytes spilled, {kernel.sass.count('LDG.E.128')} wide loads,",
-            f"{kernel.sass.count('STG.E.128')} wide stores",
+            f"{kernel.spill_bytes} bytes spilled, {kernel.sass.count(f'LDG.E.{bits}')} wide loads,",
+            f"{kernel.sass.count(f'STG.E.{bits}')} wide stores",
         )
         assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0), launch.name
         assert not re.search(r"\b(LDL|STL)\b", kernel.sass), launch.name
         assert not FLOAT64_ARITHMETIC.search(kernel.sass), launch.name
-        assert loads_in_flight(kernel.sass) >= 4, launch.name
+        assert loads_in_flight(kernel.sass, bits) >= 4, launch.name
         if not re.search("measure|project", launch.name):
-            assert "STG.E.128" in kernel.sass, launch.name
+            assert f"STG.E.{bits}" in kernel.sass, launch.name
         if "apply" not in launch.name:
             assert "SHFL" in kernel.sass, launch.name
         # Enough threads for 16 KiB of loads in flight: an H100's bandwidth times its latency.
-        threads = math.prod(launch.block)
-        resident = REGISTERS // (-(-kernel.registers // 8) * 8 * threads) * threads
-        assert resident * loads_in_flight(kernel.sass) * 16 >= 16 * 1024, launch.name
+        in_flight = loads_in_flight(kernel.sass, bits) * bits // 8
+        assert resident_threads(kernel, launch) * in_flight >= 16 * 1024, launch.name
 
 
 def instructions(kernel):
@@ -219,6 +259,79 @@ def test_three_blocks_of_the_16_bit_backward_pass_fit_a_multiprocessor(dry_run):
     assert (math.prod(launch.block), kernel.spill_bytes) == (128, 0)
     assert 3 * 128 * (kernel.registers + -kernel.registers % 8) <= REGISTERS
     assert 3 * (launch.shared_bytes + kernel.shared_bytes) <= SHARED_BYTES[90]
+
+
+@pytest.mark.parametrize("function", ["rms_norm_backward", "layer_norm_backward"])
+def test_dresidual_is_loaded_with_x_and_dy(dry_run, function):
+    with_dresidual(function, 4096)
+    before_the_sums = compiled(dry_run.launches[0], 90).sass.partition("SHFL")[0]
+    assert before_the_sums.count("LDG.E.128") == 3 * 4
+
+
+def test_a_long_row_prefetches_the_dresidual_that_it_has_no_room_for(dry_run):
+    with_dresidual("layer_norm_backward", 2**16)
+    # Eight packs of it, and of the next row's x and dy.
+    assert compiled(dry_run.launches[0], 90).sass.count("CCTL.E.PF2") == 3 * 8
+
+
+@pytest.mark.parametrize(("function", "sums"), [("rms_norm", 1), ("rms_norm_backward", 2)])
+def test_a_cluster_s_sum_has_one_fence_and_then_loads_weights_ahead(dry_run, function, sums):
+    rows(function, 2**16, "bfloat16")
+    sass = compiled(dry_run.launches[0], 90).sass
+    # What follows the last store is copies of the barriers, for warps that have diverged.
+    before, *after_fences = sass.rpartition("STG")[0].split("MEMBAR")
+    assert "LDG" in before
+    assert len(after_fences) == sums
+    assert loads_in_flight(after_fences[-1]) >= 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_two_blocks_of_channels_last_silu_backward_fit_a_multiprocessor(dry_run, dtype):
+    silu_backward(dtype)
+    sweeps = [launch for launch in dry_run.launches if "split" in launch.name]
+    assert len(sweeps) == 3
+    for launch in sweeps:
+        kernel = compiled(launch, 90)
+        assert kernel.spill_bytes == 0
+        assert resident_threads(kernel, launch) >= 2 * math.prod(launch.block)
+
+
+@pytest.mark.parametrize("architecture", [100, 120])
+def test_later_compilers_hold_a_row_once(dry_run, architecture):
+    """Its 32 values in a lane, and not their scaled copies as well."""
+    rows("rms_norm", 4096, "bfloat16")
+    assert compiled(dry_run.launches[0], architecture).registers <= 64
+
+
+@pytest.mark.parametrize(("architecture", "spill_bytes"), [(100, 16), (120, 0)])
+def test_later_compilers_hold_the_longest_float32_add(dry_run, architecture, spill_bytes):
+    """For sm_100, two registers wait in local memory while the row is loaded."""
+    rows("add_rms_norm", 32768, "float32")
+    assert compiled(dry_run.launches[0], architecture).spill_bytes <= spill_bytes
+
+
+@pytest.mark.parametrize(
+    ("function", "width", "dtype", "spill_bytes"),
+    [
+        ("rms_norm", 50257, "bfloat16", 0),
+        ("rms_norm_backward", 20001, "bfloat16", 0),
+        ("layer_norm_backward", 20001, "bfloat16", 0),
+        ("layer_norm_backward", 20001, "float32", 0),
+        ("layer_norm_backward", 20002, "bfloat16", 0),
+        # A weight and a bias take 16 of its 64 registers. Six are stored and loaded, once.
+        ("layer_norm", 50257, "bfloat16", 48),
+    ],
+)
+def test_long_rows_of_ragged_widths_stay_in_registers(dry_run, function, width, dtype, spill_bytes):
+    rows(function, width, dtype)
+    assert "cluster" in dry_run.launches[0].name
+    assert compiled(dry_run.launches[0], 90).spill_bytes <= spill_bytes
+
+
+@pytest.mark.parametrize("architecture", [90, 100, 120])
+def test_the_kernel_that_asks_for_a_cluster_leaves_all_shared_memory_free(architecture):
+    (kernel,) = nvrtc.compile_kernels(whole_cluster(8, 1024), architecture).values()
+    assert kernel.shared_bytes == 0
 
 
 # The registers and instructions, by NVRTC 13, of the kernels that an H200 timed at a copy's speed.

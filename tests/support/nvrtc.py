@@ -19,7 +19,7 @@ from cupy_backends.cuda.libs import nvrtc
 
 from xnorm._cuda import runtime
 
-ARCHITECTURES = (75, 80, 90)
+ARCHITECTURES = (75, 80, 90, 100, 120)
 
 # CuPy adds these to every compilation, in functions that need a driver.
 FORCED_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")

@@ -184,16 +184,20 @@ class Kernel:
             small.remove(SLICES)
         early += (large + small)[: self.bounds.extra_arrays]
         late = [name for name in rest if name not in early]
-        late_bytes = walk.pack * sum(arrays[name].itemsize for name in late)
-        # Ragged packs take a register for each item, and a second gradient takes the spare ones.
-        spare = self.bounds.late_registers * (grain == walk.pack and len(job.recipe.summed) < 2)
         return {
             "fixed": fixed,
             "early": early,
             "late": late,
-            "uncached": [name for name in late if name in large],
-            "late_ahead": spare * REGISTER // max(late_bytes, 1),
+            "uncached": [name for name in late if name in large and all(arrays[name].strides)],
+            "late_ahead": self._late_ahead([arrays[name] for name in late], grain),
         }
+
+    def _late_ahead(self, late: Sequence[Array], grain: int) -> int:
+        """Ragged packs, or a second gradient's sums, take the spare registers."""
+        walk, late_bytes = self.walk, self.walk.pack * sum(array.itemsize for array in late)
+        if not late or grain < walk.pack or len(self.job.recipe.summed) > 1:
+            return 0
+        return self.bounds.late_registers * REGISTER // late_bytes
 
 
 def _is_streamed(name: str) -> bool:

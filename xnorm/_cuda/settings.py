@@ -88,7 +88,7 @@ class Settings:
         Resident(packs=8, max_threads=1024, extra_arrays=0, blocks=(Block(1024),)),
         # Two blocks to a multiprocessor, so that one loads while the other sums.
         Resident(packs=8, max_threads=512, min_blocks=2, extra_arrays=0, packed=True,
-                 late_registers=16,
+                 late_registers=8,
                  blocks=(Block(512, cluster=2), Block(512, cluster=4), Block(512, cluster=8))),
         Resident(packs=8, max_threads=1024, extra_arrays=0, blocks=(Block(1024, cluster=8),)),
     )

@@ -71,6 +71,8 @@ DEVICE void measure(
         }
         if (round >= LAST_ROUND || !any_team(again)) break;
     }
-    // Or the compiler for sm_100 would keep the last round's x * scale beside x, for the next pass.
+#if __CUDA_ARCH__ >= 1000
+    // Or the compiler would keep the last round's x * scale beside x, for the next pass.
     UNROLL for (int u = 0; u < UNITS; ++u) forget(moments[u].scale);
+#endif
 }

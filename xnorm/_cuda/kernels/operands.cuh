@@ -70,10 +70,9 @@ DEVICE void prefetch_early(const Arguments& a, const Table& t, Place first) {
     UNROLL for (int k = 0; k < PACKS; ++k) { EARLY(PREFETCH) }
 }
 
-DEVICE void prefetch_late(const Arguments& a, const Table& t, Place first) {
-    forget(first.unit);  // or the addresses would be kept for the loads
-    UNROLL for (int k = 0; k < PACKS; ++k) { UNCACHED(PREFETCH) }
-}
+// It works its addresses out apart from the loads', which would otherwise be kept until then.
+#define PREFETCH_APART(name) forget(first.unit); UNROLL for (int k = 0; k < PACKS; ++k) PREFETCH(name)
+DEVICE void prefetch_late(const Arguments& a, const Table& t, Place first) { UNCACHED(PREFETCH_APART) }
 
 template <class... Inputs>
 DEVICE Element element(const Arguments& a, int e, const Inputs&... inputs) {

@@ -49,35 +49,35 @@ struct LaneSums {
     }
 };
 
-DEVICE Place first_place(const Table& t) {
-    const Index piece = modulo(block_number(), t.pieces), other = quotient(block_number(), t.pieces);
-    if (STEPS_COHORTS) return {piece, piece, unit_in(other), lane() * SPAN};
-    return {piece, other, unit_in(piece), lane() * SPAN};
-}
-
-// The pieces interleave, so blocks that run together touch neighbouring memory.
-DEVICE Place next_place(const Table& t, Place place) {
-    if (STEPS_COHORTS) place.cohort += Index(t.pieces);
-    else place.unit += Index(t.pieces) * teams() * UNITS;
-    return place;
+// A lane's first pack in a tile of units or, if STEPS_COHORTS, in a cohort.
+DEVICE Place place_in(const Table& t, Index turn) {
+    const Index other = quotient(block_number(), t.pieces);
+    if (STEPS_COHORTS) return {0, turn, unit_in(other), lane() * SPAN};
+    return {0, other, unit_in(turn), lane() * SPAN};
 }
 
 KERNEL {
-    const Place first = first_place(t);
     LaneSums lane_sums(a);
 
-    Place place = first;
-    ROLLED for (int step = 0; step < int(t.steps); ++step, place = next_place(t, place)) {
+    // The pieces interleave, so blocks that run together touch neighbouring memory.
+    const Index pieces = t.pieces, end = Index(t.steps) * pieces;
+    Index turn = modulo(block_number(), pieces);
+    ROLLED for (; turn < end; turn += pieces) {
+        Place place = place_in(t, turn);
         // What follows from the position is worked out anew: kept between steps, it would spill.
         int position = place.position;
         forget(position);
         place.position = position;
+        Place next = place_in(t, turn + pieces);
+        next.position = position;
         Held held;
         held.load(a, t, place);
-        if (PREFETCHES) prefetch_early(a, t, next_place(t, place));
+        if (PREFETCHES) prefetch_early(a, t, next);
         differentiate(a, t, place, held, [&](int k, auto add) { lane_sums.change(a, k, add); });
     }
 
+    Place first = place_in(t, turn - end);
+    first.piece = turn - end;
     UNROLL for (int k = 0; k < PACKS; ++k) {
         lane_sums.change(a, k, [&](PackSums& sums) {
             if constexpr (POOLS_TEAMS) sums.each(a, [](auto& one, auto&) { one.sum_over_teams(); });
