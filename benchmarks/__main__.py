@@ -43,6 +43,8 @@ def main(arguments=None):
     if options.xnorm:
         # PYTHONPATH would come after the current folder, and so after this checkout's xnorm.
         sys.path.insert(0, str(options.xnorm.resolve()))
+        importlib.import_module("xnorm")
+        del sys.path[0]  # its other packages would hide ours
     from .bench import Bench
     from .devices import DEVICES
 

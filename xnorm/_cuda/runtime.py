@@ -5,6 +5,7 @@ Call these as ``runtime.launch(...)``: the tests replace them with an emulator.
 
 import ctypes
 import math
+import os
 import struct
 import sys
 from contextlib import AbstractContextManager
@@ -12,7 +13,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import cupy
-from cupy_backends.cuda.stream import get_default_stream_ptr
 
 # Results must not depend on which products the compiler happens to fuse.
 OPTIONS = ("--std=c++17", "--fmad=false")
@@ -28,8 +28,9 @@ pop_range = cupy.cuda.nvtx.RangePop
 _driver = cupy.cuda.driver
 _current_context, _launch = _driver.ctxGetCurrent, _driver.launchKernel
 _current_stream = cupy.cuda.get_current_stream
-_NULL_STREAM = get_default_stream_ptr()
-"""Where CuPy's own kernels go on `Stream.null`: the legacy stream, or the one for each thread."""
+_PER_THREAD = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM") or 0)
+_NULL_STREAM = cupy.cuda.Stream.ptds.ptr if _PER_THREAD else 0
+"""Where CuPy's own kernels go on `Stream.null`, whose handle is always 0."""
 
 
 class Limits(NamedTuple):

@@ -8,7 +8,8 @@ The same test runs on a GPU, where there is one::
 
 `install` replaces the functions of ``xnorm._cuda.runtime`` that need a driver, and CuPy's
 allocator. Arrays can then be made (``empty``, ``empty_like``) and viewed, but CuPy's own kernels
-(``copy``, ``zeros``, arithmetic, ``get``) still need a GPU.
+(``copy``, ``zeros``, arithmetic, ``get``) still need a GPU. `tests.support.libcuda` keeps
+all of ``runtime``, and replaces the driver below CuPy.
 
 g++ builds each kernel against ``cuda.h``, and ``scheduler.cpp`` runs its threads as fibers, and
 the blocks of a cluster together.
