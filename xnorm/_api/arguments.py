@@ -3,7 +3,6 @@
 import math
 import numbers
 import operator
-import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -30,9 +29,9 @@ def finite(function: Function, name: str, value: Any, least: float = -math.inf) 
     real = isinstance(value, numbers.Real) or (
         isinstance(value, np.generic) and dtypes.is_real(value.dtype.name)
     )
-    if not real or isinstance(value, bool | np.bool):
+    if not real or isinstance(value, (bool, np.bool)):
         raise TypeError(complaint(function, name, need, repr(value)))
-    if isinstance(value, int) and abs(value) > sys.float_info.max:
+    if isinstance(value, int) and not dtypes.is_finite(value):
         raise ValueError(complaint(function, name, need, "an integer beyond float64"))
     number = float(value)
     if not (dtypes.is_finite(number) and number >= least):
@@ -48,7 +47,7 @@ def _fraction(function: Function, name: str, value: Any) -> float:
 
 
 def integer(function: Function, name: str, value: Any, need: str = "be an int") -> int:
-    if isinstance(value, bool | np.bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, (bool, np.bool)) or not isinstance(value, numbers.Integral):
         raise TypeError(complaint(function, name, need, repr(value)))
     return operator.index(value)
 
@@ -59,7 +58,7 @@ def axis_option(function: Function, axis: Any) -> int | tuple[int, ...] | None:
     if function.slices != "axes":
         return integer(function, "channel_axis", axis)
     need = "be an int or a tuple of ints"
-    if isinstance(axis, tuple | list):
+    if isinstance(axis, (tuple, list)):
         return tuple(integer(function, "axis", one, need) for one in axis)
     return integer(function, "axis", axis, need)
 
@@ -91,7 +90,7 @@ def _refuse_keyword(function: Function, name: str) -> NoReturn:
 
 
 def _entries(function: Function, name: str, value: Any, count: int, need: str) -> Sequence[Array]:
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         raise TypeError(complaint(function, name, need, type(value).__name__))
     if len(value) != count:
         raise TypeError(complaint(function, name, need, f"{len(value)} entries"))
@@ -153,9 +152,9 @@ def with_rare(
         further["where"] = where
     arrays += further.values()
     return Options(
-        *options[:6],
+        *tuple(options)[:6],
         further=tuple(further),
-        operand_grads=options.differentiable_operands if operand_grads else None,
+        operand_grads=options.differentiable_operands() if operand_grads else None,
         scale_block=_scale_block(function, dynamic_scale),
         accumulate=bool(accumulate),
         corrected=corrected,
@@ -165,7 +164,7 @@ def with_rare(
 
 
 def _scale_block(function: Function, value: Any) -> int | None:
-    if value is None or isinstance(value, bool | np.bool):
+    if value is None or isinstance(value, (bool, np.bool)):
         return WHOLE_SLICE if value else None
     need = "be True, or a power of two from 32"
     block = integer(function, "dynamic_scale", value, need)
@@ -180,7 +179,7 @@ def chain(
     """The chain of `pre` or `post`. Its steps' arrays and numbers are appended, in order."""
     if steps is None:
         return ()
-    items = [steps] if isinstance(steps, Step | str) or not isinstance(steps, Sequence) else steps
+    items = [steps] if isinstance(steps, (Step, str)) or not isinstance(steps, Sequence) else steps
     if len(items) > room:
         need = f"have at most {MAX_STEPS} steps" + (", with pre's" if room < MAX_STEPS else "")
         raise ValueError(complaint(function, side, need, len(items) + MAX_STEPS - room))

@@ -73,8 +73,8 @@ def dispatch(
     x = arrays[0]
     kind = type(x)
     # torch.compile would watch `BY_TYPE` and `sys.modules` for changes, so a tensor leaves first,
-    # and is known by a method. An object that lacks one says so much sooner than its class does.
-    if kind is not ndarray and hasattr(x, "untyped_storage") and hasattr(kind, "untyped_storage"):
+    # and is known by its attributes. An object that lacks one says so much sooner than a class.
+    if kind is not ndarray and hasattr(x, "requires_grad") and hasattr(kind, "untyped_storage"):
         return lazy.tensors.run(function, options, arrays, scalars)
     library = BY_TYPE.get(kind)
     if library and (plan := find(library, function, options, library.describe(arrays))):

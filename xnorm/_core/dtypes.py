@@ -1,6 +1,5 @@
 """Dtypes by name, which is what all array libraries agree on."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -63,4 +62,4 @@ def widest_arithmetic(names: Iterable[str]) -> str:
 
 def is_finite(number: float) -> bool:
     """torch.compile traces this for a number that changes, and does not trace math.isfinite."""
-    return abs(number) <= sys.float_info.max
+    return abs(number) <= 1.7976931348623157e308  # PyTorch 2.7 misreads `sys.float_info`.

@@ -70,12 +70,11 @@ class Options(NamedTuple):
     saves: bool = False
     """Whether to give the statistics that a backward call reads, which autograd asks for."""
 
-    @property
+    # No property: the torch.compile of PyTorch 2.7 cannot trace a named tuple's.
     def operands(self) -> tuple[str, ...]:
         """The names of the steps' arrays, in the order in which they run."""
         return _names("pre", self.pre, arrays=True) + _names("post", self.post, arrays=True)
 
-    @property
     def differentiable_operands(self) -> tuple[str, ...]:
         chains: dict[Side, Chain] = {"pre": self.pre, "post": self.post}
         return tuple(
@@ -150,7 +149,7 @@ class Function:
 
     def slots(self, options: Options) -> tuple[str, ...]:
         """The names of a call's arrays, in order. An absent one is passed as None."""
-        return self.standing_slots + options.operands + options.further
+        return self.standing_slots + options.operands() + options.further
 
     def outputs(self, options: Options, given: Collection[str]) -> tuple[str, ...]:
         """The names of the outputs of a call that is given arrays of these names."""
@@ -175,7 +174,7 @@ class Function:
             usual = out if self.norm is Norm.L2 else Gradients(out, get("dweight"), get("dbias"))
             if options.operand_grads is None:
                 return usual
-            return usual, tuple([get(gradient_name(name)) for name in options.operands])
+            return usual, tuple([get(gradient_name(name)) for name in options.operands()])
         parts = [outputs[name] for name in ("out", "total", "norm_out") if name in outputs]
         if not self.normalizes and self.norm is not Norm.L2:
             parts += outputs["mean_out"], outputs["var_out"]

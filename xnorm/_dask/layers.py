@@ -62,7 +62,7 @@ def _with_pre_apart(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -
         function: Function, options: Options, given: Mapping[str, Array], **own: float
     ) -> dict[str, Array]:
         wanted = tuple(
-            name for name in call.options.operand_grads or () if name in options.operands
+            name for name in call.options.operand_grads or () if name in options.operands()
         )
         options = options._replace(operand_grads=wanted or None)
         given = {

@@ -205,7 +205,7 @@ class Work:
         self, arrays: Arrays, options: Options, scalars: Scalars, norm: Norm | None = None
     ) -> dict[str, Array]:
         """One kernel call, on one thread: Dask already runs a task on each core."""
-        slots = ("x", *sorted(arrays.keys() - {"x", "where", *options.operands}))
+        slots = ("x", *sorted(arrays.keys() - {"x", "where", *options.operands()}))
         function = _function(self.name, norm or self.recipe.norm, slots)
         given = {name: array for name, array in arrays.items() if array is not None}
         library = chunk_library(function, "x", given["x"])

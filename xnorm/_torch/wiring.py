@@ -58,7 +58,7 @@ class Wiring:
             dtype=None,
             by_products="weight" in self.needed or "bias" in self.needed,
             further=tuple(name for name in options.further if not roles.written([name])),
-            operand_grads=tuple(n for n in options.differentiable_operands if n in self.needed)
+            operand_grads=tuple(n for n in options.differentiable_operands() if n in self.needed)
             or None,
         )
         self.scalar_count = len(self.backward_options.scalars)
