@@ -183,6 +183,13 @@ def modules_whose_width_is_sharded(mesh):
         assert_close(step(ours, distribute_tensor(x, mesh, [Shard(2)])), step(theirs, x))
 
 
+def under_torch_func(mesh):
+    x = torch.randn(2, 6, 8, dtype=torch.float64)
+    for norm in (xnorm.layer_norm, xnorm.rms_norm):
+        gradient = torch.func.grad(lambda x, norm=norm: norm(x, eps=0.5).sin().sum())
+        assert_close(whole(gradient(distribute_tensor(x, mesh, [Shard(2)]))), gradient(x))
+
+
 def a_buffer_is_added_to_once(mesh):
     x, dy, weight = torch.randn(4, 8), torch.randn(4, 8), torch.randn(8)
     buffer = distribute_tensor(torch.ones(8), mesh, [R])
@@ -296,6 +303,7 @@ SINGLE_CHECKS = [
     partial_sums_are_added_first,
     slices_that_span_ranks,
     modules_whose_width_is_sharded,
+    under_torch_func,
     a_buffer_is_added_to_once,
     plain_tensors_beside_a_dtensor,
     two_dimensional_mesh,

@@ -98,7 +98,7 @@ def check_no_derivative(
     """Running statistics are no result, so they alone may be written beside autograd."""
     wanted = any(_is_followed(tensor) for tensor in tensors if tensor is not None)
     for name, tensor in written.items():
-        if wanted and (name not in RUNNING or tensor.requires_grad):
+        if wanted and (name not in RUNNING or _is_followed(tensor)):
             need = "be None while an argument requires grad or has a tangent, as in PyTorch"
             got = "a tensor (write to it under torch.no_grad(), or detach the arguments)"
             raise ValueError(complaint(function, name, need, got))
