@@ -293,6 +293,16 @@ def test_the_longest_slices_of_a_cluster_are_read_once(emulated, case, dtype, rn
     bounds.judge(backends.get("cuda").results(gradients), case.backward, dy, values, **options)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("width", [4095, 4096, 20001, 20002, 40000, 50257])
+def test_16_bit_rows_with_dresidual_are_right_at_ragged_widths_too(emulated, width, rng):
+    cuda, (x, dy, dresidual) = backends.get("cuda"), normal(rng, (3, 9, width), "bfloat16")
+    weight = normal(rng, width, "bfloat16")
+    bounds.check(cuda, "rms_norm", x, weight=weight)
+    bounds.check(cuda, "rms_norm_backward", dy, x, weight=weight, dresidual=dresidual)
+    assert not any("split" in each.name for each in emulated.launches)
+
+
 @pytest.mark.parametrize("side", ["pre", "post"])
 @pytest.mark.parametrize(
     "family",
