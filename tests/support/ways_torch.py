@@ -69,9 +69,9 @@ def of_variables(row):
     return loss, variables_of(row, inputs)
 
 
-def compiled(function, **options):
+def compiled(function, fullgraph=True, **options):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+    return torch.compile(function, fullgraph=fullgraph, backend="aot_eager", **options)
 
 
 @way("eager")
@@ -183,7 +183,8 @@ def _(row):
 
 @way("compile")
 def _(row):
-    return trained(row, compiled(row.bound(), dynamic=True))
+    # With fullgraph, an older PyTorch does not pass on an error's words.
+    return trained(row, compiled(row.bound(), fullgraph="" not in row.errors, dynamic=True))
 
 
 @way("compile without grad", "no derivative")

@@ -47,7 +47,10 @@ def measure(
             offset = how.moments(m, count, scale, pivot, m.sum(d, axes), zero).offset
             d = kept(m, counted, d - offset)
         m2 = m.sum(d * d, axes)
-        scale, pivot, offset = (m.xp.broadcast_to(v, m2.shape) for v in (scale, pivot, offset))
+        # A mere broadcast of a number would be a plain tensor among DTensors.
+        scale, pivot, offset = (
+            v if v.ndim else v + m.xp.zeros_like(m2) for v in (scale, pivot, offset)
+        )
         return Moments(count, scale, pivot, offset, m2)
 
     def carefully() -> Moments:

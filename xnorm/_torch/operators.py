@@ -103,10 +103,10 @@ def _define() -> None:
             operators.impl(name, run, key.name)
         torch.library.register_fake(f"xnorm::{name}", fake, lib=operators)
     operators.impl("kernel", _kernel_with_autograd, "Autograd", with_keyset=True)
+    operators.impl("kernel", _call, "FuncTorchBatched")
     operators.define("call" + SCHEMA, tags=[torch.Tag.pt2_compliant_tag])
     operators.impl("call", _call, "CompositeImplicitAutograd")
-    for name in ("call", "kernel"):
-        operators.impl(name, _call, "FuncTorchBatchedDecomposition")
+    operators.impl("call", _call, "FuncTorchBatchedDecomposition")
 
 
 _define()
