@@ -257,7 +257,8 @@ class _Search:
     def _finding(self, form: Form, first: _Trial) -> Finding:
         self.settings = {}
         self._verified(form, first.case)
-        results: dict[Signature, torch.dtype] = {}
+        results: dict[Signature, torch.dtype | None] = {}
+        under_autocast: dict[Signature, torch.dtype | None] = {}
         gates = (None, *_FLOATS) if form.gate else (None,)
         least = len(first.spanned) + first.case.channels_first
         ranks = range(least, max(_RANKS) + 1)
@@ -265,25 +266,31 @@ class _Search:
             if not form.tensors and tensors != x:
                 continue
             case = first.case._replace(rank=rank, x=x, gate=gate, tensors=tensors)
-            dtypes = (x, gate, *[tensors] * len(form.tensors))
-            with suppress(Refusal):
-                dtype, narrow = self._verified(form, case)
-                results[None, rank, *dtypes] = dtype
-                for device in ("cpu", "cuda"):
-                    widens = any(pytorch.widens(operation, device) for operation in narrow)
-                    again = self._verified(form, case._replace(autocast=device)) if widens else None
-                    results[device, rank, *dtypes] = again[0] if again else dtype
+            signature = (rank, x, gate, *[tensors] * len(form.tensors))
+            results[signature], narrow = self._result(form, case)
+            for device in ("cpu", "cuda"):
+                if any(pytorch.widens(operation, device) for operation in narrow):
+                    dtype, _ = self._result(form, case._replace(autocast=device))
+                    if dtype != results[signature]:
+                        under_autocast[device, *signature] = dtype
         shapes = [tuple(Tensor.size(self.enclosure.seen[name])) for _, name in form.tensors]
         return Finding(
             form,
             first.case.sizes,
             tuple(shape if len(shape) > 1 else None for shape in shapes),
             tuple(results.items()),
+            tuple(under_autocast.items()),
             first.order(),
             tuple((name, type(value), value) for name, value in self.settings.items()),
             tuple(self.enclosure.methods.items()),
             self.enclosure.function,
         )
+
+    def _result(self, form: Form, case: _Case) -> tuple[torch.dtype | None, set[str]]:
+        try:
+            return self._verified(form, case)
+        except Refusal:
+            return None, set()
 
     def _verified(self, form: Form, case: _Case) -> tuple[torch.dtype, set[str]]:
         """The result's dtype in both modes, and the operations that were given 16 bits."""

@@ -13,7 +13,7 @@ from xnorm._api import forward
 Shape: TypeAlias = tuple[int, ...]
 
 Signature: TypeAlias = tuple[Any, ...]
-"""The device that autocast is on for, x's rank, and the dtypes of x, the gate and the tensors."""
+"""x's rank, and the dtypes of x, the gate and the tensors."""
 
 BY_AXES = ("layer_norm", "rms_norm", "l2_normalize")
 
@@ -54,8 +54,10 @@ class Finding(NamedTuple):
     """x's along the tensors, or None if any width will do that the tensors have."""
     shapes: tuple[Shape | None, ...]
     """Each tensor's, or None for a vector."""
-    results: tuple[tuple[Signature, torch.dtype], ...]
-    """Each kind of call, with its result's dtype."""
+    results: tuple[tuple[Signature, torch.dtype | None], ...]
+    """Each kind of call, with its result's dtype, or None if it computes something else."""
+    under_autocast: tuple[tuple[Signature, torch.dtype | None], ...]
+    """The same where autocast makes a difference, after the device."""
     order: str
     """The result's memory order, from `pytorch.ORDERS`."""
     settings: tuple[tuple[str, type, Any], ...]
@@ -90,5 +92,7 @@ def _gated(
 
 
 def _in_groups(function: Callable[..., Tensor], split: Shape, x: Tensor, **named: Any) -> Tensor:
-    cut = {n: torch.unflatten(t, -1, split) for n, t in named.items() if isinstance(t, Tensor)}
-    return function(torch.unflatten(x, -1, split), **{**named, **cut}).flatten(-2)
+    for name in ("weight", "bias", "gate"):
+        if name in named:
+            named[name] = torch.unflatten(named[name], -1, split)
+    return function(torch.unflatten(x, -1, split), **named).flatten(-2)

@@ -253,9 +253,9 @@ class GroupNorm(nn.GroupNorm):
             y: Tensor = _unfused(super().forward, self.post, input, None, gate)
             return y
         # A weight of another length might still broadcast, along the wrong axis.
-        if self.affine and input.shape[1:2] != (self.num_channels,):
+        if self.affine and (len(shape := input.shape) < 2 or shape[1] != self.num_channels):
             need = f"have {self.num_channels} channels along axis 1"
-            raise ValueError(f"GroupNorm: input must {need}, got shape {tuple(input.shape)}")
+            raise ValueError(f"GroupNorm: input must {need}, got shape {tuple(shape)}")
         post = self.post if gate is None else _gated(self.post, gate)
         dtype = autocast_dtype("group_norm", input) if is_autocast_enabled() else None
         y = group_norm(input, self.num_groups, weight, bias, eps=self.eps, post=post, dtype=dtype)
@@ -277,7 +277,8 @@ for _public in (LayerNorm, RMSNorm, GroupNorm, _ignore):
 def _weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     """Without the exception that Python raises on the way to `Module.__getattr__`."""
     try:
-        return module._parameters["weight"], module._parameters["bias"]
+        parameters = module._parameters
+        return parameters["weight"], parameters["bias"]
     except KeyError:
         return module.weight, module.bias
 

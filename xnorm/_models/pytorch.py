@@ -12,12 +12,7 @@ from torch.nn import functional
 from xnorm._math.steps import Step
 from xnorm._torch.routes import is_dtensor, takes_operator
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_NOT_REAL = frozenset(
-    dtype
-    for dtype in vars(torch).values()
-    if type(dtype) is torch.dtype and (dtype.is_complex or str(dtype).startswith("torch.q"))
-)
+_PLAIN = (torch.nn.Parameter, type(None), Tensor)
 
 
 def suits_kernels(x: Any, weight: Any = None, bias: Any = None) -> bool:
@@ -33,7 +28,7 @@ def suits_kernels(x: Any, weight: Any = None, bias: Any = None) -> bool:
     if type(bias) not in _PLAIN and not _is_known_subclass(bias):
         return False
     has_kernels = x.is_cpu or (x.is_cuda and torch.version.hip is None)
-    return has_kernels and not (x.is_nested or x.dtype in _NOT_REAL or _get_tracing_state())
+    return has_kernels and x.is_floating_point() and not (x.is_nested or _get_tracing_state())
 
 
 def _is_known_subclass(x: Any) -> bool:
@@ -74,11 +69,17 @@ def in_standard_order(y: Tensor) -> Tensor:
     return y.contiguous()
 
 
+def _channels_last(y: Tensor) -> Tensor:
+    if y.ndim == 4:
+        return y.contiguous(memory_format=torch.channels_last)
+    return y.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 ORDERS: dict[str, Callable[[Tensor], Tensor]] = {
     "input": lambda y: y,
     "contiguous": lambda y: y.contiguous(),
     "standard": in_standard_order,
-    "channels last": lambda y: y.movedim(1, -1).contiguous().movedim(-1, 1),
+    "channels last": _channels_last,
 }
 """From a result in its input's memory order, to one in each order that modules give."""
 

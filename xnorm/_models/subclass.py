@@ -12,12 +12,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import Parameter
 
 from xnorm._models import pytorch
 from xnorm._models.classes import MARK, Conversion, runs_own_forward, set_class
 from xnorm._models.detection import Known, judge
-from xnorm._models.form import Finding, by_xnorm
+from xnorm._models.form import Finding, Signature, by_xnorm
 from xnorm._models.pytorch import is_autocast_enabled, suits_kernels
+
+_NUMBERS = (float, int)
 
 
 class _Converted(nn.Module):
@@ -51,55 +54,62 @@ def subclass(original: Any, finding: Finding | None) -> type[nn.Module]:
 
 
 def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
-    form, sizes, shapes, _, order, settings, methods, code = finding
-    inputs = _binder(code, gated=form.gate is not None)
-    compute, results = by_xnorm(form), dict(finding.results)
+    """One function, since each further call or attribute would show in the time of a small one."""
+    form, sizes, shapes, _, _, order, settings, methods, code = finding
+    inputs, compute = _binder(code, gated=form.gate is not None), by_xnorm(form)
+    results, under_autocast = dict(finding.results), dict(finding.under_autocast)
     arranged = None if order == "input" else pytorch.ORDERS[order]
-    start, stop = (1, 2) if form.axes == (1,) else (-len(sizes or [0]), None)
+    axis, several = 1 if form.axes == (1,) else -1, len(sizes or ()) > 1
+    least = 2 if axis == 1 else len(sizes or [1])
     tensors = [(*names, shape) for names, shape in zip(form.tensors, shapes, strict=True)]
-    eps_name = form.eps if isinstance(form.eps, str) else None
-    has_statistics = form.function == "batch_norm"
+    eps_of, has_statistics = form.eps, form.function == "batch_norm"
 
     @functools.wraps(code)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         x, gate = (args[0], None) if len(args) == 1 and not kwargs else inputs(args, kwargs)
-        # `getattr` reaches a parameter only by way of an exception, which is slow.
-        parameters, buffers, named = self._parameters, self._buffers, {}
+        # `getattr` reaches a parameter or a buffer only by way of an exception, which is slow.
+        state, named = self.__dict__, {}
+        parameters, buffers = state["_parameters"], state["_buffers"]
         for name, kind, value in settings:
-            now = parameters[name] if name in parameters else getattr(self, name, ...)
+            held = state if name in state else parameters if name in parameters else buffers
+            now = held[name] if name in held else getattr(self, name, ...)
             if type(now) is not kind or now != value:
                 return original.forward(self, *args, **kwargs)
         for name, method in methods:
-            if name in self.__dict__ or getattr(original, name) is not method:
+            if name in state or getattr(original, name) is not method:
                 return original.forward(self, *args, **kwargs)
-        if original.forward is not code or not suits_kernels(x):
+        if original.forward is not code or not suits_kernels(x) or len(shape := x.shape) < least:
             return original.forward(self, *args, **kwargs)
-        shape, device = x.shape, None
-        if is_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-            device = x.device.type
-        spanned, signature = shape[start:stop], [device, len(shape), x.dtype, None]
-        if gate is not None and suits_kernels(gate) and gate.shape == shape:
-            named["gate"], signature[-1] = gate, gate.dtype
-        elif gate is not None:
-            return original.forward(self, *args, **kwargs)
-        for role, name, held in tensors:
-            held_in = parameters if name in parameters else buffers
-            tensor = held_in[name] if name in held_in else getattr(self, name)
-            is_plain = type(tensor) is nn.Parameter or suits_kernels(tensor)
-            if not is_plain or tensor.shape != (held or spanned):
+
+        spanned = shape[-least:] if several else (shape[axis],)
+        signature: Signature = (len(shape), x.dtype, None)
+        if gate is not None:
+            if not suits_kernels(gate) or gate.shape != shape:
                 return original.forward(self, *args, **kwargs)
-            named[role] = tensor.squeeze() if held and held != sizes else tensor
-            signature.append(tensor.dtype)
-        dtype = results.get(tuple(signature))
-        eps = getattr(self, eps_name) if eps_name else form.eps
-        fits = dtype is not None and type(eps) in (float, int) and (not sizes or spanned == sizes)
+            named["gate"], signature = gate, (*signature[:2], gate.dtype)
+        for role, name, stored in tensors:
+            held = parameters if name in parameters else buffers
+            tensor = held[name] if name in held else getattr(self, name)
+            is_plain = type(tensor) is Parameter or suits_kernels(tensor)
+            if not is_plain or tensor.shape != (stored or spanned):
+                return original.forward(self, *args, **kwargs)
+            named[role] = tensor.squeeze() if stored and stored != sizes else tensor
+            signature += (tensor.dtype,)
+
+        dtype = results.get(signature)
+        if under_autocast and is_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            dtype = under_autocast.get((x.device.type, *signature), dtype)
+        eps = eps_of
+        if type(eps_of) is str:
+            eps = state[eps_of] if eps_of in state else getattr(self, eps_of)
+        if dtype is None or type(eps) not in _NUMBERS or (sizes and spanned != sizes):
+            return original.forward(self, *args, **kwargs)
         # xnorm takes given statistics for constants.
-        if not fits or (
-            has_statistics and (named["mean"].requires_grad or named["var"].requires_grad)
-        ):
+        if has_statistics and (named["mean"].requires_grad or named["var"].requires_grad):
             return original.forward(self, *args, **kwargs)
         # x's dtype is the default, which is quicker left unsaid.
-        y = compute(x, eps=eps, dtype=None if dtype == signature[2] else dtype, **named)
+        named["eps"], named["dtype"] = eps, None if dtype == signature[1] else dtype
+        y = compute(x, **named)
         return arranged(y) if arranged else y
 
     return forward
