@@ -96,15 +96,16 @@ class _Trial:
         axes = tuple(WIDTH if i == start + count - 1 else (i,) for i in range(case.rank))
         self.spanned = axes[start : start + count]
         self.x = Value(call, algebra.symbol("x", sum(axes, ())), axes, case.x, "input")
-        self.gate = case.gate and Value(
-            call, algebra.symbol("gate", sum(axes, ())), axes, case.gate, "input"
-        )
+        gate = algebra.symbol("gate", sum(axes, ()))
+        self.gate = Value(call, gate, axes, case.gate, "input") if case.gate else None
         self.tensors: dict[str, Value] = {}
         self.settings: dict[str, Any] = {}
 
     def run(self, enclosure: Enclosure) -> "_Trial":
-        call, case = self.call, self.case
-        self.y = enclosure.forward([self.x, self.gate] if case.gate else [self.x], self._attribute)
+        call = self.call
+        self.y = enclosure.forward(
+            [self.x] if self.gate is None else [self.x, self.gate], self._attribute
+        )
         if type(self.y) is not Value or self.y.axes != self.x.axes:
             raise Unfit("its forward does not return one tensor of its input's shape")
         if not call.divisors <= {1, *(call.split or ())}:
@@ -169,7 +170,7 @@ class _Trial:
         # Only the formulas matter here, so the tensors need not broadcast.
         named = {role: Number(self.tensors[name].formula, self.call) for role, name in held.items()}
         gate: dict[str, Any] = {}
-        if form.gate and self.case.gate:
+        if form.gate and self.gate is not None:
             gate[form.gate[0]] = functional.ACTIVATIONS[form.gate[1]](self.gate)
         y = self.x * gate.get("pre", 1)
         try:

@@ -124,7 +124,7 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.rms_norm: rms_norm,
     torch.group_norm: group_norm,
     functional.sigmoid: Value.sigmoid,
-    torch.jit.is_scripting: lambda: False,
+    torch.jit.is_scripting: lambda: False,  # type: ignore[attr-defined]
     torch.finfo: torch.finfo,
     torch.promote_types: torch.promote_types,
 }

@@ -236,7 +236,7 @@ class Value:
         deviation = self - self.mean(dim, True)
         return (deviation * deviation).mean(dim, keepdim)
 
-    def norm(self, p: Any = 2, dim: Any = None, keepdim: bool = False) -> "Value":
+    def norm(self, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
         if p != 2:
             raise Refusal(f"its forward takes an L{p} norm")
         return (self * self)._reduced("linalg_vector_norm", dim, keepdim).sqrt()
