@@ -193,9 +193,10 @@ class Kernel:
         }
 
     def _late_ahead(self, late: Sequence[Array], grain: int) -> int:
-        """Ragged packs, or a second gradient's sums, take the spare registers."""
+        """Ragged packs, a divided index or a second gradient's sums take the spare registers."""
         walk, late_bytes = self.walk, self.walk.pack * sum(array.itemsize for array in late)
-        if not late or grain < walk.pack or len(self.job.recipe.summed) > 1:
+        divides = any(len(walk.loops("position", array.strides)) > 1 for array in late)
+        if not late or grain < walk.pack or divides or len(self.job.recipe.summed) > 1:
             return 0
         return self.bounds.late_registers * REGISTER // late_bytes
 
