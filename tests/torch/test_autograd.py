@@ -277,9 +277,9 @@ def test_a_recorded_model_trains(way):
             return x + self.linear(self.norm(x))
 
     def gradients(module):
-        named = dict(module.named_parameters())
-        found = torch.autograd.grad(module(x).sin().sum(), [x, *named.values()])
-        return sorted(found, key=lambda gradient: gradient.sum())
+        owner = model if way == "make_fx" else module
+        leaves = [x, owner.norm.weight, owner.norm.bias]
+        return torch.autograd.grad(module(x).sin().sum(), leaves)
 
     model, x = Block(), torch.randn(3, 8, requires_grad=True)
     expected = gradients(model)

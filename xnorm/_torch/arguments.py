@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor
 from torch._subclasses.fake_tensor import is_fake
 
 from xnorm._core import memory, overlap
@@ -17,7 +18,7 @@ from xnorm._core.roles import RUNNING
 from xnorm._libraries import identify
 from xnorm._libraries import torch as library
 from xnorm._libraries.torch import DTYPES
-from xnorm._torch import routes
+from xnorm._torch import autograd, routes
 from xnorm._torch.request import Request, Tensors
 
 
@@ -108,10 +109,8 @@ def _is_followed(tensor: Tensor) -> bool:
     """Whether a derivative is being taken through it, at any level of torch.func."""
     if torch.compiler.is_dynamo_compiling() or not routes.transforming():
         return tensor.requires_grad and torch.is_grad_enabled()
-    return any(
-        (level.requires_grad and torch.is_grad_enabled()) or routes.has_tangent(level)
-        for level in routes.levels(tensor)
-    )
+    levels = [level for level in routes.levels(tensor) if not is_batchedtensor(level)]
+    return routes.any_tangent(levels) or autograd.wants_gradient(levels)
 
 
 def check_writable(function: Function, name: str, tensor: Tensor) -> None:

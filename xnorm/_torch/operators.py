@@ -20,30 +20,27 @@ _DEVICE_KEYS = (DispatchKey.CPU, DispatchKey.CUDA)
 
 def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
     request = Request.from_arguments(*arguments)
-    if not routes.transforming() and _any_tangent(tensors):
+    if not routes.transforming() and routes.any_tangent(tensors):
         return list(autograd.in_pytorch(request, tensors))
     return list(indirect.compute(request, tensors))
 
 
-def _any_tangent(tensors: Tensors) -> bool:
-    return any(tensor is not None and routes.has_tangent(tensor) for tensor in tensors)
-
-
 def _kernel_with_autograd(keys: DispatchKeySet, tensors: Tensors, *arguments: Any) -> Any:
     """A graph that was recorded below autograd may be replayed above it."""
-    if autograd.wants_gradient(tensors) or routes.transforming():
+    if autograd.wants_gradient(tensors) or routes.transforming() or routes.any_tangent(tensors):
         return _call(tensors, *arguments)
     below = keys & _BELOW_AUTOGRAD
     if below.highestPriorityTypeId() in _DEVICE_KEYS:
         return _kernel(tensors, *arguments)  # Compiled code is spared a second dispatch.
-    if _any_tangent(tensors):
-        return _call(tensors, *arguments)
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.xnorm.kernel.default.redispatch(below, tensors, *arguments)
 
 
 def _kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
     request = Request.from_arguments(*arguments)
+    plan = find(TENSORS, request.function, request.options, describe(tuple(tensors)))
+    if plan and not plan.written:
+        return list(plan.outputs(tuple(tensors), request.scalars))
     # PyTorch can negate a tensor with a flag, and autograd's zeros may have no memory at all.
     named = {
         name: t.clone() if t.is_neg() or t._is_zerotensor() else t

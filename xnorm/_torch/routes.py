@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, _unpack_dual
 from torch._C import (
     DispatchKey,
     _are_functorch_transforms_active,
@@ -14,6 +14,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C import _dispatch_tls_is_dispatch_key_excluded as _is_excluded
 from torch._C._functorch import is_legacy_batchedtensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -58,16 +59,15 @@ def levels(tensor: Tensor) -> list[Tensor]:
     return found
 
 
-def has_tangent(tensor: Tensor) -> bool:
+def any_tangent(tensors: Tensors) -> bool:
     """A compiled graph enters a dual level without telling Python, so only its tensors know."""
-    if type(tensor) not in _TRACEABLE or not _is_fwd_grad_enabled() or tensor.is_inference():
+    # PyTorch forbids the question below autograd, as where a tracer decomposes an operator.
+    if not _is_fwd_grad_enabled() or _is_excluded(DispatchKey.AutogradFunctionality):
         return False
-    if _functorch.is_batchedtensor(tensor):
-        return False  # What it wraps may have one.
-    # Below autograd, as where a tracer decomposes an operator, PyTorch forbids the question.
-    if torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality):
-        return False
-    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+    for t in tensors:
+        if type(t) in _TRACEABLE and not t.is_inference() and _unpack_dual(t, 0)[1] is not None:  # type: ignore[union-attr, arg-type]
+            return True
+    return False
 
 
 def takes_operator(tensor: Any) -> bool:
@@ -107,5 +107,6 @@ def generic(request: Request, tensors: Tensors, followed: bool = False) -> list[
 
 def opaque(request: Request, tensors: Tensors) -> list[Tensor]:
     """As one operator, which tracers and dispatch modes can record."""
-    outputs: list[Tensor] = torch.ops.xnorm.kernel(list(tensors), *request.arguments())
+    with torch._C._AutoDispatchBelowAutograd():  # The caller has seen to the derivatives.
+        outputs: list[Tensor] = torch.ops.xnorm.kernel.default(list(tensors), *request.arguments())
     return outputs

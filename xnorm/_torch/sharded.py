@@ -7,14 +7,16 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Size, Tensor
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from xnorm._core.call import Call, Shape, complaint, label
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
 from xnorm._torch import shards
 from xnorm._torch.request import Request, Tensors
+
+_WHOLE, _SUMMED = Replicate(), Partial()
 
 
 def compute(
@@ -85,7 +87,7 @@ class _Sharding:
         return list(slicing.stats_axes)
 
     def is_first_to_share(self, name: str, shape: Shape) -> bool:
-        placements = self._placements(name, shape, Partial())
+        placements = self._parts(self._axes(name, shape), shape).gradients
         return not any(
             p.is_partial() and self.mesh.get_local_rank(i) for i, p in enumerate(placements)
         )
@@ -93,7 +95,7 @@ class _Sharding:
     def shard(self, name: str, tensor: DTensor) -> Tensor:
         """What x's shard needs of an input. If ranks share it, its gradient is a partial sum."""
         shape = tuple(tensor.shape)
-        local = shards.local(tensor, self._parts(name, shape))
+        local = shards.local(tensor, self._parts(self._axes(name, shape), shape))
         if ROLES[name].span is Span.PARAMETER and not self.slicing.lies_along_axes(shape):
             # With all its axes, it cannot pass for one that lies along the slice.
             return local[(None,) * (self.x.ndim - local.ndim)]
@@ -101,27 +103,28 @@ class _Sharding:
 
     def joined(self, call: Call, name: str, local: Tensor) -> Tensor:
         shape = call.outputs[name].shape
-        parts, along = self._parts(name, shape).of_gradient(), self._axes(name, shape)
-        as_given = tuple(
-            now if cut == given else Shard(along[given]) if given in along else Replicate()
-            for now, cut, given in zip(parts.values, self.cuts, self.given, strict=True)
-        )
+        along = self._axes(name, shape)
+        parts = self._parts(along, shape).of_gradient()
+        as_given = parts.values
+        if self.cuts != self.given:
+            as_given = tuple(
+                now if cut == given else Shard(along[given]) if given in along else _WHOLE
+                for now, cut, given in zip(parts.values, self.cuts, self.given, strict=True)
+            )
         if local.ndim > len(shape):
             local = local[(0,) * (local.ndim - len(shape))]
         return shards.whole(local, parts, self.x if call.lies_as_x(name) else None, as_given)
 
-    def _parts(self, name: str, shape: Shape) -> shards.Parts:
+    def _parts(self, along: dict[int, int], shape: Shape) -> shards.Parts:
         """An input's. An output that ranks share is a partial sum, as an input's gradient is."""
-        values, gradients = (self._placements(name, shape, p) for p in (Replicate(), Partial()))
-        return shards.Parts(self.mesh, Size(shape), values, gradients)
-
-    def _placements(self, name: str, shape: Shape, otherwise: Placement) -> tuple[Placement, ...]:
-        """`otherwise` is for the cuts along which the array has no values of its own."""
-        along = self._axes(name, shape)
-        return tuple(
-            Replicate() if cut is None else Shard(along[cut]) if cut in along else otherwise
-            for cut in self.cuts
+        values = tuple([Shard(along[cut]) if cut in along else _WHOLE for cut in self.cuts])
+        gradients = tuple(
+            [
+                placement if cut is None or cut in along else _SUMMED
+                for cut, placement in zip(self.cuts, values, strict=True)
+            ]
         )
+        return shards.Parts(self.mesh, shape, values, gradients)
 
     def _axes(self, name: str, shape: Shape) -> dict[int, int]:
         """From each axis of x that the array spans, to the array's own."""

@@ -20,7 +20,7 @@ class Parts(NamedTuple):
     """How the ranks' tensors make up a whole one, and how their gradients make up its gradient."""
 
     mesh: DeviceMesh
-    shape: Size
+    shape: tuple[int, ...]
     values: Placements
     gradients: Placements
 
@@ -29,6 +29,8 @@ class Parts(NamedTuple):
 
 
 def local(tensor: DTensor, parts: Parts) -> Tensor:
+    if not tensor.requires_grad:
+        return _placed(tensor, parts.values).to_local()
     shard: Tensor = _Local.apply(tensor, parts)  # type: ignore[no-untyped-call]
     return shard
 
@@ -39,12 +41,20 @@ def whole(shard: Tensor, parts: Parts, like: Tensor | None, placements: Placemen
     if like is not None and not like.is_contiguous():
         order = geometry.memory_order(parts.shape, like.stride())
     strides = geometry.dense_strides(parts.shape, 1, order)
+    if not shard.requires_grad:
+        return _joined(shard, parts, strides, placements)
     tensor: Tensor = _Whole.apply(shard, parts, strides, placements)  # type: ignore[no-untyped-call]
     return tensor
 
 
 def _placed(tensor: DTensor, placements: Placements) -> DTensor:
     return tensor if placements == tensor.placements else tensor.redistribute(placements=placements)
+
+
+def _joined(shard: Tensor, parts: Parts, strides: Any, placements: Placements) -> DTensor:
+    mesh, shape, values, _ = parts
+    tensor = DTensor.from_local(shard, mesh, values, shape=Size(shape), stride=strides)
+    return _placed(tensor, placements)
 
 
 class _Local(Function):
@@ -72,10 +82,7 @@ class _Whole(Function):
     def forward(ctx: Any, shard: Tensor, parts: Parts, strides: Any, placements: Placements) -> Any:
         ctx.parts = parts
         ctx.set_materialize_grads(False)
-        tensor = DTensor.from_local(
-            shard.detach(), parts.mesh, parts.values, shape=parts.shape, stride=strides
-        )
-        return _placed(tensor, placements)
+        return _joined(shard.detach(), parts, strides, placements)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
