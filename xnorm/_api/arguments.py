@@ -152,7 +152,12 @@ def with_rare(
         further["where"] = where
     arrays += further.values()
     return Options(
-        *tuple(options)[:6],
+        options.axis,
+        options.num_groups,
+        options.dtype,
+        options.by_products,
+        options.post,
+        options.pre,
         further=tuple(further),
         operand_grads=options.differentiable_operands() if operand_grads else None,
         scale_block=_scale_block(function, dynamic_scale),

@@ -83,22 +83,17 @@ def _define() -> None:
     while routes.REGISTRATIONS:
         routes.REGISTRATIONS[-1]._destroy()  # type: ignore[no-untyped-call]
         routes.REGISTRATIONS.pop()
-    operators: Any = torch.library.Library("xnorm", "FRAGMENT")
+    operators: Any = torch.library.Library("xnorm", "FRAGMENT")  # type: ignore[no-untyped-call]
     routes.REGISTRATIONS.append(operators)
 
-    for name, schema, run, fake in [
-        ("kernel", SCHEMA, _kernel, _fake_kernel),
-        (
-            "refuse_gradients",
-            "(Tensor[] gradients, str name) -> Tensor",
-            scaled.refuse_nonzero,
-            scaled.zero_beside,
-        ),
-    ]:
+    def define_opaque(name: str, schema: str, run: Any, fake: Any) -> None:
         operators.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
         for key in _DEVICE_KEYS:
             operators.impl(name, run, key.name)
         torch.library.register_fake(f"xnorm::{name}", fake, lib=operators)
+
+    define_opaque("refuse_gradients", scaled.SCHEMA, scaled.refuse_nonzero, scaled.zero_beside)
+    define_opaque("kernel", SCHEMA, _kernel, _fake_kernel)
     operators.impl("kernel", _kernel_with_autograd, "Autograd", with_keyset=True)
     operators.impl("kernel", _call, "FuncTorchBatched")
     operators.define("call" + SCHEMA, tags=[torch.Tag.pt2_compliant_tag])

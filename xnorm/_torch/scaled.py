@@ -10,6 +10,8 @@ from xnorm._core.functions import Function
 from xnorm._torch import routes
 from xnorm._torch.request import Tensors
 
+SCHEMA = "(Tensor[] gradients, str name) -> Tensor"
+
 
 def refuse(function: Function, *gradients: Tensor | None) -> Tensor | None:
     """Raise if a gradient has arrived. While it is only traced, give a zero that will raise.
