@@ -297,5 +297,5 @@ def test_any_real_number_becomes_a_float(one):
 
 def test_a_pickled_step_keeps_its_kernels():
     step = pickle.loads(pickle.dumps(post.add([1, 2], scale=3)))
-    assert step.rule is post.add(0).rule
+    assert step.expression == post.add(0).expression
     assert repr(step) == "post.add([1, 2], 3.0)"

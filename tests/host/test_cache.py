@@ -1,6 +1,5 @@
 """The host kernels kept on disk: their keys, their files, and processes that share them."""
 
-import dataclasses
 import functools
 import os
 import shutil
@@ -19,6 +18,9 @@ from tests.support.processes import run
 from xnorm import post
 from xnorm._core import process
 from xnorm._host.llvm import keys, store
+from xnorm._math import special
+from xnorm._math.formulas import Norm
+from xnorm._math.recipe import Recipe
 
 pytestmark = pytest.mark.thorough
 
@@ -152,15 +154,15 @@ def key(monkeypatch):
 
 
 def test_all_that_differs_has_a_key_of_its_own(key):
-    rules = [getattr(post, name)(1).rule for name in ("greater", "less", "add", "subtract")]
+    steps = [getattr(post, name)(1).expression for name in ("greater", "less", "add", "subtract")]
     values = [
         *(None, 0, 0.0, -0.0, False, "0", (0,), [0], (0, 1), ((0,), 1), {0: 1}, frozenset([0])),
         *map(np.dtype, ("<f4", ">f4", "f2", "u2", "bfloat16", "V2")),
         np.dtype("bfloat16").newbyteorder(),
         *cpus.TARGETS.values(),
-        *rules,
-        *(dataclasses.replace(rules[0], value=rule.value) for rule in rules[1:]),
-        *(functools.partial(rules[0].value, operand=number) for number in (1, 2)),
+        *(Recipe(Norm.RMS, "float32", frozenset(), (), post=step) for step in steps),
+        *(Recipe(Norm.RMS, "float32", frozenset(), (), pre=step) for step in steps),
+        *(functools.partial(special.relu, slope=number) for number in (1, 2)),
     ]
     found = [key(value) for value in values]
     assert None not in found

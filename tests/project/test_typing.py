@@ -5,6 +5,7 @@ import inspect
 import pytest
 
 import xnorm
+from tools import stubs
 
 pytestmark = pytest.mark.thorough
 
@@ -28,6 +29,12 @@ def use(x: Floats) -> None:
     xnorm.layer_norm_backward(x, x, fixed_mean=x, fixed_var=x)
     xnorm.layer_norm_backward(x, x, mean=x, var=x)  # type: ignore[call-overload]
 """
+
+
+@pytest.mark.parametrize("module", stubs.MODULES)
+def test_the_stubs_follow_the_signatures(module):
+    written = (stubs.FOLDER / f"{module}.pyi").read_text("utf-8")
+    assert written == stubs.stub(module), "run python -m tools.stubs"
 
 
 def test_an_array_goes_in_and_the_same_kind_comes_out(pytestconfig, monkeypatch):

@@ -119,7 +119,9 @@ def _(row):
 @way("selective checkpoint")
 def _(row):
     def saving():
-        return checkpoint.create_selective_checkpoint_contexts([torch.ops.xnorm.kernel.default])
+        return checkpoint.create_selective_checkpoint_contexts(
+            [torch.ops.xnorm.norm_kernel.default]
+        )
 
     return recomputed(row, context_fn=saving)
 

@@ -288,7 +288,7 @@ def test_a_recorded_model_trains(way):
         graph = make_fx(model)(x)
     else:
         graph = torch.export.export(model, (x,)).run_decompositions().module()
-    assert "xnorm.kernel" in graph.code
+    assert "xnorm.norm_kernel" in graph.code
     assert_close(gradients(graph), expected)
 
 
@@ -354,21 +354,40 @@ def test_opcheck(leaves):
     xnorm.layer_norm(torch.ones(2))  # registers the operators
     x, residual, weight = leaves((4, 2, 3), (4, 2, 3), 3, dtype=torch.float32)
     x = x.detach().transpose(0, 1).contiguous().transpose(0, 1).requires_grad_()
-    options = ("add_layer_norm", [-1], None, None, False, "relu:0", [1e-5, 0.0, 0.5])
+    options = (
+        repr(("add_layer_norm", ("post", ((post.relu().expression, (False,)),)))),
+        [1e-5, 0.0, 0.5],
+    )
     torch.library.opcheck(
-        torch.ops.xnorm.call.default, ([x, residual, weight, None, None, None], *options)
+        torch.ops.xnorm.norm.default, ([x, residual, weight, None, None, None], *options)
     )
     x, dy, weight = x.detach(), residual.detach(), weight.detach()
-    options = ("layer_norm_backward", [-1], None, None, True, "", [1e-5, 0.0])
+    options = repr(("layer_norm_backward", ("param_grads", True))), [1e-5, 0.0]
     tensors = [x, dy, weight, None, None, None, None, dy, None, None, None]
-    torch.library.opcheck(torch.ops.xnorm.kernel.default, (tensors, *options))
+    torch.library.opcheck(torch.ops.xnorm.norm_kernel.default, (tensors, *options))
 
 
 @pytest.mark.parametrize("scalars", [[], [1e-5, 0.0, 1.0]])
 def test_the_operator_counts_its_scalars(scalars):
     xnorm.layer_norm(x := torch.ones(2))
     with pytest.raises(ValueError, match="scalars must hold eps, weight_offset, got"):
-        torch.ops.xnorm.call([x, *[None] * 3], "layer_norm", [-1], None, None, False, "", scalars)
+        torch.ops.xnorm.norm([x, *[None] * 5], "('layer_norm',)", scalars)
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        "('layer_norm'",
+        "('power_norm',)",
+        "('layer_norm', ('later_option', 1))",
+        "('layer_norm', ('post', (('|exit v|t0', ()),)))",
+        "print('layer_norm')",
+    ],
+)
+def test_a_damaged_operator_is_refused(request_):
+    xnorm.layer_norm(x := torch.ones(2))
+    with pytest.raises(ValueError, match="an exported call is damaged, or comes from a later"):
+        torch.ops.xnorm.norm([x, *[None] * 5], request_, [1e-5, 0.0])
 
 
 def test_a_compiled_call_takes_numbers_that_change(leaves):

@@ -1,51 +1,21 @@
 """The forward functions."""
 
-from typing import Any, Literal, Unpack
-from typing import overload as typed  # see xnorm._api.typing
+from typing import Any
 
-from xnorm._api import typing as kinds
-from xnorm._api.arguments import Post
-from xnorm._api.dispatch import dispatch
-from xnorm._api.typing import A
+from xnorm._api.arguments import Axis, Post
+from xnorm._api.binding import public
 from xnorm._core import functions
 from xnorm._core.call import Array
 from xnorm._core.functions import Stats
 
 
-@typed
-def layer_norm(
-    x: A,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[False] = False,
-    **options: Unpack[kinds.Layer],
-) -> A: ...
-@typed
-def layer_norm(
-    x: A,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[kinds.Layer],
-) -> tuple[A, Stats[A]]: ...
-@typed
-def layer_norm(
-    x: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: bool = False,
-    dynamic_scale: bool | int = False,
-    **options: Unpack[kinds.Layer],
-) -> Any: ...
+@public(functions.LAYER_NORM)
 def layer_norm(
     x: Array,
     weight: Array | None = None,
     bias: Array | None = None,
     *,
-    axis: int | tuple[int, ...] = -1,
+    axis: Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
     mean: Array | None = None,
@@ -109,58 +79,15 @@ def layer_norm(
     >>> xnorm.layer_norm(np.array([40000, 40001, 40002, 40003], np.float32)).round(3)
     array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
     """
-    arrays = (x, weight, bias, mean, var, out)
-    return dispatch(
-        functions.LAYER_NORM,
-        arrays,
-        axis,
-        None,
-        dtype,
-        return_stats,
-        eps,
-        weight_offset,
-        post,
-        pre,
-        where,
-        stats_out,
-        dynamic_scale,
-    )
 
 
-@typed
-def rms_norm(
-    x: A,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[False] = False,
-    **options: Unpack[kinds.Rms],
-) -> A: ...
-@typed
-def rms_norm(
-    x: A,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[kinds.Rms],
-) -> tuple[A, Stats[A]]: ...
-@typed
-def rms_norm(
-    x: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: bool = False,
-    dynamic_scale: bool | int = False,
-    **options: Unpack[kinds.Rms],
-) -> Any: ...
+@public(functions.RMS_NORM)
 def rms_norm(
     x: Array,
     weight: Array | None = None,
     bias: Array | None = None,
     *,
-    axis: int | tuple[int, ...] = -1,
+    axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     var: Array | None = None,
@@ -183,54 +110,9 @@ def rms_norm(
     >>> xnorm.rms_norm(np.array([600, 800], np.float16))
     array([0.8486, 1.132 ], dtype=float16)
     """
-    arrays = (x, weight, bias, None, var, out)
-    return dispatch(
-        functions.RMS_NORM,
-        arrays,
-        axis,
-        None,
-        dtype,
-        return_stats,
-        eps,
-        weight_offset,
-        post,
-        pre,
-        where,
-        stats_out,
-        dynamic_scale,
-    )
 
 
-@typed
-def group_norm(
-    x: A,
-    num_groups: int,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[False] = False,
-    **options: Unpack[kinds.Group],
-) -> A: ...
-@typed
-def group_norm(
-    x: A,
-    num_groups: int,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[kinds.Group],
-) -> tuple[A, Stats[A]]: ...
-@typed
-def group_norm(
-    x: Array,
-    num_groups: int,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: bool = False,
-    **options: Unpack[kinds.Group],
-) -> Any: ...
+@public(functions.GROUP_NORM)
 def group_norm(
     x: Array,
     num_groups: int,
@@ -270,50 +152,9 @@ def group_norm(
     >>> xnorm.group_norm([[1, 3, 10, 30]], 2, eps=0, post="relu")
     array([[0., 1., 0., 1.]])
     """
-    arrays = (x, weight, bias, mean, var, out)
-    return dispatch(
-        functions.GROUP_NORM,
-        arrays,
-        channel_axis,
-        num_groups,
-        dtype,
-        return_stats,
-        eps,
-        weight_offset,
-        post,
-        pre,
-        where,
-        stats_out,
-    )
 
 
-@typed
-def instance_norm(
-    x: A,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[False] = False,
-    **options: Unpack[kinds.Group],
-) -> A: ...
-@typed
-def instance_norm(
-    x: A,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[kinds.Group],
-) -> tuple[A, Stats[A]]: ...
-@typed
-def instance_norm(
-    x: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: bool = False,
-    **options: Unpack[kinds.Group],
-) -> Any: ...
+@public(functions.INSTANCE_NORM)
 def instance_norm(
     x: Array,
     weight: Array | None = None,
@@ -340,50 +181,9 @@ def instance_norm(
     array([[[-1.,  1.],
             [ 1., -1.]]])
     """
-    arrays = (x, weight, bias, mean, var, out)
-    return dispatch(
-        functions.INSTANCE_NORM,
-        arrays,
-        channel_axis,
-        None,
-        dtype,
-        return_stats,
-        eps,
-        weight_offset,
-        post,
-        pre,
-        where,
-        stats_out,
-    )
 
 
-@typed
-def batch_norm(
-    x: A,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[False] = False,
-    **options: Unpack[kinds.Batch],
-) -> A: ...
-@typed
-def batch_norm(
-    x: A,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[kinds.Batch],
-) -> tuple[A, Stats[A]]: ...
-@typed
-def batch_norm(
-    x: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: bool = False,
-    **options: Unpack[kinds.Batch],
-) -> Any: ...
+@public(functions.BATCH_NORM)
 def batch_norm(
     x: Array,
     weight: Array | None = None,
@@ -427,44 +227,13 @@ def batch_norm(
     >>> running
     (array([ 1., 10.]), array([  1.5, 100.5]))
     """
-    arrays = (x, weight, bias, mean, var, out)
-    return dispatch(
-        functions.BATCH_NORM,
-        arrays,
-        channel_axis,
-        None,
-        dtype,
-        return_stats,
-        eps,
-        weight_offset,
-        post,
-        pre,
-        where,
-        stats_out,
-        rare=None if running is None else {"running": running, "momentum": momentum},
-    )
 
 
-@typed
-def l2_normalize(
-    x: A, *, return_norm: Literal[False] = False, **options: Unpack[kinds.L2]
-) -> A: ...
-@typed
-def l2_normalize(
-    x: A, *, return_norm: Literal[True], **options: Unpack[kinds.L2]
-) -> tuple[A, A]: ...
-@typed
+@public(functions.L2_NORMALIZE)
 def l2_normalize(
     x: Array,
     *,
-    return_norm: bool = False,
-    dynamic_scale: bool | int = False,
-    **options: Unpack[kinds.L2],
-) -> Any: ...
-def l2_normalize(
-    x: Array,
-    *,
-    axis: int | tuple[int, ...] = -1,
+    axis: Axis = -1,
     eps: float = 1e-12,
     where: Array | None = None,
     pre: Post = None,
@@ -486,61 +255,16 @@ def l2_normalize(
     array([[0.6, 0.8],
            [0. , 0. ]])
     """
-    arrays = (x, out)
-    return dispatch(
-        functions.L2_NORMALIZE,
-        arrays,
-        axis,
-        None,
-        dtype,
-        return_norm,
-        eps,
-        0.0,
-        post,
-        pre,
-        where=where,
-        dynamic_scale=dynamic_scale,
-    )
 
 
-@typed
-def add_layer_norm(
-    x: A,
-    residual: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[False] = False,
-    **options: Unpack[kinds.Add],
-) -> tuple[A, A]: ...
-@typed
-def add_layer_norm(
-    x: A,
-    residual: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[kinds.Add],
-) -> tuple[A, A, Stats[A]]: ...
-@typed
-def add_layer_norm(
-    x: Array,
-    residual: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: bool = False,
-    dynamic_scale: bool | int = False,
-    **options: Unpack[kinds.Add],
-) -> Any: ...
+@public(functions.ADD_LAYER_NORM)
 def add_layer_norm(
     x: Array,
     residual: Array | None,
     weight: Array | None = None,
     bias: Array | None = None,
     *,
-    axis: int | tuple[int, ...] = -1,
+    axis: Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
     post: Post = None,
@@ -576,60 +300,16 @@ def add_layer_norm(
     >>> xnorm.add_layer_norm([1, 2], [0, 3], eps=0)
     (array([-1.,  1.]), array([1., 5.]))
     """
-    arrays = (x, residual, weight, bias, out, residual_out)
-    return dispatch(
-        functions.ADD_LAYER_NORM,
-        arrays,
-        axis,
-        None,
-        dtype,
-        return_stats,
-        eps,
-        weight_offset,
-        post,
-        stats_out=stats_out,
-        dynamic_scale=dynamic_scale,
-    )
 
 
-@typed
-def add_rms_norm(
-    x: A,
-    residual: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[False] = False,
-    **options: Unpack[kinds.Add],
-) -> tuple[A, A]: ...
-@typed
-def add_rms_norm(
-    x: A,
-    residual: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: Literal[True],
-    **options: Unpack[kinds.Add],
-) -> tuple[A, A, Stats[A]]: ...
-@typed
-def add_rms_norm(
-    x: Array,
-    residual: Array,
-    weight: Array = None,
-    bias: Array = None,
-    *,
-    return_stats: bool = False,
-    dynamic_scale: bool | int = False,
-    **options: Unpack[kinds.Add],
-) -> Any: ...
+@public(functions.ADD_RMS_NORM)
 def add_rms_norm(
     x: Array,
     residual: Array | None,
     weight: Array | None = None,
     bias: Array | None = None,
     *,
-    axis: int | tuple[int, ...] = -1,
+    axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     post: Post = None,
@@ -649,17 +329,3 @@ def add_rms_norm(
     >>> xnorm.add_rms_norm([1, 1], [1, -3], eps=0)
     (array([ 1., -1.]), array([ 2., -2.]))
     """
-    arrays = (x, residual, weight, bias, out, residual_out)
-    return dispatch(
-        functions.ADD_RMS_NORM,
-        arrays,
-        axis,
-        None,
-        dtype,
-        return_stats,
-        eps,
-        weight_offset,
-        post,
-        stats_out=stats_out,
-        dynamic_scale=dynamic_scale,
-    )

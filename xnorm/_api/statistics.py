@@ -1,40 +1,18 @@
 """Statistics and z-scores, for data with gaps."""
 
 from typing import Any
-from typing import overload as typed  # see xnorm._api.typing
 
-from xnorm._api.dispatch import dispatch
-from xnorm._api.typing import A
+from xnorm._api.arguments import Axis
+from xnorm._api.binding import public
 from xnorm._core import functions
 from xnorm._core.call import Array
 
-Axis = int | tuple[int, ...] | None
 
-
-@typed
-def moments(
-    x: A,
-    *,
-    axis: Axis = -1,
-    correction: float = 0,
-    where: Array | None = None,
-    skip_nan: bool = False,
-    keepdims: bool = False,
-) -> tuple[A, A]: ...
-@typed
+@public(functions.MOMENTS)
 def moments(
     x: Array,
     *,
-    axis: Axis = -1,
-    correction: float = 0,
-    where: Array | None = None,
-    skip_nan: bool = False,
-    keepdims: bool = False,
-) -> tuple[Any, Any]: ...
-def moments(
-    x: Array,
-    *,
-    axis: Axis = -1,
+    axis: Axis | None = -1,
     correction: float = 0,
     where: Array | None = None,
     skip_nan: bool = False,
@@ -67,29 +45,11 @@ def moments(
     >>> xnorm.moments([[1, 3, np.nan], [2, 4, 6]], correction=1, skip_nan=True)
     (array([2., 4.]), array([2., 4.]))
     """
-    return dispatch(
-        functions.MOMENTS,
-        (x,),
-        axis,
-        None,
-        None,
-        True,
-        0.0,
-        0.0,
-        None,
-        where=where,
-        rare={"correction": correction, "skip_nan": skip_nan, "squeezes": not keepdims},
-    )
 
 
-@typed
-def l2_norm(x: A, *, axis: Axis = -1, where: Array | None = None, keepdims: bool = False) -> A: ...
-@typed
+@public(functions.L2_NORM)
 def l2_norm(
-    x: Array, *, axis: Axis = -1, where: Array | None = None, keepdims: bool = False
-) -> Any: ...
-def l2_norm(
-    x: Array, *, axis: Axis = -1, where: Array | None = None, keepdims: bool = False
+    x: Array, *, axis: Axis | None = -1, where: Array | None = None, keepdims: bool = False
 ) -> Any:
     """The Euclidean length of each slice, even where its squares would overflow or underflow.
 
@@ -100,47 +60,13 @@ def l2_norm(
     >>> xnorm.l2_norm(np.float16([[3, 4], [30000, 40000]]))
     array([5.e+00, 5.e+04], dtype=float32)
     """
-    return dispatch(
-        functions.L2_NORM,
-        (x,),
-        axis,
-        None,
-        None,
-        True,
-        0.0,
-        0.0,
-        None,
-        where=where,
-        rare={"squeezes": not keepdims},
-    )
 
 
-@typed
-def standardize(
-    x: A,
-    *,
-    axis: Axis = -1,
-    correction: float = 0,
-    where: Array | None = None,
-    skip_nan: bool = False,
-    dtype: Any = None,
-    out: Array | None = None,
-) -> A: ...
-@typed
+@public(functions.STANDARDIZE)
 def standardize(
     x: Array,
     *,
-    axis: Axis = -1,
-    correction: float = 0,
-    where: Array | None = None,
-    skip_nan: bool = False,
-    dtype: Any = None,
-    out: Array | None = None,
-) -> Any: ...
-def standardize(
-    x: Array,
-    *,
-    axis: Axis = -1,
+    axis: Axis | None = -1,
     correction: float = 0,
     where: Array | None = None,
     skip_nan: bool = False,
@@ -158,16 +84,3 @@ def standardize(
     >>> xnorm.standardize([1, np.nan, 3], skip_nan=True)
     array([-1., nan,  1.])
     """
-    return dispatch(
-        functions.STANDARDIZE,
-        (x, out),
-        axis,
-        None,
-        dtype,
-        False,
-        0.0,
-        0.0,
-        None,
-        where=where,
-        rare={"correction": correction, "skip_nan": skip_nan},
-    )

@@ -11,22 +11,24 @@ from collections.abc import Sequence
 from xnorm._core import geometry, overlap
 from xnorm._core.blueprint import Blueprint
 from xnorm._core.call import Shape
-from xnorm._core.functions import Function, Options
 from xnorm._core.interfaces import Layout
+from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 
 STAND_IN = 2
 
 
 def split(
-    function: Function, options: Options, names: Sequence[str], layouts: Sequence[Layout | None]
+    request: Request, layouts: Sequence[Layout | None]
 ) -> tuple[Shape, tuple[Layout | None, ...]] | None:
     """The longest batch, and the layouts with the stand-in for it. The call may be invalid."""
     assert layouts[0] is not None
     shape = layouts[0].shape
-    by_slice = len(shape) if function.slices == "axes" else 2
-    ranks = [by_slice if ROLES[name].span is Span.SLICES else len(shape) for name in names]
-    for rank in range(_kept_axes(function, options, len(shape)), 0, -1):
+    by_slice = len(shape) if request.function.slices == "axes" else 2
+    ranks = [
+        by_slice if ROLES[name].span is Span.SLICES else len(shape) for name in request.slots()
+    ]
+    for rank in range(_kept_axes(request, len(shape)), 0, -1):
         batch = shape[:rank]
         if math.prod(batch) < STAND_IN:
             return None
@@ -65,13 +67,13 @@ def resized(layout: Layout, batch: Shape) -> Layout:
     return Layout(batch + shape[rank:], (*reversed(steps), *strides[rank:]), *rest)  # type: ignore[arg-type]
 
 
-def _kept_axes(function: Function, options: Options, ndim: int) -> int:
+def _kept_axes(request: Request, ndim: int) -> int:
     """How many of x's leading axes no slice spans."""
-    if function.slices != "axes":
-        return 0 if function.slices == "channels" else min(ndim, 1)
-    if options.axis is None:
+    if request.function.slices != "axes":
+        return 0 if request.function.slices == "channels" else min(ndim, 1)
+    if request.axis is None:
         return 0
-    axes = options.axis if isinstance(options.axis, tuple) else (options.axis,)
+    axes = request.axis if isinstance(request.axis, tuple) else (request.axis,)
     return min([axis % ndim for axis in axes], default=0) if ndim else 0
 
 

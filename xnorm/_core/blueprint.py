@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from xnorm._core import checks, dtypes, geometry, memory, roles
 from xnorm._core.call import Array, Shape, Spec
-from xnorm._core.functions import Function, Options
 from xnorm._core.geometry import MOST_ALIGNMENT, Argument, Problem
 from xnorm._core.interfaces import Layout, Library
+from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._math.recipe import Recipe
 
@@ -29,15 +29,14 @@ class Blueprint:
     def __init__(
         self,
         library: Library,
-        function: Function,
-        options: Options,
+        request: Request,
         by_slot: Sequence[Layout | None],
     ) -> None:
-        self.library, self.function, self.options = library, function, options
-        self.names = function.slots(options)
+        self.library, self.request = library, request
+        self.names = request.slots()
         self.layouts = {name: one for name, one in zip(self.names, by_slot, strict=True) if one}
         specs = {name: Spec(one.shape, one.dtype.name) for name, one in self.layouts.items()}
-        self.call = call = checks.check(function, options, specs)
+        self.call = call = checks.check(request, specs)
         self.empty = 0 in call.shape
         self.device = self.layouts["x"].device
         self.slots = {name: self.names.index(name) for name in self.layouts}
@@ -55,18 +54,18 @@ class Blueprint:
         self.stream = library.streamer(self.device)
         outputs = {name: self.slots[name] for name in call.outputs}
         self.outputs = picker(tuple(outputs.values()))
-        self.result = picker(function.result(options, outputs))
+        self.result = picker(request.result(outputs))
 
     def _check_memory(self) -> None:
         devices = {name: one.device for name, one in self.layouts.items()}
         memory.check_devices(
-            self.function, {n: "cpu" if d is None else d for n, d in devices.items()}
+            self.call.function, {n: "cpu" if d is None else d for n, d in devices.items()}
         )
         for name in self.written:
             shape, strides, dtype, _, _, writable = self.layouts[name]
             if not writable:
-                memory.refuse_read_only(self.function, name)
-            memory.check_elements_apart(self.function, name, shape, strides, dtype.itemsize)
+                memory.refuse_read_only(self.call.function, name)
+            memory.check_elements_apart(self.call.function, name, shape, strides, dtype.itemsize)
 
     def _hazards(self) -> Iterator[Hazard]:
         read = [n for n in self.layouts if n in self.call.recipe.arrays and n not in self.written]
@@ -125,7 +124,7 @@ class Blueprint:
         strides = {name: self._aligned_strides(name) for name in names}
         dims = geometry.loops(self.call.shape, self.call.reduced, strides, recipe.source)
         num_threads = getattr(self.library, "num_threads", None)
-        return Problem(self.function.name, recipe, arguments, dims, self.device, num_threads)
+        return Problem(self.call.function.name, recipe, arguments, dims, self.device, num_threads)
 
     def _aligned_strides(self, name: str) -> Shape:
         layout = self.layouts[name]

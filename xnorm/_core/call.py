@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from xnorm._core.functions import Function, Options
+from xnorm._core.functions import Function
+from xnorm._core.request import Request
 from xnorm._core.roles import ROLES
 from xnorm._math.recipe import Recipe
 
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Scalars: TypeAlias = tuple[float, ...]
-"""A call's numbers, in the order of `Options.scalars`."""
+"""A call's numbers, in the order of `Request.scalars`."""
 
 
 class Spec(NamedTuple):
@@ -27,8 +28,7 @@ class Spec(NamedTuple):
 class Call:
     """A valid call, apart from its arrays' contents and memory layout."""
 
-    function: Function
-    options: Options
+    request: Request
     recipe: Recipe
     shape: Shape
     """x's shape. Where slices are groups, the channel axis is two: groups, and their channels."""
@@ -37,6 +37,10 @@ class Call:
     aligned: Mapping[str, Shape]
     """For each of the recipe's arrays, the reshape that makes it broadcast against `shape`."""
     outputs: Mapping[str, Spec]
+
+    @property
+    def function(self) -> Function:
+        return self.request.function
 
     def lies_as_x(self, output: str) -> bool:
         """Whether a new array for this output takes x's memory order, and not C's."""
@@ -47,7 +51,7 @@ class Call:
         """What an output holds if x has no elements."""
         if output == "scale_out":
             return 1.0
-        return math.nan if self.options.corrected else 0.0
+        return math.nan if self.recipe.measuring.corrected else 0.0
 
 
 def label(function: Function, name: str) -> str:

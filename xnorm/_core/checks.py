@@ -5,27 +5,32 @@ from collections.abc import Mapping
 
 from xnorm._core import dtypes
 from xnorm._core.call import Call, Spec, complaint, label
-from xnorm._core.functions import Function, Options
+from xnorm._core.functions import Function
+from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
 from xnorm._math.recipe import Recipe
+from xnorm._math.steps import joined
 
 
-def check(function: Function, options: Options, specs: Mapping[str, Spec]) -> Call:
+def check(request: Request, specs: Mapping[str, Spec]) -> Call:
     """The call with these arrays, or the error that says what is wrong with it."""
+    function = request.function
     _check_dtypes(function, specs)
     _check_statistics(function, specs)
-    slicing = Slicing(function, options, specs["x"].shape)
+    slicing = Slicing(request, specs["x"].shape)
     inputs = {name: spec for name, spec in specs.items() if not ROLES[name].is_output}
     aligned = {name: slicing.align(name, spec.shape) for name, spec in inputs.items()}
+    if request.accumulate and not {"dweight", "dbias"} & specs.keys():
+        raise ValueError(complaint(function, "accumulate", "come with grads_out", "no buffer"))
     if "running_mean" in specs:
         _check_running(function, specs, slicing)
 
-    elements = _element_outputs(function, options, specs)
-    largest = None if options.scale_block is None else _largest(function, elements["out"].dtype)
+    elements = _element_outputs(request, specs)
+    largest = None if request.dynamic_scale is None else _largest(function, elements["out"].dtype)
     arithmetic = dtypes.arithmetic(elements.get("total", specs["x"]).dtype)
     outputs = {}
-    for name in function.outputs(options, specs):
+    for name in request.outputs(specs):
         role = ROLES[name]
         if role.gradient_of:
             shape, dtype = specs[role.gradient_of]
@@ -42,25 +47,25 @@ def check(function: Function, options: Options, specs: Mapping[str, Spec]) -> Ca
         need = "be None, as the call has no such result"
         raise ValueError(complaint(function, name, need, "an array"))
 
-    saved = _spares_measuring(function, options, specs, arithmetic)
-    for name in _unused(function, options, saved):
+    saved = _spares_measuring(request, specs, arithmetic)
+    for name in _unused(request, saved):
         aligned.pop(name, None)
     summed = tuple(name for name in outputs if _is_summed(name, aligned[name], slicing))
     recipe = Recipe(
         function.norm,
         arithmetic,
         frozenset(aligned),
-        options.scalars,
-        post=tuple(rule for rule, _ in options.post),
-        pre=tuple(rule for rule, _ in options.pre),
+        request.scalars(),
+        post=joined("post", request.post),
+        pre=joined("pre", request.pre),
         summed=summed,
-        accumulated=tuple(name for name in summed if options.accumulate and name in specs),
-        skips_nan=options.skip_nan,
+        accumulated=tuple(name for name in summed if request.accumulate and name in specs),
+        skips_nan=request.skip_nan,
         saved=saved,
         saved_dtype=_saved_dtype(specs, arithmetic),
         largest=largest,
     )
-    return Call(function, options, recipe, slicing.shape, slicing.reduced, aligned, outputs)
+    return Call(request, recipe, slicing.shape, slicing.reduced, aligned, outputs)
 
 
 def _largest(function: Function, dtype: str) -> float:
@@ -121,12 +126,10 @@ def _check_statistics(function: Function, specs: Mapping[str, Spec]) -> None:
             raise ValueError(complaint(function, "saved_mean", need, got))
 
 
-def _element_outputs(
-    function: Function, options: Options, specs: Mapping[str, Spec]
-) -> dict[str, Spec]:
+def _element_outputs(request: Request, specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    function, x = request.function, specs["x"]
     if not function.normalizes:
         return {}
-    x = specs["x"]
 
     def output(name: str, dtype: str, allowed: tuple[str, ...]) -> Spec:
         if dtype not in allowed:
@@ -135,15 +138,15 @@ def _element_outputs(
         return Spec(x.shape, dtype)
 
     allowed = dtypes.FLOATS if function.backward else dtypes.FLOATS + dtypes.QUANTIZED
-    asked = dtypes.default_result(x.dtype) if options.dtype is None else options.dtype
+    asked = dtypes.default_result(x.dtype) if request.dtype is None else request.dtype
     out = output("dtype", asked, allowed)
     if "out" in specs:
-        if options.dtype not in (None, specs["out"].dtype):
-            need = f"have the requested dtype {options.dtype}"
+        if request.dtype not in (None, specs["out"].dtype):
+            need = f"have the requested dtype {request.dtype}"
             raise TypeError(complaint(function, "out", need, specs["out"].dtype))
         out = output("out", specs["out"].dtype, allowed)
-        rounds = options.dtype or options.pre or options.post or options.scale_block is not None
-        if out.dtype in dtypes.INTEGERS and options.strict and not rounds:
+        rounds = request.dtype or request.pre or request.post or request.dynamic_scale is not None
+        if out.dtype in dtypes.INTEGERS and request.strict and not rounds:
             need = "hold floats, unless dtype, steps or dynamic_scale ask for a rounded result"
             raise TypeError(complaint(function, "out", need, f"dtype {out.dtype}"))
     if not function.adds:
@@ -153,14 +156,12 @@ def _element_outputs(
     return {"out": out, "total": total}
 
 
-def _spares_measuring(
-    function: Function, options: Options, specs: Mapping[str, Spec], arithmetic: str
-) -> bool:
+def _spares_measuring(request: Request, specs: Mapping[str, Spec], arithmetic: str) -> bool:
     """Whether there are saved statistics that can stand for the measured ones."""
     # They must not cost accuracy. A rounded mean can be corrected only after the gradient's sums,
     # which is too late for the steps' derivatives.
     rounded = any(specs[n].dtype != arithmetic for n in ("saved_mean", "saved_rstd") if n in specs)
-    too_late = function.norm.centered and bool(options.post)
+    too_late = request.function.norm.centered and bool(request.post)
     # Nor do they say how many elements a mask has left.
     return "saved_rstd" in specs and not (rounded or too_late or "where" in specs)
 
@@ -172,7 +173,7 @@ def _saved_dtype(specs: Mapping[str, Spec], arithmetic: str) -> str | None:
     return dtype if dtype in ("float16", "bfloat16", "float32") else arithmetic
 
 
-def _unused(function: Function, options: Options, saved: bool) -> tuple[str, ...]:
+def _unused(request: Request, saved: bool) -> tuple[str, ...]:
     """The inputs that no kernel needs to read."""
     unused = ("saved_var",) if saved else ("saved_var", "saved_mean")
-    return (*unused, "bias") if function.backward and not options.post else unused
+    return (*unused, "bias") if request.function.backward and not request.post else unused

@@ -10,9 +10,9 @@ import numpy as np
 from xnorm._core import batches, memory, overlap
 from xnorm._core.blueprint import Blueprint
 from xnorm._core.call import Scalars, Shape
-from xnorm._core.functions import Function, Options
 from xnorm._core.geometry import MOST_ALIGNMENT
 from xnorm._core.interfaces import Arrays, Layout, Library
+from xnorm._core.request import Request
 
 MOST_PLANS = 8192
 MOST_BLUEPRINTS = 1024
@@ -35,7 +35,7 @@ class Plan:
         self.blueprint, self._stream = blueprint, blueprint.stream
         self.result, self.written = blueprint.result, blueprint.written
         layouts = {name: one for name, one in zip(blueprint.names, by_slot, strict=True) if one}
-        self._addresses = library.addresser(blueprint.function, slots, layouts)
+        self._addresses = library.addresser(blueprint.call.function, slots, layouts)
 
         self._allocators = []
         for name in blueprint.new:
@@ -86,7 +86,7 @@ class Plan:
         return arrays
 
     def outputs(self, given: Arrays, scalars: Scalars) -> Arrays:
-        """`run`, but only the outputs, in the order of `Function.outputs`."""
+        """`run`, but only the outputs, in the order of `Request.outputs`."""
         return self.blueprint.outputs(self.run(given, scalars))  # type: ignore[no-any-return]
 
     def _spoiled_inputs(self, given: Arrays, addresses: Sequence[int]) -> set[int]:
@@ -103,14 +103,14 @@ class Plan:
             near = low < gap < high and (gap or not hazard.may_coincide)
             if near and overlap.overlap(footprint(a), footprint(b)):
                 if hazard.other in blueprint.written:
-                    memory.refuse_overlap(blueprint.function, hazard.written, hazard.other)
+                    memory.refuse_overlap(blueprint.call.function, hazard.written, hazard.other)
                 spoiled.add(b)
         return spoiled
 
     def _run_on_copies(self, given: Arrays, spoiled: set[int], scalars: Scalars) -> Arrays:
         blueprint, library = self.blueprint, self.blueprint.library
         arrays = tuple(library.copy(a) if slot in spoiled else a for slot, a in enumerate(given))
-        plan = find(library, blueprint.function, blueprint.options, library.describe(arrays))
+        plan = find(library, blueprint.request, library.describe(arrays))
         assert plan is not None
         return plan.run(arrays, scalars)
 
@@ -125,34 +125,30 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=MOST_PLANS)
-def find(
-    library: Library, function: Function, options: tuple[Any, ...], description: Hashable
-) -> Plan | None:
+def find(library: Library, request: Request, description: Hashable) -> Plan | None:
     """The plan, or None if the kernels cannot take the arrays as they are.
 
     It sees nothing but its cache key, so it fits every call that finds it.
     """
     layouts = library.layouts_of(description)
-    if layouts is None or not layouts[0] or (function.backward and not layouts[1]):
+    if layouts is None or not layouts[0] or (request.function.backward and not layouts[1]):
         return None
-    options = Options(*options)
-    if found := batches.split(function, options, function.slots(options), layouts):
+    if found := batches.split(request, layouts):
         batch, with_stand_in = found
-        if shared := _shared_blueprint(library, function, options, with_stand_in, len(batch)):
+        if shared := _shared_blueprint(library, request, with_stand_in, len(batch)):
             return Plan(shared, layouts, batch)
-    return Plan(Blueprint(library, function, options, layouts), layouts, ())
+    return Plan(Blueprint(library, request, layouts), layouts, ())
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
 def _shared_blueprint(
     library: Library,
-    function: Function,
-    options: Options,
+    request: Request,
     layouts: tuple[Layout | None, ...],
     rank: int,
 ) -> Blueprint | None:
     try:
-        blueprint = Blueprint(library, function, options, layouts)
+        blueprint = Blueprint(library, request, layouts)
     except (TypeError, ValueError):
         return None  # The caller is to be told of its own shapes, and not of the stand-in's.
     return blueprint if batches.is_outermost(blueprint, rank) else None

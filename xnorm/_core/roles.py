@@ -1,12 +1,9 @@
 """The part that each array plays in a call. A name stands for its role everywhere."""
 
-import functools
+import re
 from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
-
-from xnorm._math.recipe import Side, argument_names, gradient_name
-from xnorm._math.steps import MAX_STEPS, RULES
 
 
 class Span(Enum):
@@ -65,25 +62,16 @@ _FIXED = (
 
 
 class _Roles(dict[str, Role]):
-    """The roles of the steps' arguments join the table when one is first asked for."""
+    """A step's argument, or its gradient, joins the table when it is first asked for."""
 
     def __missing__(self, name: str) -> Role:
-        return self.setdefault(name, _of_steps()[name])
-
-
-@functools.cache
-def _of_steps() -> dict[str, Role]:
-    sides: tuple[Side, ...] = ("pre", "post")
-    found = {}
-    for rule in {rule.parameters: rule for rule in RULES.values()}.values():
-        for side, position in ((side, i) for side in sides for i in range(MAX_STEPS)):
-            for name, own in zip(
-                argument_names(side, position, rule), rule.parameters, strict=True
-            ):
-                label, gradient = f"{side}[{position}]'s {own}", gradient_name(name)
-                found[name] = Role(name, label, Span.OPERAND)
-                found[gradient] = Role(gradient, label, Span.OPERAND, True, gradient_of=name)
-    return found
+        if not (found := re.fullmatch(r"(d?)((pre|post)(\d+)_(\w+))", name)):
+            raise KeyError(name)
+        is_gradient, argument, side, position, parameter = found.groups()
+        label, gradient_of = f"{side}[{position}]'s {parameter}", argument if is_gradient else None
+        return self.setdefault(
+            name, Role(name, label, Span.OPERAND, bool(is_gradient), gradient_of)
+        )
 
 
 ROLES = _Roles((role.name, role) for role in _FIXED)

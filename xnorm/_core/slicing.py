@@ -3,34 +3,35 @@
 from typing import NoReturn
 
 from xnorm._core.call import Shape, complaint
-from xnorm._core.functions import LAST_AXIS, Function, Options
+from xnorm._core.request import LAST_AXIS, Request
 from xnorm._core.roles import ROLES, Span
 
 
 class Slicing:
     """Sizes may be a tracer's symbols, so none is compared with 1 unless it must be."""
 
-    def __init__(self, function: Function, options: Options, x_shape: Shape) -> None:
-        self.function, self._strict = function, options.strict
+    def __init__(self, request: Request, x_shape: Shape) -> None:
+        self.function = function = request.function
+        self._strict = request.strict
         self.x_shape = self.shape = x_shape
         self._cut: tuple[int, Shape] | None = None
         """The axis of x that is two in `shape`, and their sizes."""
         least, ndim = 1 if function.slices == "axes" else 2, len(x_shape)
         if ndim < least:
             self._refuse("x", f"have {least} or more dimensions", f"shape {x_shape}")
-        self.parameter_axes = self._axes(options.axis)
+        self.parameter_axes = self._axes(request.axis)
         self.parameter_shape = tuple(x_shape[axis] for axis in self.parameter_axes)
         if function.slices == "axes":
             self.reduced = self.parameter_axes
             self.stats_axes = tuple(
-                a for a in range(ndim) if not (options.squeezes and a in self.reduced)
+                a for a in range(ndim) if request.keepdims or a not in self.reduced
             )
-            if options.scale_block not in (None, LAST_AXIS):
-                self._cut_into_blocks(options)
+            if request.dynamic_scale not in (None, LAST_AXIS):
+                self._cut_into_blocks(request)
         else:
             (channel_axis,) = self.stats_axes = self.parameter_axes
             if function.slices != "channels":
-                self._cut_into_groups(channel_axis, options.num_groups)
+                self._cut_into_groups(channel_axis, request.num_groups)
             self.reduced = tuple(a for a in range(len(self.shape)) if a not in self.stats_axes)
         self.stats_shape = tuple(1 if a in self.reduced else self.shape[a] for a in self.stats_axes)
 
@@ -106,10 +107,10 @@ class Slicing:
         )
         self.shape, self.stats_axes = self._with_cut(self.x_shape), (0, axis)
 
-    def _cut_into_blocks(self, options: Options) -> None:
-        last, width, block = len(self.x_shape) - 1, self.x_shape[-1], options.scale_block
+    def _cut_into_blocks(self, request: Request) -> None:
+        last, width, block = len(self.x_shape) - 1, self.x_shape[-1], request.dynamic_scale
         if self.reduced != (last,):
-            self._refuse("axis", "be the last alone, with dynamic_scale", options.axis)
+            self._refuse("axis", "be the last alone, with dynamic_scale", request.axis)
         if block:
             if width % block:
                 self._refuse("dynamic_scale", f"divide the width {width}", block)

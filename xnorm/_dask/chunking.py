@@ -24,7 +24,7 @@ class Chunking:
         self._axes = [_Axis(sizes) for sizes in chunks]
         if len(call.shape) > len(chunks):
             # The blocks of a dynamic scale are to the last axis what groups are to the channels.
-            axis = -1 if call.function.slices == "axes" else call.options.axis
+            axis = -1 if call.function.slices == "axes" else call.request.axis
             assert isinstance(axis, int)
             channel = axis % len(chunks)
             self._axes[channel] = _ChannelAxis(chunks[channel], call.shape[channel + 1])

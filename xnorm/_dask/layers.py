@@ -6,14 +6,15 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from xnorm._core import checks, dtypes, roles
+from xnorm._core import dtypes, roles
 from xnorm._core.call import Array, Call, Scalars, complaint
-from xnorm._core.functions import FUNCTIONS, Function, Options
+from xnorm._core.functions import FUNCTIONS, Function
+from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._dask.chunking import Chunking
 from xnorm._dask.graph import Graph
 from xnorm._dask.tasks import Work, chunk_library
-from xnorm._libraries import specs_of
+from xnorm._libraries import checked
 
 
 def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
@@ -33,7 +34,7 @@ def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, 
         chunks = x.rechunk(("auto",) * (x.ndim - 1) + (-1,)).chunks
     chunking = Chunking(call, chunks)
     split = chunking.splits_slices and not call.recipe.given
-    if split and call.options.pre:
+    if split and call.request.pre:
         return _with_pre_apart(call, arrays, scalars)
     work, aligned = Work.of(call, scalars), _inputs(call, split)
     inputs = {name: (chunking.cut(arrays[name], shape), shape) for name, shape in aligned.items()}
@@ -55,35 +56,28 @@ def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, 
 
 def _with_pre_apart(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
     """Where slices are split, `pre` is a call of its own, and the call without it follows."""
-    function, options, wide = call.function, call.options, call.recipe.arithmetic
-    numbers = dict(zip(options.scalars, scalars, strict=True))
+    function, request, wide = call.function, call.request, call.recipe.arithmetic
+    numbers = dict(zip(request.scalars(), scalars, strict=True))
 
-    def part(
-        function: Function, options: Options, given: Mapping[str, Array], **own: float
-    ) -> dict[str, Array]:
-        wanted = tuple(
-            name for name in call.options.operand_grads or () if name in options.operands()
-        )
-        options = options._replace(operand_grads=wanted or None)
-        given = {
-            name: given[name] for name in function.slots(options) if given.get(name) is not None
-        }
-        checked = checks.check(function, options, specs_of(given))
-        return run(checked, given, tuple((numbers | own)[name] for name in options.scalars))
+    def part(request: Request, given: Mapping[str, Array], **own: float) -> dict[str, Array]:
+        given = {name: given[name] for name in request.slots() if given.get(name) is not None}
+        scalars = tuple((numbers | own)[name] for name in request.scalars())
+        return run(checked(request, given), given, scalars)
 
     # With a variance of 1, RMSNorm does nothing but its steps.
-    only_pre = Options(-1, None, wide, False, pre=options.pre, further=options.further)
+    only_pre = Request(FUNCTIONS["rms_norm"], dtype=wide, pre=request.pre, further=request.further)
     for_pre = {name: arrays[name] for name in call.recipe.measured_arrays} | {"var": np.ones(())}
-    measured = part(FUNCTIONS["rms_norm"], only_pre, for_pre, eps=0.0)["out"]
+    measured = part(only_pre, for_pre, eps=0.0)["out"]
     dtype, rest = call.outputs["out"].dtype, {**arrays, "x": measured, "dresidual": None}
-    outputs = part(
-        function, options._replace(pre=(), dtype=wide if function.backward else dtype), rest
-    )
+    outputs = part(request._replace(pre=(), dtype=wide if function.backward else dtype), rest)
     if function.backward:
         for_pre |= {"dy": outputs["out"], "dresidual": arrays.get("dresidual")}
-        outputs |= part(
-            FUNCTIONS["rms_norm_backward"], only_pre._replace(dtype=dtype), for_pre, eps=0.0
+        back = only_pre._replace(
+            function=FUNCTIONS["rms_norm_backward"],
+            dtype=dtype,
+            return_operand_grads=request.return_operand_grads,
         )
+        outputs |= part(back, for_pre, eps=0.0)
     return outputs
 
 

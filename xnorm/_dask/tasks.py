@@ -9,9 +9,10 @@ import array_api_compat as compat
 import numpy as np
 
 from xnorm import _generic, _libraries
-from xnorm._core import checks, dtypes, threads
+from xnorm._core import dtypes, threads
 from xnorm._core.call import Array, Call, Scalars, Shape, complaint
-from xnorm._core.functions import LAST_AXIS, Function, Options
+from xnorm._core.functions import Function
+from xnorm._core.request import LAST_AXIS, Request
 from xnorm._generic.math import ArrayMath
 from xnorm._generic.measuring import measure
 from xnorm._libraries import identify
@@ -36,9 +37,9 @@ def chunk_library(function: Function, name: str, chunk: Array) -> str:
 
 
 @functools.cache
-def _function(name: str, norm: Norm, slots: tuple[str, ...]) -> Function:
+def _function(name: str, norm: Norm, slots: tuple[str, ...], scalars: tuple[str, ...]) -> Function:
     """A public function whose slices span axes. Plans are cached by its identity."""
-    return Function(name, norm, "axes", slots)
+    return Function(name, norm, "axes", slots, scalars)
 
 
 @dataclass(frozen=True)
@@ -47,36 +48,34 @@ class Work:
 
     name: str
     recipe: Recipe
-    options: Options
+    request: Request
     scalars: Scalars
 
     @classmethod
     def of(cls, call: Call, scalars: Scalars) -> Self:
-        options = call.options._replace(
+        request = call.request._replace(
             axis=call.reduced,
             num_groups=None,
             dtype=call.outputs["out"].dtype if "out" in call.outputs else None,
-            scale_block=None if call.options.scale_block is None else LAST_AXIS,
-            squeezes=False,
+            dynamic_scale=None if call.request.dynamic_scale is None else LAST_AXIS,
+            keepdims=True,
         )
-        return cls(call.function.name, call.recipe, options, scalars)
+        return cls(call.function.name, call.recipe, request, scalars)
 
     def token(self) -> str:
         """Text that differs whenever the work does."""
-        chains = self.options.pre, self.options.post
-        steps = [[(rule.name, kinds) for rule, kinds in chain] for chain in chains]
-        return repr((self.name, self.options._replace(pre=(), post=()), steps, self.scalars))
+        return repr((self.name, self.request[1:], self.scalars))
 
     def whole(self, blocks: Blocks, shapes: Shapes) -> Arrays:
         """All outputs of a piece that holds whole slices, or whose statistics are given."""
         results = dict.fromkeys(self.recipe.arrays & {"out", "total"})
-        return self._kernel(self._arrays(blocks, shapes) | results, self.options, self.scalars)
+        return self._kernel(self._arrays(blocks, shapes) | results, self.request)
 
     def total(self, blocks: Blocks, shapes: Shapes) -> Arrays:
         """x + residual, rounded as the kernels round it."""
         arrays = self._arrays(blocks, shapes) | {"out": None, "total": None}
-        options = self.options._replace(by_products=False, post=())
-        return {"total": self._kernel(arrays, options, self.scalars[:2])["total"]}
+        request = self.request._replace(return_stats=False, post=())
+        return {"total": self._kernel(arrays, request)["total"]}
 
     @np.errstate(all="ignore")
     def measure(self, blocks: Blocks, shapes: Shapes) -> Moments:
@@ -88,8 +87,8 @@ class Work:
         if recipe.arithmetic == "float64":
             return measure(m, recipe.measuring, x, self._axes, counted)
         # For narrower x, a float64 kernel's statistics have range and digits to spare.
-        options = self._plain._replace(by_products=True, skip_nan=recipe.skips_nan)
-        stats = self._kernel(arrays, options, (0.0, 0.0))
+        request = self._plain._replace(skip_nan=recipe.skips_nan)
+        stats = self._kernel(arrays, request, eps=0.0)
         count = m.count(x, self._axes) if counted is None else m.count_true(counted, self._axes)
         m2 = stats["norm_out"] ** 2 if recipe.norm is Norm.L2 else stats["var_out"] * count
         zero = m.value(0.0)
@@ -111,15 +110,15 @@ class Work:
         arrays = self._arrays(blocks, shapes)
         m, by = self._normalizer(slice_)
         arrays |= self._standardizing(m, arrays["x"], slice_, by)
-        options = self.options._replace(by_products=False, corrected=False, skip_nan=False)
-        return {**self._kernel_with_given(arrays, options), **self.statistics(slice_)}
+        request = self.request._replace(return_stats=False, skip_nan=False)
+        return {**self._kernel_with_given(arrays, request), **self.statistics(slice_)}
 
     @np.errstate(all="ignore")
     def partial_sums(self, blocks: Blocks, shapes: Shapes, slice_: Moments) -> dict[str, Any]:
         """The piece's part of the slices' sums and of the other gradients."""
         arrays = self._arrays(blocks, shapes)
         m, by = self._normalizer(slice_, arrays.pop("saved_rstd", None))
-        xhat, outputs = self._to_xhat(m, arrays, slice_, by, self.options)
+        xhat, outputs = self._to_xhat(m, arrays, slice_, by, self.request)
         g = outputs.pop("out")
         return {**outputs, "sums": (m.sum(g, self._axes), m.sum(g * xhat, self._axes))}
 
@@ -135,24 +134,24 @@ class Work:
         arrays = self._arrays(blocks, shapes)
         dresidual = arrays.pop("dresidual", None)
         m, by = self._normalizer(slice_, arrays.pop("saved_rstd", None))
-        only_dx = self.options._replace(by_products=False, operand_grads=None)
+        only_dx = self.request._replace(param_grads=False, return_operand_grads=False)
         xhat, outputs = self._to_xhat(m, arrays, slice_, by, only_dx)
         along = self.recipe.measuring.projection(by, slice_.count, *sums)
         dx = formulas.input_gradient(m, self.recipe.norm, outputs["out"], xhat, along, by)
         dx = self.recipe.kept(m, arrays, dx)
         dx = dx if dresidual is None else dx + dresidual
-        return {"out": dx.astype(dtypes.numpy_dtype(str(self.options.dtype)), copy=False)}
+        return {"out": dx.astype(dtypes.numpy_dtype(str(self.request.dtype)), copy=False)}
 
     @property
     def _axes(self) -> tuple[int, ...]:
-        assert isinstance(self.options.axis, tuple)
-        return self.options.axis
+        assert isinstance(self.request.axis, tuple)
+        return self.request.axis
 
     def _arrays(self, blocks: Blocks, shapes: Shapes) -> dict[str, Array]:
         arrays = {}
         for name, block in zip(shapes, blocks, strict=True):
             # A Dask array's declared type of chunk may be wrong.
-            library = chunk_library(_function(self.name, self.recipe.norm, ()), name, block)
+            library = chunk_library(self.request.function, name, block)
             if library == "numpy" and compat.is_cupy_array(x := blocks[0]):
                 block = compat.array_namespace(x).asarray(block, device=x.device)
             # A gradient has its input's dtype, and must not be narrow before it is summed.
@@ -163,9 +162,9 @@ class Work:
         return arrays
 
     @property
-    def _plain(self) -> Options:
+    def _plain(self) -> Request:
         """For a call on the same slices, under the same mask, that does nothing more."""
-        return Options(self._axes, None, None, False, further=self.options.further)
+        return Request(self.request.function, self._axes, further=self.request.further)
 
     def _numbers(self, m: ArrayMath) -> Arrays:
         return dict(zip(self.recipe.scalars, map(m.value, self.scalars), strict=True))
@@ -184,35 +183,38 @@ class Work:
         return _already_standard(m, formulas.normalized(m, self.recipe.norm, m.value(x), by))
 
     def _to_xhat(
-        self, m: ArrayMath, arrays: Arrays, slice_: Moments, by: Normalizer, options: Options
+        self, m: ArrayMath, arrays: Arrays, slice_: Moments, by: Normalizer, request: Request
     ) -> tuple[Array, dict[str, Array]]:
         """xhat, and the backward pass as far as xhat: its `out` is g."""
         given = {**self._standardizing(m, arrays["x"], slice_, by), "where": arrays.get("where")}
         xhat = self._kernel_with_given(given, self._plain._replace(dtype=self.recipe.arithmetic))[
             "out"
         ]
-        options = options._replace(dtype=self.recipe.arithmetic)
-        return xhat, self._kernel_with_given({**arrays, **_already_standard(m, xhat)}, options)
+        request = request._replace(dtype=self.recipe.arithmetic)
+        return xhat, self._kernel_with_given({**arrays, **_already_standard(m, xhat)}, request)
 
-    def _kernel_with_given(self, arrays: Arrays, options: Options) -> dict[str, Array]:
+    def _kernel_with_given(self, arrays: Arrays, request: Request) -> dict[str, Array]:
         if not self.recipe.norm.centered:
             arrays = {name: array for name, array in arrays.items() if name != "mean"}
-        scalars = (0.0, *self.scalars[1 : None if options.post else 2])
         norm = Norm.STANDARD if self.recipe.norm.centered else Norm.RMS
-        return self._kernel({**arrays, "out": None}, options, scalars, norm)
+        return self._kernel({**arrays, "out": None}, request, norm, eps=0.0)
 
     def _kernel(
-        self, arrays: Arrays, options: Options, scalars: Scalars, norm: Norm | None = None
+        self, arrays: Arrays, request: Request, norm: Norm | None = None, **own: float
     ) -> dict[str, Array]:
         """One kernel call, on one thread: Dask already runs a task on each core."""
-        slots = ("x", *sorted(arrays.keys() - {"x", "where", *options.operands()}))
-        function = _function(self.name, norm or self.recipe.norm, slots)
+        slots = ("x", *sorted(arrays.keys() - {"x", "where", *request.operands()}))
+        names = ("eps", "weight_offset") if own else request.function.scalars
+        function = _function(self.name, norm or self.recipe.norm, slots, names)
+        request = request._replace(function=function)
+        numbers = dict(zip(self.recipe.scalars, self.scalars, strict=True)) | own
+        scalars = tuple(numbers[name] for name in request.scalars())
         given = {name: array for name, array in arrays.items() if array is not None}
         library = chunk_library(function, "x", given["x"])
         if not _libraries.has_kernels(library):
-            call = checks.check(function, options, _libraries.specs_of(given))
+            call = _libraries.checked(request, given)
             return _generic.evaluate(call, given, scalars, followed=False)
-        plan, adopted = _libraries.planned(library, function, options, given)
+        plan, adopted = _libraries.planned(library, request, given)
         with threads.limited_to(1):
             return dict(
                 zip(plan.blueprint.call.outputs, plan.outputs(adopted, scalars), strict=True)

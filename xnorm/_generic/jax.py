@@ -10,11 +10,11 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from xnorm._core import checks, dtypes
+from xnorm._core import dtypes
 from xnorm._core.call import Array, Call, Scalars
-from xnorm._core.functions import Function, Options
+from xnorm._core.request import Request
 from xnorm._generic import evaluate
-from xnorm._libraries import specs_of
+from xnorm._libraries import checked
 from xnorm._math.formulas import Moments
 from xnorm._math.values import Value
 
@@ -24,16 +24,14 @@ def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, 
     adopted = {name: _adopted(a) if isinstance(a, np.ndarray) else a for name, a in arrays.items()}
     # A number beyond float32 becomes infinite, as it does in a kernel.
     with np.errstate(over="ignore"):
-        outputs: dict[str, Array] = _program(call.function, call.options, adopted, scalars)
+        outputs: dict[str, Array] = _program(call.request, adopted, scalars)
     return outputs
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _program(
-    function: Function, options: Options, arrays: Mapping[str, Array], scalars: Scalars
-) -> dict[str, Array]:
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _program(request: Request, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
     # Checked anew, since JAX may have narrowed a NumPy argument.
-    call = checks.check(function, options, specs_of(arrays))
+    call = checked(request, arrays)
     return evaluate(call, arrays, scalars, followed=True)
 
 

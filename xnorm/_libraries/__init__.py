@@ -4,12 +4,11 @@ import functools
 import platform
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 from xnorm._core import checks, dtypes, plan, process
-from xnorm._core.call import Array, Spec
-from xnorm._core.functions import Function, Options
+from xnorm._core.call import Array, Call, Spec
 from xnorm._core.interfaces import Arrays, Library
+from xnorm._core.request import Request
 
 _HOST_MACHINES = ("x86_64", "amd64", "aarch64", "arm64")
 
@@ -29,21 +28,22 @@ def has_kernels(library_name: str) -> bool:
     return library_name == "cupy" and not sys.modules["cupy"].cuda.runtime.is_hip
 
 
-def specs_of(arrays: Mapping[str, Array]) -> dict[str, Spec]:
-    return {name: Spec(tuple(a.shape), dtypes.name_of(a.dtype)) for name, a in arrays.items()}
+def checked(request: Request, arrays: Mapping[str, Array]) -> Call:
+    """The call with these arrays of any library."""
+    specs = {name: Spec(tuple(a.shape), dtypes.name_of(a.dtype)) for name, a in arrays.items()}
+    return checks.check(request, specs)
 
 
 def planned(
-    library_name: str, function: Function, key: tuple[Any, ...], given: Mapping[str, Array]
+    library_name: str, request: Request, given: Mapping[str, Array]
 ) -> tuple[plan.Plan, Arrays]:
     """The plan of a call with any of a library's arrays, and the plain ones that it runs on."""
-    options, specs = Options(*key), specs_of(given)
-    if any(spec.dtype not in dtypes.READABLE for spec in specs.values()):
-        checks.check(function, options, specs)
+    if any(dtypes.name_of(array.dtype) not in dtypes.READABLE for array in given.values()):
+        checked(request, given)
     library = process.imported(f"{__name__}.{library_name}")
     adopted = {name: library.adopt(array, given["x"]) for name, array in given.items()}
     BY_TYPE[type(adopted["x"])] = library
-    arrays = tuple(map(adopted.get, function.slots(options)))
-    found = plan.find(library, function, key, library.describe(arrays))
+    arrays = request.by_slot(adopted)
+    found = plan.find(library, request, library.describe(arrays))
     assert found is not None
     return found, arrays

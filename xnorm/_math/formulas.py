@@ -15,6 +15,7 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+from xnorm._math.special import constant
 from xnorm._math.values import Math, Value
 
 PIVOT_MOVES = 2
@@ -90,10 +91,6 @@ def _reciprocal_or_zero(m: Math, v: Value) -> Value:
     return m.where(v == 0.0, 0.0, 1.0 / v)
 
 
-def _constant(m: Math, number: float, like: Value) -> Value:
-    return m.where(like == 0.0, number, number)
-
-
 def deviation(m: Math, norm: Norm, x: Value, scale: Value, pivot: Value) -> Value:
     return m.fma(x, scale, -pivot) if norm.centered else x * scale
 
@@ -119,7 +116,7 @@ def moments(
 ) -> Moments:
     """The moments, from the sums of d and d². `sum_d` matters only to a centered norm."""
     if not norm.centered:
-        zero = _constant(m, 0.0, sum_dd)
+        zero = constant(m, 0.0, sum_dd)
         return Moments(count, scale, zero, zero, sum_dd)
     offset = sum_d / count
     m2 = m.fma(sum_d, -offset, sum_dd)
@@ -175,19 +172,19 @@ def normalizer(m: Math, norm: Norm, slice_: Moments, eps: Value) -> Normalizer:
         share = m.where(clamped, 0.0, 1.0)
         return Normalizer(scale, pivot, gain, offset, *_slope_and_boost(m, gain, scale), share)
     # var + eps is formed in the scaled units, unless eps would overflow or vanish in them.
-    constant = m2 == 0.0
-    unit = m.where(constant | ((scale > 1.0) & (eps > 0.0)), 1.0, scale)
+    flat = m2 == 0.0
+    unit = m.where(flat | ((scale > 1.0) & (eps > 0.0)), 1.0, scale)
     ratio = unit / scale
     share = 1.0 / count
     root = _reciprocal_or_zero(m, m.sqrt(m2 * share * ratio * ratio + eps * unit * unit))
-    gain = m.where(constant, 0.0, root * ratio)
+    gain = m.where(flat, 0.0, root * ratio)
     return Normalizer(scale, pivot, gain, -offset * gain, *_slope_and_boost(m, root, unit), share)
 
 
 def given_normalizer(m: Math, mean: Value | None, var: Value, eps: Value) -> Normalizer:
     """The normalizer for statistics that the caller gives, which no element has a share in."""
     rstd = _reciprocal_or_zero(m, m.sqrt(var + eps))
-    zero, largest = _constant(m, 0.0, rstd), _power_of_two(m, 126)
+    zero, largest = constant(m, 0.0, rstd), _power_of_two(m, 126)
     # A float64 var may put rstd outside float32. Then x takes the boost, if the mean can too.
     slope, boost = _slope_and_boost(m, rstd, 1.0)
     fits = m.abs(zero if mean is None else mean) * boost < largest
@@ -209,7 +206,7 @@ def can_restore(m: Math, rstd: Value) -> Value:
 
 def restored_normalizer(m: Math, mean: Value | None, rstd: Value, count: Value) -> Normalizer:
     """The normalizer from saved statistics. A mean was rounded, and needs `corrected`."""
-    zero, one = _constant(m, 0.0, rstd), _constant(m, 1.0, rstd)
+    zero, one = constant(m, 0.0, rstd), constant(m, 1.0, rstd)
     return Normalizer(one, zero if mean is None else mean, rstd, zero, rstd, one, 1.0 / count)
 
 

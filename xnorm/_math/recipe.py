@@ -8,25 +8,19 @@ at hand. The names are the recipe's scalars, and its arrays, which `_core/roles.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from xnorm._math import formulas
+from xnorm._math.expressions import Expression, graph
 from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
 from xnorm._math.measuring import Measuring
-from xnorm._math.steps import Rule
 from xnorm._math.values import Math, Value
 
 At: TypeAlias = Mapping[str, Value]
-Side: TypeAlias = Literal["pre", "post"]
 Term: TypeAlias = tuple[Value] | tuple[Value, Value]
 """What an element gives to a gradient: a value, or the product of two, which a sum can fuse."""
-
-
-def argument_names(side: Side, position: int, rule: Rule) -> tuple[str, ...]:
-    """The names of the arguments of the step at this position in its chain."""
-    return tuple([f"{side}{position}_{parameter}" for parameter in rule.parameters])
 
 
 def gradient_name(name: str) -> str:
@@ -46,8 +40,8 @@ class Recipe:
     """The names of all inputs and outputs. Any output may be absent, `out` too."""
     scalars: tuple[str, ...]
     """The names of the numbers, in the order in which a call passes them."""
-    post: tuple[Rule, ...] = ()
-    pre: tuple[Rule, ...] = ()
+    post: Expression | None = None
+    pre: Expression | None = None
     summed: tuple[str, ...] = ()
     """The gradients that are sums of their terms. Any other has x's shape, and is its term."""
     accumulated: tuple[str, ...] = ()
@@ -90,7 +84,7 @@ class Recipe:
     @property
     def projects(self) -> bool:
         """Whether `gradients` needs each slice's projection, or the correction found with it."""
-        beyond = self.corrects_mean or "out" in self.arrays or bool(self._wanted("pre"))
+        beyond = self.corrects_mean or "out" in self.arrays or bool(self._wanted(self.pre))
         return self.backward and not self.given and beyond
 
     @property
@@ -101,13 +95,13 @@ class Recipe:
     @functools.cached_property
     def measured_arrays(self) -> tuple[str, ...]:
         """What `deviation` reads: the source, the arrays of `pre`, and the mask."""
-        arguments = [*(name for _, names in self._steps("pre") for name in names), "where"]
+        arguments = [*_parameters(self.pre), "where"]
         return (self.source, *(name for name in arguments if name in self.arrays))
 
     @functools.cached_property
     def stored(self) -> tuple[str, ...]:
         """The outputs of the last pass that have a value for each element."""
-        names = ("out", *self._wanted("pre"), *self._wanted("post"))
+        names = ("out", *self._wanted(self.pre), *self._wanted(self.post))
         return tuple(name for name in names if name in self.arrays and name not in self.summed)
 
     def total(self, at: At) -> Value:
@@ -116,7 +110,7 @@ class Recipe:
 
     def measured(self, m: Math, at: At) -> Value:
         """The value that the statistics are of."""
-        return self._through("pre", m, at, at[self.source])
+        return _through(self.pre, m, at, at[self.source])
 
     def counted(self, m: Math, at: At) -> Value:
         """If `masked`, the condition that an element is in the statistics."""
@@ -172,7 +166,7 @@ class Recipe:
 
     def output(self, m: Math, at: At, xhat: Value) -> Value:
         """y, before it is rounded to its dtype."""
-        return self.kept(m, at, self._through("post", m, at, self._affine(m, at, xhat)))
+        return self.kept(m, at, _through(self.post, m, at, self._affine(m, at, xhat)))
 
     def scale(self, m: Math, biggest: Value) -> Value:
         assert self.largest is not None
@@ -204,13 +198,13 @@ class Recipe:
         Store none before all are known: `out` may be the memory of an input.
         """
         terms: dict[str, Term] = {"dweight": (upstream, xhat), "dbias": (upstream,)}
-        if wanted := self._wanted("post"):
+        if wanted := self._wanted(self.post):
             terms |= self._after_weight(m, at, xhat, wanted)[1]
-        if (wanted := self._wanted("pre")) or "out" in self.arrays:
+        if (wanted := self._wanted(self.pre)) or "out" in self.arrays:
             g = self._weighted(at, upstream)
             arriving = formulas.input_gradient(m, self.norm, g, xhat, along, by)
             x = at["x"] if self.pre else None
-            dx, of_operands = self._back_through("pre", m, at, x, arriving, wanted)
+            dx, of_operands = self._back_through(self.pre, m, at, x, arriving, wanted)
             terms |= of_operands
             dx = self.kept(m, at, dx)
             terms["out"] = (dx + at["dresidual"] if "dresidual" in self.arrays else dx,)
@@ -233,41 +227,36 @@ class Recipe:
             return xhat + at["bias"]
         return m.fma(xhat, self._weight(at), at["bias"])
 
-    def _steps(self, side: Side) -> Iterator[tuple[Rule, tuple[str, ...]]]:
-        for position, rule in enumerate(self.pre if side == "pre" else self.post):
-            yield rule, argument_names(side, position, rule)
-
-    def _wanted(self, side: Side) -> tuple[str, ...]:
-        """The gradients of this chain's operands that the call asks for."""
-        names = (gradient_name(name) for _, names in self._steps(side) for name in names)
-        return tuple(name for name in names if name in self.arrays)
-
-    def _through(self, side: Side, m: Math, at: At, v: Value) -> Value:
-        for rule, names in self._steps(side):
-            v = rule.value(m, v, *(at[name] for name in names))
-        return v
+    def _wanted(self, steps: Expression | None) -> tuple[str, ...]:
+        """The gradients of these steps' operands that the call asks for."""
+        return tuple(n for n in map(gradient_name, _parameters(steps)) if n in self.arrays)
 
     def _after_weight(
         self, m: Math, at: At, xhat: Value, wanted: tuple[str, ...]
     ) -> tuple[Value, dict[str, Term]]:
         v = self._affine(m, at, xhat) if self.post else None
-        return self._back_through("post", m, at, v, at["dy"], wanted)
+        return self._back_through(self.post, m, at, v, at["dy"], wanted)
 
     def _back_through(
-        self, side: Side, m: Math, at: At, v: Value, gradient: Value, wanted: tuple[str, ...]
+        self,
+        steps: Expression | None,
+        m: Math,
+        at: At,
+        v: Value,
+        gradient: Value,
+        wanted: tuple[str, ...],
     ) -> tuple[Value, dict[str, Term]]:
-        """The chain rule: from the gradient of a chain's result, that of v and of the operands."""
-        steps = list(self._steps(side))
-        received = [v]
-        for rule, names in steps[:-1]:
-            received.append(rule.value(m, received[-1], *(at[name] for name in names)))
-        terms: dict[str, Term] = {}
-        for rule, names in reversed(steps):
-            arguments = (received.pop(), *(at[name] for name in names))
-            for parameter, name in zip(rule.parameters, map(gradient_name, names), strict=True):
-                if name in wanted:
-                    terms[name] = (
-                        self.kept(m, at, gradient * rule.by_operand[parameter](m, *arguments)),
-                    )
-            gradient = gradient * rule.derivative(m, *arguments)
-        return gradient, terms
+        """From the gradient of the steps' result, that of v and the wanted ones of the operands."""
+        if steps is None:
+            return gradient, {}
+        operands = [name for name in _parameters(steps) if gradient_name(name) in wanted]
+        found = graph(steps).gradients(m, at, v, gradient, ["v", *operands])
+        return found["v"], {gradient_name(n): (self.kept(m, at, found[n]),) for n in operands}
+
+
+def _parameters(steps: Expression | None) -> list[str]:
+    return graph(steps).parameters if steps else []
+
+
+def _through(steps: Expression | None, m: Math, at: At, v: Value) -> Value:
+    return graph(steps).value(m, at, v) if steps else v

@@ -1,4 +1,4 @@
-"""The functions behind the steps of `xnorm.post`, in the operations that every backend has.
+"""The functions behind `operations`, in what every backend has. A slope is also given the value y.
 
 Libraries such as JAX differentiate these formulas. So no branch overflows at ordinary values, even
 where it is not selected, and |v| is written as a choice, whose slope at zero is not zero.
@@ -11,8 +11,6 @@ from xnorm._math.values import QUICK_EXP_LIMIT, Math, Value
 
 _UNDERFLOW = 800.0
 """exp(-_UNDERFLOW) is zero in both dtypes. Clipping here keeps inf * 0 out of a product."""
-
-"""exp is finite up to here, and its reciprocal a normal number."""
 
 _NORMAL_LIMIT = math.sqrt(2 * _UNDERFLOW)
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
@@ -66,9 +64,12 @@ def indicator(m: Math, condition: Value) -> Value:
     return m.where(condition, 1.0, 0.0)
 
 
-def share(m: Math, loses: Value, ties: Value) -> Value:
-    """The part of a maximum's or minimum's gradient that goes to one of its two arguments."""
-    return m.where(loses, 0.0, m.where(ties, 0.5, 1.0))
+def constant(m: Math, number: float, like: Value) -> Value:
+    return m.where(like == 0.0, number, number)
+
+
+def sign(m: Math, v: Value) -> Value:
+    return m.where(v < 0.0, -1.0, indicator(m, v > 0.0))
 
 
 def relu(m: Math, v: Value, slope: Value) -> Value:
@@ -81,16 +82,21 @@ def _minus_abs(m: Math, v: Value) -> Value:
     return m.where(v < 0.0, v, -v)
 
 
-def damped(m: Math, v: Value, z: Value) -> Value:
+def _damped(m: Math, v: Value, z: Value) -> Value:
     """v / (1 + exp(z)), which is v sigmoid(-z). It vanishes for large z even if v is infinite."""
     return m.where(z > QUICK_EXP_LIMIT[m.bits], 0.0, m.quick_divide(v, 1.0 + m.quick_exp(z)))
 
 
 def sigmoid(m: Math, v: Value) -> Value:
-    return damped(m, 1.0, -v)
+    return _damped(m, 1.0, -v)
 
 
-def _sigmoid_and_derivative(m: Math, v: Value) -> tuple[Value, Value]:
+def sigmoid_slope(m: Math, y: Value, v: Value) -> Value:
+    """y (1 - y), with the value's own exponential in place of a difference that would cancel."""
+    return m.where(-v > QUICK_EXP_LIMIT[m.bits], 0.0, m.quick_exp(-v) * y * y)
+
+
+def _sigmoid_and_slope(m: Math, v: Value) -> tuple[Value, Value]:
     """sigmoid(v) and sigmoid(v) sigmoid(-v), with no cancellation on either side."""
     e = m.quick_exp(_minus_abs(m, v))
     larger = m.quick_divide(1.0, 1.0 + e)
@@ -98,13 +104,13 @@ def _sigmoid_and_derivative(m: Math, v: Value) -> tuple[Value, Value]:
     return m.where(v < 0.0, smaller, larger), smaller * larger
 
 
-def sigmoid_derivative(m: Math, v: Value) -> Value:
-    return _sigmoid_and_derivative(m, v)[1]
+def silu(m: Math, v: Value, beta: Value) -> Value:
+    return _damped(m, v, -beta * v)
 
 
-def silu_derivative(m: Math, v: Value) -> Value:
-    v = clip(m, v, -_UNDERFLOW, _UNDERFLOW)
-    gate, slope = _sigmoid_and_derivative(m, v)
+def silu_slope(m: Math, y: Value, v: Value, beta: Value) -> Value:
+    v = clip(m, beta * v, -_UNDERFLOW, _UNDERFLOW)
+    gate, slope = _sigmoid_and_slope(m, v)
     return m.fma(v, slope, gate)
 
 
@@ -119,6 +125,10 @@ def softplus(m: Math, v: Value, beta: Value) -> Value:
     return m.where(z < 0.0, 0.0, v) + m.log1p(m.exp(_minus_abs(m, z))) / beta
 
 
+def softplus_slope(m: Math, y: Value, v: Value, beta: Value) -> Value:
+    return sigmoid(m, beta * v)
+
+
 def _mish_gate(m: Math, v: Value) -> tuple[Value, Value]:
     """tanh(softplus(v)) and its derivative, which are both rational in exp(v)."""
     e = m.quick_exp(at_most(m, v, _MISH_LIMIT))
@@ -131,7 +141,7 @@ def mish(m: Math, v: Value) -> Value:
     return at_least(m, v, -_UNDERFLOW) * _mish_gate(m, v)[0]
 
 
-def mish_derivative(m: Math, v: Value) -> Value:
+def mish_slope(m: Math, y: Value, v: Value) -> Value:
     gate, slope = _mish_gate(m, v)
     return m.fma(clip(m, v, -_UNDERFLOW, _MISH_LIMIT), slope, gate)
 
@@ -148,28 +158,32 @@ def gelu(m: Math, v: Value) -> Value:
     return m.fma(-a * rest, bell, at_least(m, v, 0.0))
 
 
-def gelu_derivative(m: Math, v: Value) -> Value:
+def gelu_slope(m: Math, y: Value, v: Value) -> Value:
     a, bell, rest = _normal_tail(m, v)
     on_the_left = bell * m.fma(a, -_NORMAL_PEAK, rest)
     return m.where(v < 0.0, on_the_left, 1.0 - on_the_left)
 
 
 def gelu_tanh(m: Math, v: Value) -> Value:
-    return damped(m, v, v * m.fma(v * v, -_GELU_CUBIC, -_GELU_LINEAR))
+    return _damped(m, v, v * m.fma(v * v, -_GELU_CUBIC, -_GELU_LINEAR))
 
 
-def gelu_tanh_derivative(m: Math, v: Value) -> Value:
+def gelu_tanh_slope(m: Math, y: Value, v: Value) -> Value:
     v = clip(m, v, -_UNDERFLOW, _UNDERFLOW)
     square = v * v
-    gate, slope = _sigmoid_and_derivative(m, v * m.fma(square, _GELU_CUBIC, _GELU_LINEAR))
+    gate, slope = _sigmoid_and_slope(m, v * m.fma(square, _GELU_CUBIC, _GELU_LINEAR))
     return m.fma(v * m.fma(square, 3 * _GELU_CUBIC, _GELU_LINEAR), slope, gate)
 
 
-def pow_derivative(m: Math, v: Value, exponent: Value) -> Value:
+def pow_slope(m: Math, y: Value, v: Value, exponent: Value) -> Value:
     # Below 1, the exponent would lose bits to the subtraction, and the power could overflow early.
     divides = (m.abs(exponent) < 1.0) & (v > 0.0) & (v < math.inf)
     power = m.pow(v, m.where(divides, exponent, exponent - 1.0))
     return m.where(exponent == 0.0, 0.0, exponent * power / m.where(divides, v, 1.0))
+
+
+def pow_slope_by_exponent(m: Math, y: Value, v: Value, exponent: Value) -> Value:
+    return m.where((v == 0.0) & (exponent >= 0.0), 0.0, y * m.log(v))
 
 
 def hardsigmoid(m: Math, v: Value, alpha: Value, beta: Value) -> Value:
@@ -181,9 +195,17 @@ def hardswish(m: Math, v: Value, alpha: Value, beta: Value) -> Value:
     return m.where(gate == 0.0, 0.0, v) * gate
 
 
-def on_ramp(m: Math, rise: Value, beta: Value, below: Value, between: Value, above: Value) -> Value:
+def hardsigmoid_slope(m: Math, y: Value, v: Value, alpha: Value, beta: Value) -> Value:
+    return _on_ramp(m, alpha * v, beta, 0.0, alpha, 0.0)
+
+
+def hardswish_slope(m: Math, y: Value, v: Value, alpha: Value, beta: Value) -> Value:
+    return _on_ramp(m, alpha * v, beta, 0.0, 2.0 * alpha * v + beta, 1.0)
+
+
+def _on_ramp(m: Math, rise: Value, beta: Value, below: Value, within: Value, above: Value) -> Value:
     """A choice by where rise + beta lies against 0 and 1, which themselves count as outside.
 
     The sum is not formed, as its rounding would move the kinks.
     """
-    return m.where(rise <= -beta, below, m.where(rise < 1.0 - beta, between, above))
+    return m.where(rise <= -beta, below, m.where(rise < 1.0 - beta, within, above))

@@ -1,48 +1,69 @@
-"""What a step is. The steps themselves are defined in `xnorm.post`, which fills the tables here."""
+"""What a step is, and a chain of them. The built-in steps are defined in `xnorm.post`."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from xnorm._math.values import Value
+from xnorm._math import expressions
+from xnorm._math.expressions import Expression
+from xnorm._math.tracing import StandIn, Trace
 
 MAX_STEPS = 32
 """In `pre` and `post` together."""
 
-Formula: TypeAlias = Callable[..., Value]
-"""Takes (math, v, *arguments)."""
+Side: TypeAlias = Literal["pre", "post"]
 
-
-@dataclass(frozen=True, eq=False)
-class Rule:
-    """A kind of step."""
-
-    name: str
-    parameters: tuple[str, ...]
-    value: Formula
-    derivative: Formula
-    """By v."""
-    by_operand: Mapping[str, Formula]
-    """The derivative by each parameter that has one."""
+Chain: TypeAlias = tuple[tuple[Expression, tuple[bool, ...]], ...]
+"""Steps without their values: each expression, and which of its arguments are arrays."""
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     """A step of `pre` or `post` with its arguments, each a Python float or an array."""
 
-    rule: Rule
+    name: str
+    """Of the function that made it. A gate's has its activation too, as in `gate/silu`."""
+    expression: Expression
     arguments: tuple[Any, ...]
 
     def __repr__(self) -> str:
-        name, _, activation = self.rule.name.partition("/")
+        name, _, activation = self.name.partition("/")
         if activation:
             operand, *numbers = self.arguments
-            return f"post.{name}({operand!r}, {Step(RULES[activation], tuple(numbers))!r})"
+            return f"post.{name}({operand!r}, {Step(activation, '', tuple(numbers))!r})"
         return f"post.{name}({', '.join(map(repr, self.arguments))})"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state.pop("rule", {}), **state)  # see `xnorm.post._rule`
+        if len(expressions.graph(self.expression).parameters) != len(self.arguments):
+            raise ValueError(f"a stored step is damaged: {self!r} has the wrong arguments")
 
-RULES: dict[str, Rule] = {}
-"""By name. A gate has a rule for each activation, such as `gate/silu`."""
 
 ACTIVATIONS: dict[str, Step] = {}
-"""The steps that need no argument, by name."""
+"""The built-in steps that need no argument, by name."""
+
+
+def argument_name(side: Side, position: int, parameter: str) -> str:
+    """What a call knows an argument of one of its steps as."""
+    return f"{side}{position}_{parameter}"
+
+
+def argument_names(side: Side, chain: Chain, *, arrays: bool) -> tuple[str, ...]:
+    """The names of a chain's arrays, or else of its numbers."""
+    return tuple(
+        [
+            argument_name(side, position, parameter)
+            for position, (expression, kinds) in enumerate(chain)
+            for i, parameter in enumerate(expressions.parameters(expression))
+            if kinds[i] == arrays
+        ]
+    )
+
+
+def joined(side: Side, chain: Chain) -> Expression | None:
+    """A chain as one expression, whose parameters have the names that the call knows."""
+    trace = Trace()
+    v: StandIn = trace.v
+    for position, (expression, _) in enumerate(chain):
+        names = [argument_name(side, position, p) for p in expressions.parameters(expression)]
+        v = trace.inline(expression, v, [trace.parameter(name) for name in names])
+    return trace.expression(v) if chain else None

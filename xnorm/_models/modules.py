@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from xnorm import post as steps
 from xnorm._api.forward import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
-from xnorm._core.functions import LAYER_NORM
 from xnorm._math.steps import Step
 from xnorm._models import pytorch, stored
 from xnorm._models.pytorch import (
@@ -22,7 +21,6 @@ from xnorm._models.pytorch import (
     is_autocast_enabled,
     suits_kernels,
 )
-from xnorm._torch import run
 
 Activation: TypeAlias = Step | str | None
 _Shape: TypeAlias = int | list[int] | tuple[int, ...] | torch.Size
@@ -85,11 +83,7 @@ class LayerNorm(nn.LayerNorm):
         axis = _last_axes(self, input) if last else self._channels(input)
         post = self.post if gate is None else _gated(self.post, gate)
         dtype = autocast_dtype("layer_norm", input) if is_autocast_enabled() else None
-        eps, plain = self.eps, last and residual is None and post is None and dtype is None
-        if plain and type(eps) is float and 0 <= eps < 1:
-            # A small call would spend a tenth of its time on checks that cannot fail here.
-            arrays = (input, weight, bias, None, None, None)
-            return run(LAYER_NORM, (axis, None, None, False), arrays, (eps, 0.0)).contiguous()
+        eps = self.eps
         if residual is None:
             y = layer_norm(input, weight, bias, axis=axis, eps=eps, post=post, dtype=dtype)
             return y.contiguous() if last else y
@@ -300,8 +294,8 @@ def _checked(module: nn.Module, post: Activation) -> Activation:
         raise TypeError(f"{complaint}, by name or as a step, got {type(post).__name__}")
     if isinstance(post, str) and post not in steps.ACTIVATIONS:
         raise ValueError(f"{complaint} ({', '.join(steps.ACTIVATIONS)}), got {post!r}")
-    if isinstance(post, Step) and post.rule.name not in pytorch.ACTIVATIONS:
-        raise ValueError(f"{complaint}, got post.{post.rule.name}, which takes an operand")
+    if isinstance(post, Step) and post.name not in pytorch.ACTIVATIONS:
+        raise ValueError(f"{complaint}, got post.{post.name}, which takes an operand")
     return post
 
 

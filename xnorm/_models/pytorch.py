@@ -106,4 +106,4 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def activate(step: Step, v: Tensor) -> Tensor:
-    return ACTIVATIONS[step.rule.name](v, *step.arguments)
+    return ACTIVATIONS[step.name](v, *step.arguments)

@@ -1,8 +1,8 @@
 """The way in for PyTorch tensors.
 
 Ordinary tensors go straight to a plan. torch.compile sees a whole call as the operator
-`xnorm::call`, which is made of other operators: `xnorm::kernel` forward and backward, or those of
-the generic path.
+`xnorm::norm`, which is made of other operators: `xnorm::norm_kernel` forward and backward, or those
+of the generic path.
 """
 
 import torch

@@ -14,12 +14,13 @@ from xnorm._core import memory, overlap
 from xnorm._core.call import complaint
 from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays
+from xnorm._core.request import Request
 from xnorm._core.roles import RUNNING
-from xnorm._libraries import identify
+from xnorm._libraries import checked, identify
 from xnorm._libraries import torch as library
 from xnorm._libraries.torch import DTYPES
 from xnorm._torch import autograd, routes
-from xnorm._torch.request import Request, Tensors
+from xnorm._torch.schema import Tensors
 
 
 def ready(request: Request, values: Arrays) -> Tensors:
@@ -60,7 +61,7 @@ def ready(request: Request, values: Arrays) -> Tensors:
             got = "a nested tensor" if value.is_nested else f"layout {value.layout}"
             raise TypeError(complaint(function, name, "be a dense tensor", got))
     memory.check_devices(function, {name: tensor.device for name, tensor in named.items()})
-    request.checked(named)
+    checked(request, named)
     return request.by_slot({n: t if t.dtype in DTYPES else t.float() for n, t in named.items()})
 
 

@@ -1,35 +1,18 @@
 """The forward functions as a node of PyTorch's graph, with the backward kernels behind it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xnorm._core import roles
 from xnorm._core.call import Scalars
-from xnorm._core.functions import BACKWARD_OF, Function, Options
-from xnorm._core.plan import MOST_BLUEPRINTS, find
+from xnorm._core.plan import find
+from xnorm._core.request import Request
 from xnorm._torch import routes, scaled
-from xnorm._torch.request import Request, Tensors
 from xnorm._torch.routes import TENSORS, describe
-from xnorm._torch.wiring import Needs, Wiring
-
-_wiring = functools.lru_cache(maxsize=MOST_BLUEPRINTS)(Wiring)
-
-
-@functools.lru_cache(maxsize=MOST_BLUEPRINTS)
-def direct_wiring(function: Function, options: tuple[Any, ...], needs: Needs) -> Wiring | None:
-    """The wiring of a call whose node may run a plan, if this is one."""
-    checked = Options(*options)
-    need_of = dict(zip(function.slots(checked), needs, strict=True))
-    written = [name for name in roles.written(need_of) if need_of[name] is not None]
-    if function not in BACKWARD_OF:
-        return None
-    if any(need_of[name] or name not in roles.RUNNING for name in written):
-        return None
-    return Wiring(function, checked, needs, in_place=True)
+from xnorm._torch.schema import Tensors
+from xnorm._torch.wiring import Wiring, wiring_of
 
 
 def wants_gradient(tensors: Tensors) -> bool:
@@ -40,28 +23,29 @@ def wants_gradient(tensors: Tensors) -> bool:
     return False
 
 
-def compute(request: Request, tensors: Tensors, route: routes.Route) -> Sequence[Tensor]:
+def compute(
+    request: Request, tensors: Tensors, scalars: Scalars, route: routes.Route
+) -> Sequence[Tensor]:
     """A call's outputs, attached to the graph."""
     if routes.transforming():
-        return in_pytorch(request, tensors)
+        return in_pytorch(request, tensors, scalars)
     if not wants_gradient(tensors):
-        return route(request, tensors)
-    if request.function not in BACKWARD_OF:
-        return in_pytorch(request, tensors)
+        return route(request, tensors, scalars)
     needs = tuple(None if tensor is None else tensor.requires_grad for tensor in tensors)
-    wiring = _wiring(request.function, request.options, needs, False)
+    if not (wiring := wiring_of(request, needs, False)):
+        return in_pytorch(request, tensors, scalars)
 
     def saving(tensors: Tensors, scalars: Scalars) -> tuple[Tensor, ...]:
-        return tuple(route(Request(request.function, wiring.saving, scalars), tensors))
+        return tuple(route(wiring.saving, tensors, scalars))
 
-    outputs: Sequence[Tensor] = _Normalization.apply(wiring, saving, request.scalars, *tensors)  # type: ignore[no-untyped-call]
+    outputs: Sequence[Tensor] = _Normalization.apply(wiring, saving, scalars, *tensors)  # type: ignore[no-untyped-call]
     return outputs
 
 
-def in_pytorch(request: Request, tensors: Tensors) -> Sequence[Tensor]:
+def in_pytorch(request: Request, tensors: Tensors, scalars: Scalars) -> Sequence[Tensor]:
     """A call's outputs from the generic path, whose every step PyTorch differentiates."""
-    outputs = routes.generic(request, tensors, followed=True)
-    if request.options.scale_block is not None:
+    outputs = routes.generic(request, tensors, scalars, followed=True)
+    if request.dynamic_scale is not None:
         for place in (0, -1):
             outputs[place] = scaled.guarded(request.function, outputs[place], tensors)
     return outputs
@@ -84,7 +68,7 @@ class _Normalization(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
         wiring: Wiring = ctx.wiring
-        saved, scalars = ctx.saved_tensors, ctx.scalars[: wiring.scalar_count]
+        saved, scalars = ctx.saved_tensors, ctx.scalars
         if incoming[0] is not None and not wiring.scaled:
             gradients = wiring.pick_gradients(_by_kernel(wiring, saved + incoming, scalars))
         else:
@@ -100,13 +84,12 @@ apply_directly: Callable[..., Any] = super(torch.autograd.Function, _Normalizati
 
 def _by_kernel(wiring: Wiring, at_hand: Tensors, scalars: Scalars) -> Sequence[Tensor]:
     """The outputs of the backward call."""
-    function, options = wiring.backward, wiring.backward_options
     tensors = wiring.pick_backward(at_hand)
     if not (torch.is_grad_enabled() or routes.watched()) and (
-        plan := find(TENSORS, function, options, describe(tensors))
+        plan := find(TENSORS, wiring.backward, describe(tensors))
     ):
         return plan.outputs(tensors, scalars)
-    return compute(Request(function, options, scalars), tensors, routes.indirect(tensors))
+    return compute(wiring.backward, tensors, scalars, routes.indirect(tensors))
 
 
 def _without_dy(wiring: Wiring, saved: Tensors, incoming: Tensors) -> Tensors:
@@ -128,21 +111,22 @@ def _with_statistics(
     wiring: Wiring, saved: Tensors, incoming: Tensors, scalars: Scalars, so_far: Tensors
 ) -> Tensors:
     """Add what flows into given statistics, and out of returned ones."""
-    options = wiring.options._replace(further=wiring.backward_options.further, scale_block=None)
-    request = Request(wiring.function, options, scalars)
+    request = wiring.request._replace(further=wiring.backward.further, dynamic_scale=None)
     named = dict(zip(wiring.saved, saved, strict=True))
     arriving = {n: g for n, g in zip(wiring.outputs, incoming, strict=True) if g is not None}
     if wiring.scaled:
         arriving.pop("out", None)
     gradients = dict(zip(wiring.slots, so_far[3:], strict=True))
-    gradients |= _by_autograd(request, named, arriving, wiring.given_statistics)
+    gradients |= _by_autograd(request, named, scalars, arriving, wiring.given_statistics)
 
     # A total was saved as x.
     measured = {
         n: "x" if n == "residual" else n for n in wiring.needed if n not in wiring.given_statistics
     }
     of_statistics = {name: g for name, g in arriving.items() if name in wiring.statistics}
-    found = _by_autograd(request, named, of_statistics, list(dict.fromkeys(measured.values())))
+    found = _by_autograd(
+        request, named, scalars, of_statistics, list(dict.fromkeys(measured.values()))
+    )
     for name, source in measured.items():
         if (more := found.get(source)) is not None:
             gradients[name] = more if (known := gradients[name]) is None else known + more
@@ -150,7 +134,11 @@ def _with_statistics(
 
 
 def _by_autograd(
-    request: Request, saved: dict[str, Any], incoming: dict[str, Tensor], names: list[str]
+    request: Request,
+    saved: dict[str, Any],
+    scalars: Scalars,
+    incoming: dict[str, Tensor],
+    names: list[str],
 ) -> dict[str, Tensor]:
     """What these outputs pass on to these inputs, found by going through the generic path."""
     if not incoming or not names:
@@ -160,7 +148,11 @@ def _by_autograd(
         # A view each, since one tensor may fill several slots.
         inputs = {name: saved[name].view_as(saved[name]) for name in names}
         tensors = request.by_slot(saved | inputs)
-        results = zip(request.output_names(tensors), routes.generic(request, tensors), strict=True)
+        results = zip(
+            request.outputs(request.by_name(tensors)),
+            routes.generic(request, tensors, scalars),
+            strict=True,
+        )
         outputs = {name: t for name, t in results if name in incoming and t.requires_grad}
     if not outputs:
         return {}

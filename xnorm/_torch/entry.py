@@ -7,31 +7,32 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from xnorm._core.call import Scalars
-from xnorm._core.functions import Function, Options
+from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays
 from xnorm._core.plan import find
+from xnorm._core.request import Options, known_request, request_with
 from xnorm._torch import arguments, autograd, indirect
-from xnorm._torch.request import Request
 from xnorm._torch.routes import TENSORS, describe, watched
+from xnorm._torch.wiring import wiring_of
 
 
-def run(function: Function, options: tuple[Any, ...], values: Arrays, scalars: Scalars) -> Any:
-    """The function's result. `values` follows `Function.slots`."""
+def run(function: Function, options: Options, values: Arrays, scalars: Scalars) -> Any:
+    """The function's result. `values` follows `Request.slots`."""
     if is_dynamo_compiling() or watched():
-        return indirect.run(Request(function, Options(*options), scalars), values)
-    described = describe(values)
+        return indirect.run(request_with(function, options), values, scalars)
+    request, described = known_request(function, options), describe(values)
     if described.needs and is_grad_enabled():
-        wiring = autograd.direct_wiring(function, options, described.needs)
-        plan = wiring and find(TENSORS, function, wiring.saving, described)
+        wiring = wiring_of(request, described.needs, True)
+        plan = wiring and find(TENSORS, wiring.saving, described)
         if wiring and plan:
             if plan.written:
                 _claim(function, plan.blueprint.given, plan.written, values)
             return wiring.result(autograd.apply_directly(wiring, plan.outputs, scalars, *values))
-    elif plan := find(TENSORS, function, options, described):
+    elif plan := find(TENSORS, request, described):
         if plan.written:
             _claim(function, plan.blueprint.given, plan.written, values)
         return plan.result(plan.run(values, scalars))
-    return indirect.run(Request(function, Options(*options), scalars), values)
+    return indirect.run(request, values, scalars)
 
 
 def _claim(

@@ -7,41 +7,43 @@ import torch
 from torch import Tensor
 
 from xnorm._core import memory, process, roles
-from xnorm._core.call import complaint
+from xnorm._core.call import Scalars, complaint
 from xnorm._core.interfaces import Arrays
+from xnorm._core.request import Request
 from xnorm._torch import arguments, autograd, routes
-from xnorm._torch.request import Request, Tensors
+from xnorm._torch.schema import Tensors, spelled
 
 
-def run(request: Request, values: Arrays) -> Any:
+def run(request: Request, values: Arrays, scalars: Scalars) -> Any:
     """Compute the outputs apart, and copy those that the caller has passed tensors for."""
     function, compiling = request.function, torch.compiler.is_compiling()
     if function.backward and values[1] is None:
         raise TypeError(complaint(function, "dy", "be an array", None))
     tensors = arguments.ready(request, values)
-    if written := request.written(tensors):
+    named = request.by_name(tensors)
+    if written := {name: named[name] for name in roles.written(named)}:
         arguments.check_no_derivative(function, written, tensors)
         memory.check_distinct(function, written)
         if not compiling:
             arguments.check_memory(function, written)
 
     if compiling or torch._C._is_tracing():
-        results = torch.ops.xnorm.call(list(tensors), *request.arguments())
+        results = torch.ops.xnorm.norm(list(tensors), spelled(request), list(scalars))
     else:
-        results = compute(request, tensors)
-    outputs = dict(zip(request.output_names(tensors), results, strict=True))
+        results = compute(request, tensors, scalars)
+    outputs = dict(zip(request.outputs(named), results, strict=True))
     for name in outputs if written else ():
         if (holder := roles.holder_of(name)) in written:
             # A recorded call may be replayed under autograd, so a result stays attached.
             value = outputs[name].detach() if holder in roles.RUNNING else outputs[name]
             outputs[name] = written[holder].copy_(value)
-    return function.result(request.options, outputs)
+    return request.result(outputs)
 
 
-def compute(request: Request, tensors: Tensors) -> Sequence[Tensor]:
+def compute(request: Request, tensors: Tensors, scalars: Scalars) -> Sequence[Tensor]:
     """A call's outputs, as new tensors with their derivatives."""
     if any(map(routes.is_dtensor, tensors)):
         sharded = process.imported("xnorm._torch.sharded")  # importing DTensor takes a second
-        outputs: Sequence[Tensor] = sharded.compute(request, tensors, compute)
+        outputs: Sequence[Tensor] = sharded.compute(request, tensors, scalars, compute)
         return outputs
-    return autograd.compute(request, tensors, routes.indirect(tensors))
+    return autograd.compute(request, tensors, scalars, routes.indirect(tensors))

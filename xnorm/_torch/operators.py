@@ -1,4 +1,4 @@
-"""The operators that tracers record. Exported programs hold `call`, or its part `kernel`."""
+"""The operators that tracers record. Exported programs hold `norm`, or its part `norm_kernel`."""
 
 from typing import Any
 
@@ -9,20 +9,21 @@ from torch._C import DispatchKey, DispatchKeySet
 from xnorm._core import geometry, roles
 from xnorm._core.call import Call
 from xnorm._core.plan import find
+from xnorm._libraries import checked
 from xnorm._libraries import torch as library
-from xnorm._torch import autograd, indirect, routes, scaled
-from xnorm._torch.request import SCHEMA, Request, Tensors
+from xnorm._torch import autograd, indirect, routes, scaled, stored
 from xnorm._torch.routes import TENSORS, describe
+from xnorm._torch.schema import SCHEMA, Tensors, parsed
 
 _BELOW_AUTOGRAD: DispatchKeySet = torch._C._after_autograd_keyset
 _DEVICE_KEYS = (DispatchKey.CPU, DispatchKey.CUDA)
 
 
 def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
-    request = Request.from_arguments(*arguments)
+    request, scalars = parsed(*arguments)
     if not routes.transforming() and routes.any_tangent(tensors):
-        return list(autograd.in_pytorch(request, tensors))
-    return list(indirect.compute(request, tensors))
+        return list(autograd.in_pytorch(request, tensors, scalars))
+    return list(indirect.compute(request, tensors, scalars))
 
 
 def _kernel_with_autograd(keys: DispatchKeySet, tensors: Tensors, *arguments: Any) -> Any:
@@ -33,39 +34,39 @@ def _kernel_with_autograd(keys: DispatchKeySet, tensors: Tensors, *arguments: An
     if below.highestPriorityTypeId() in _DEVICE_KEYS:
         return _kernel(tensors, *arguments)  # Compiled code is spared a second dispatch.
     with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.xnorm.kernel.default.redispatch(below, tensors, *arguments)
+        return torch.ops.xnorm.norm_kernel.default.redispatch(below, tensors, *arguments)
 
 
 def _kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
-    request = Request.from_arguments(*arguments)
-    plan = find(TENSORS, request.function, request.options, describe(tuple(tensors)))
+    request, scalars = parsed(*arguments)
+    plan = find(TENSORS, request, describe(tuple(tensors)))
     if plan and not plan.written:
-        return list(plan.outputs(tuple(tensors), request.scalars))
+        return list(plan.outputs(tuple(tensors), scalars))
     # PyTorch can negate a tensor with a flag, and autograd's zeros may have no memory at all.
     named = {
         name: t.clone() if t.is_neg() or t._is_zerotensor() else t
         for name, t in request.by_name(tensors).items()
     }
     if written := roles.written(named):
-        call = request.checked(named)
+        call = checked(request, named)
         for name in call.outputs:
             if (holder := roles.holder_of(name)) in written:
                 new = _new_output(call, name, named["x"])
                 is_read = holder != name or name in call.recipe.accumulated
                 named[holder] = new.copy_(named[holder]) if is_read else new
     tensors = request.by_slot(named)
-    plan = find(TENSORS, request.function, request.options, describe(tensors))
+    plan = find(TENSORS, request, describe(tensors))
     if plan is None:
         for name, tensor in named.items():
             library.check_storage(request.function, name, tensor)
     assert plan is not None
-    return list(plan.outputs(tensors, request.scalars))
+    return list(plan.outputs(tensors, scalars))
 
 
 def _fake_kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
-    request = Request.from_arguments(*arguments)
+    request, _ = parsed(*arguments)
     named = request.by_name(tensors)
-    call = request.checked(named)
+    call = checked(request, named)
     return [_new_output(call, name, named["x"]) for name in call.outputs]
 
 
@@ -93,12 +94,17 @@ def _define() -> None:
         torch.library.register_fake(f"xnorm::{name}", fake, lib=operators)
 
     define_opaque("refuse_gradients", scaled.SCHEMA, scaled.refuse_nonzero, scaled.zero_beside)
-    define_opaque("kernel", SCHEMA, _kernel, _fake_kernel)
-    operators.impl("kernel", _kernel_with_autograd, "Autograd", with_keyset=True)
-    operators.impl("kernel", _call, "FuncTorchBatched")
-    operators.define("call" + SCHEMA, tags=[torch.Tag.pt2_compliant_tag])
-    operators.impl("call", _call, "CompositeImplicitAutograd")
-    operators.impl("call", _call, "FuncTorchBatchedDecomposition")
+    define_opaque("norm_kernel", SCHEMA, _kernel, _fake_kernel)
+    operators.impl("norm_kernel", _kernel_with_autograd, "Autograd", with_keyset=True)
+    operators.impl("norm_kernel", _call, "FuncTorchBatched")
+    for name, schema, whole in [
+        ("norm", SCHEMA, _call),
+        ("call", stored.SCHEMA, stored.call),
+        ("kernel", stored.SCHEMA, stored.call),
+    ]:
+        operators.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        operators.impl(name, whole, "CompositeImplicitAutograd")
+        operators.impl(name, whole, "FuncTorchBatchedDecomposition")
 
 
 _define()

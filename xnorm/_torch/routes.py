@@ -21,11 +21,14 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from xnorm import _generic
+from xnorm._core.call import Scalars
 from xnorm._core.interfaces import Library
+from xnorm._core.request import Request
+from xnorm._libraries import checked
 from xnorm._libraries import torch as library
-from xnorm._torch.request import Request, Tensors
+from xnorm._torch.schema import Tensors, spelled
 
-Route: TypeAlias = Callable[[Request, Tensors], Sequence[Tensor]]
+Route: TypeAlias = Callable[[Request, Tensors, Scalars], Sequence[Tensor]]
 """Gives a call's outputs as new tensors, and writes to none of the caller's."""
 
 TENSORS, describe = cast(Library, library), library.describe
@@ -87,10 +90,12 @@ def indirect(tensors: Tensors) -> Route:
     return generic if unusual or transforming() or not has_kernels else opaque
 
 
-def generic(request: Request, tensors: Tensors, followed: bool = False) -> list[Tensor]:
+def generic(
+    request: Request, tensors: Tensors, scalars: Scalars, followed: bool = False
+) -> list[Tensor]:
     """In PyTorch's own operations, which have every derivative and run on every device."""
     named = request.by_name(tensors)
-    call, device = request.checked(named), named["x"].device.type
+    call, device = checked(request, named), named["x"].device.type
     # A subclass may hide that what it wraps requires grad.
     followed = (
         followed
@@ -102,11 +107,12 @@ def generic(request: Request, tensors: Tensors, followed: bool = False) -> list[
     )
     has_autocast = torch.amp.is_autocast_available(device)
     with torch.autocast(device, enabled=False) if has_autocast else contextlib.nullcontext():
-        return list(_generic.evaluate(call, named, request.scalars, followed).values())
+        return list(_generic.evaluate(call, named, scalars, followed).values())
 
 
-def opaque(request: Request, tensors: Tensors) -> list[Tensor]:
+def opaque(request: Request, tensors: Tensors, scalars: Scalars) -> list[Tensor]:
     """As one operator, which tracers and dispatch modes can record."""
+    arguments = list(tensors), spelled(request), list(scalars)
     with torch._C._AutoDispatchBelowAutograd():  # The caller has seen to the derivatives.
-        outputs: list[Tensor] = torch.ops.xnorm.kernel.default(list(tensors), *request.arguments())
+        outputs: list[Tensor] = torch.ops.xnorm.norm_kernel.default(*arguments)
     return outputs

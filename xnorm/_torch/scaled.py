@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from xnorm._core.functions import Function
 from xnorm._torch import routes
-from xnorm._torch.request import Tensors
+from xnorm._torch.schema import Tensors
 
 SCHEMA = "(Tensor[] gradients, str name) -> Tensor"
 

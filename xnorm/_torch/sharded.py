@@ -10,29 +10,34 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from xnorm._core.call import Call, Shape, complaint, label
+from xnorm._core.call import Call, Scalars, Shape, complaint, label
+from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
+from xnorm._libraries import checked
 from xnorm._torch import shards
-from xnorm._torch.request import Request, Tensors
+from xnorm._torch.schema import Tensors
 
 _WHOLE, _SUMMED = Replicate(), Partial()
 
 
 def compute(
-    request: Request, tensors: Tensors, locally: Callable[[Request, Tensors], Sequence[Tensor]]
+    request: Request,
+    tensors: Tensors,
+    scalars: Scalars,
+    locally: Callable[[Request, Tensors, Scalars], Sequence[Tensor]],
 ) -> list[Tensor]:
     """The outputs of a call that has a DTensor among its arguments."""
     named = _on_one_mesh(request, request.by_name(tensors))
-    call, sharding = request.checked(named), _Sharding(request, named["x"])
-    if groups := request.options.num_groups:
+    call, sharding = checked(request, named), _Sharding(request, named["x"])
+    if groups := request.num_groups:
         groups //= sharding.ranks_along(*sharding.slicing.parameter_axes)
-        request = request._replace(options=request.options._replace(num_groups=groups))
+        request = request._replace(num_groups=groups)
     own = {name: sharding.shard(name, tensor) for name, tensor in named.items()}
     for name in call.recipe.accumulated:
         if not sharding.is_first_to_share(name, tuple(named[name].shape)):
             own[name] = torch.zeros_like(own[name])  # or each rank would add the buffer
-    outputs = zip(call.outputs, locally(request, request.by_slot(own)), strict=True)
+    outputs = zip(call.outputs, locally(request, request.by_slot(own), scalars), strict=True)
     return [sharding.joined(call, name, shard) for name, shard in outputs]
 
 
@@ -58,12 +63,12 @@ class _Sharding:
 
     def __init__(self, request: Request, x: DTensor) -> None:
         self.x, self.mesh = x, x.device_mesh
-        self.slicing = Slicing(request.function, request.options, tuple(x.shape))
+        self.slicing = Slicing(request, tuple(x.shape))
         self.given = [p.dim % x.ndim if type(p) is Shard else None for p in x.placements]
         """For each dimension of the mesh, the axis that it cuts in the caller's x."""
         self.cuts = list(self.given)
         """The same, while the kernels run."""
-        free = self._axes_between_slices(request.options.num_groups)
+        free = self._axes_between_slices(request.num_groups)
         # An exchange for another axis leaves each rank its share of x, where a gather would not.
         spare = [axis for axis in free if axis not in self.given]
         for dimension, cut in enumerate(self.given):

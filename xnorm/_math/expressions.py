@@ -1,0 +1,166 @@
+"""An elementwise function of v as a small graph, with its value and its derived gradients.
+
+An expression is a string, so it can be hashed, compared and stored as it is:
+
+    scale shift|add 1.0 scale;fma v t0 shift|t1
+
+Its parameters come first, then its operations, whose values are t0, t1 and so on, then its result.
+"""
+
+import functools
+import re
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, TypeAlias
+
+from xnorm._math import special
+from xnorm._math.operations import OPERATIONS, Only, Operation
+from xnorm._math.values import Math, Value
+
+Expression: TypeAlias = str
+
+_PARAMETER = re.compile(r"((pre|post)\d+_)?[a-z]{3,}\d*", re.ASCII)
+_CONSTANT = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?", re.ASCII)
+_OPERATORS = ("add", "subtract", "multiply", "divide")
+"""Any other operation needs a value as its first argument."""
+
+
+def spelled(parameters: Collection[str], lines: Collection[str], result: str) -> Expression:
+    return "|".join([" ".join(parameters), ";".join(lines), result])
+
+
+def parts(expression: Expression) -> tuple[list[str], list[list[str]], str]:
+    """The parameters, the words of each operation, and the result."""
+    names, lines, result = expression.split("|")
+    return names.split(), [line.split() for line in lines.split(";") if line], result
+
+
+def parameters(expression: Expression) -> list[str]:
+    return expression.partition("|")[0].split()
+
+
+def differentiable(expression: Expression) -> list[str]:
+    """The parameters that a gradient can reach."""
+    names, lines, result = parts(expression)
+    reached = {result}
+    for i in range(len(lines) - 1, -1, -1):
+        if f"t{i}" in reached:
+            slopes = OPERATIONS[lines[i][0]].slopes
+            reached.update([a for j, a in enumerate(lines[i][1:]) if slopes[j] is not None])
+    return [name for name in names if name in reached]
+
+
+class _Node(NamedTuple):
+    name: str
+    operation: Operation
+    arguments: list[str]
+
+
+class _Gradient(NamedTuple):
+    value: Value
+    condition: Value = None
+    """Where it passes, if not everywhere. A choice, as 0 times the NaN of a branch is not 0."""
+
+    def settled(self, m: Math) -> Value:
+        return self.value if self.condition is None else m.where(self.condition, self.value, 0.0)
+
+    def times(self, slope: Value) -> "_Gradient":
+        value, condition = self
+        if isinstance(slope, Only):
+            condition = slope.condition if condition is None else condition & slope.condition
+            slope = slope.slope
+        return _Gradient(value if type(slope) is float and slope == 1 else value * slope, condition)
+
+    def plus(self, m: Math, other: "_Gradient") -> "_Gradient":
+        if self.condition is other.condition:
+            return _Gradient(self.value + other.value, self.condition)
+        everywhere = self.condition is None or other.condition is None
+        either = None if everywhere else self.condition | other.condition
+        return _Gradient(self.settled(m) + other.settled(m), either)
+
+
+class Graph:
+    """A parsed expression. It may come from a file, so nothing in it is taken on trust."""
+
+    def __init__(self, expression: Expression) -> None:
+        if not isinstance(expression, str) or expression.count("|") != 2:
+            raise _damaged("three parts", expression)
+        self.parameters, lines, self.result = parts(expression)
+        known = {"v"}
+        for name in self.parameters:
+            if not _PARAMETER.fullmatch(name) or name in known:
+                raise _damaged("a new parameter", name)
+            known.add(name)
+        self._nodes: list[_Node] = []
+        self._constants: dict[str, float] = {}
+        for i, words in enumerate(lines):
+            self._nodes.append(self._node(f"t{i}", words, known))
+            known.add(f"t{i}")
+        if self.result not in known:
+            raise _damaged("a result", self.result)
+        self._conditions = {node.name for node in self._nodes if node.operation.gives_condition}
+
+    def value(self, m: Math, at: Mapping[str, Value], v: Value) -> Value:
+        """The result, where `at` has the parameters by name."""
+        return self._number(m, self._values(m, at, v), self.result)
+
+    def gradients(
+        self, m: Math, at: Mapping[str, Value], v: Value, gradient: Value, wanted: Collection[str]
+    ) -> dict[str, Value]:
+        """From the result's gradient, those that are wanted of v and the parameters."""
+        values, leading = self._values(m, at, v), set(wanted)
+        for node in self._nodes:
+            if not leading.isdisjoint(node.arguments):
+                leading.add(node.name)
+        found = {self.result: _Gradient(gradient)}
+        for node in reversed(self._nodes):
+            if node.name not in found:
+                continue
+            arguments = self._arguments(m, values, node)
+            for name, slope in zip(node.arguments, node.operation.slopes, strict=True):
+                if slope and name in leading:
+                    part = found[node.name].times(slope(m, values[node.name], *arguments))
+                    found[name] = found[name].plus(m, part) if name in found else part
+        return {
+            name: found[name].settled(m) if name in found else special.constant(m, 0.0, gradient)
+            for name in wanted
+        }
+
+    def _values(self, m: Math, at: Mapping[str, Value], v: Value) -> dict[str, Value]:
+        values = {"v": v, **self._constants, **{name: at[name] for name in self.parameters}}
+        for node in self._nodes:
+            values[node.name] = node.operation.value(m, *self._arguments(m, values, node))
+        return values
+
+    def _arguments(self, m: Math, values: Mapping[str, Value], node: _Node) -> list[Value]:
+        count = node.operation.conditions
+        return [
+            *(
+                values[n] if n in self._conditions else values[n] != 0.0
+                for n in node.arguments[:count]
+            ),
+            *(self._number(m, values, name) for name in node.arguments[count:]),
+        ]
+
+    def _number(self, m: Math, values: Mapping[str, Value], name: str) -> Value:
+        return special.indicator(m, values[name]) if name in self._conditions else values[name]
+
+    def _node(self, name: str, words: list[str], known: set[str]) -> _Node:
+        operation, arguments = OPERATIONS.get(words[0]) if words else None, words[1:]
+        if operation is None or len(arguments) != len(operation.slopes):
+            raise _damaged("an operation", " ".join(words))
+        for word in set(arguments) - known:
+            if not _CONSTANT.fullmatch(word):
+                raise _damaged("an argument", word)
+            self._constants[word] = float(word)
+        needed = arguments[: max(1, operation.conditions)]
+        if known.isdisjoint(arguments) or not (words[0] in _OPERATORS or known.issuperset(needed)):
+            raise _damaged("an operation on a value", " ".join(words))
+        return _Node(name, operation, arguments)
+
+
+def _damaged(need: str, got: object) -> ValueError:
+    cause = "a stored step is damaged, or comes from a later xnorm"
+    return ValueError(f"{cause}: expected {need}, got {got!r:.80}")
+
+
+graph = functools.lru_cache(maxsize=1024)(Graph)

@@ -1,0 +1,114 @@
+"""What an expression is made of: each operation's value, and its slope by each argument.
+
+Stored steps name these operations, so a name keeps its meaning for good.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from xnorm._math import special
+from xnorm._math.values import Value
+
+Formula: TypeAlias = Callable[..., Value]
+
+
+class Only(NamedTuple):
+    """A slope that holds under a condition. Elsewhere nothing passes, not even a NaN."""
+
+    condition: Value
+    slope: Value = 1.0
+
+
+class Operation(NamedTuple):
+    value: Formula
+    """Takes (math, *arguments)."""
+    slopes: tuple[Formula | None, ...]
+    """Each takes (math, the value, *arguments). None where no gradient passes."""
+    conditions: int = 0
+    """How many of the first arguments are conditions, and not numbers."""
+    gives_condition: bool = False
+
+
+def _function(value: Formula, *slopes: Formula | None) -> Operation:
+    return Operation(value, slopes)
+
+
+def _comparison(value: Formula) -> Operation:
+    return Operation(value, (None, None), gives_condition=True)
+
+
+def _logical(value: Formula, arguments: int) -> Operation:
+    return Operation(value, (None,) * arguments, conditions=arguments, gives_condition=True)
+
+
+def _choice(loses: Formula) -> Operation:
+    """One of two values, or NaN if either is. At a tie they share the gradient, as in PyTorch."""
+    return _function(
+        lambda m, a, b: m.where(loses(a, b) | (b != b), b, a),
+        lambda m, y, a, b: Only(~loses(a, b), m.where(a == b, 0.5, 1.0)),
+        lambda m, y, a, b: Only(~loses(b, a), m.where(a == b, 0.5, 1.0)),
+    )
+
+
+def _one(*_: Value) -> float:
+    return 1.0
+
+
+def _minus_one(*_: Value) -> float:
+    return -1.0
+
+
+OPERATIONS: dict[str, Operation] = {
+    "add": _function(lambda m, a, b: a + b, _one, _one),
+    "subtract": _function(lambda m, a, b: a - b, _one, _minus_one),
+    "multiply": _function(lambda m, a, b: a * b, lambda m, y, a, b: b, lambda m, y, a, b: a),
+    "divide": _function(
+        lambda m, a, b: a / b, lambda m, y, a, b: 1.0 / b, lambda m, y, a, b: -y / b
+    ),
+    "fma": _function(
+        lambda m, a, b, c: m.fma(a, b, c), lambda m, y, a, b, c: b, lambda m, y, a, b, c: a, _one
+    ),
+    "negative": _function(lambda m, v: -v, _minus_one),
+    "equal": _comparison(lambda m, a, b: a == b),
+    "not_equal": _comparison(lambda m, a, b: a != b),
+    "less": _comparison(lambda m, a, b: a < b),
+    "less_equal": _comparison(lambda m, a, b: a <= b),
+    "greater": _comparison(lambda m, a, b: a > b),
+    "greater_equal": _comparison(lambda m, a, b: a >= b),
+    "logical_and": _logical(lambda m, p, q: p & q, 2),
+    "logical_or": _logical(lambda m, p, q: p | q, 2),
+    "logical_not": _logical(lambda m, p: ~p, 1),
+    "where": Operation(
+        lambda m, p, yes, no: m.where(p, yes, no),
+        (None, lambda m, y, p, yes, no: Only(p), lambda m, y, p, yes, no: Only(~p)),
+        conditions=1,
+    ),
+    "maximum": _choice(lambda a, b: a < b),
+    "minimum": _choice(lambda a, b: a > b),
+    "clip": _function(
+        special.clip,
+        lambda m, y, v, low, high: Only((v >= low) & (v <= high)),
+        lambda m, y, v, low, high: Only((v < low) & (low <= high)),
+        lambda m, y, v, low, high: Only((v > high) | (low > high)),
+    ),
+    "abs": _function(lambda m, v: m.abs(v), lambda m, y, v: special.sign(m, v)),
+    "round": _function(lambda m, v: m.round(v), None),
+    "square": _function(lambda m, v: v * v, lambda m, y, v: 2.0 * v),
+    "sqrt": _function(lambda m, v: m.sqrt(v), lambda m, y, v: 0.5 / y),
+    "pow": _function(lambda m, v, p: m.pow(v, p), special.pow_slope, special.pow_slope_by_exponent),
+    "exp": _function(lambda m, v: m.exp(v), lambda m, y, v: y),
+    "expm1": _function(lambda m, v: m.expm1(v), lambda m, y, v: y + 1.0),
+    "log": _function(lambda m, v: m.log(v), lambda m, y, v: 1.0 / v),
+    "log1p": _function(lambda m, v: m.log1p(v), lambda m, y, v: 1.0 / (1.0 + v)),
+    "tanh": _function(special.tanh, lambda m, y, v: m.fma(y, -y, 1.0)),
+    "sigmoid": _function(special.sigmoid, special.sigmoid_slope),
+    # Derived from their parts, these would miss a kink, a limit at infinity or the accuracy bound.
+    "relu": _function(special.relu, lambda m, y, v, slope: m.where(v <= 0.0, slope, 1.0), None),
+    "silu": _function(special.silu, special.silu_slope, None),
+    "gelu": _function(special.gelu, special.gelu_slope),
+    "gelu_tanh": _function(special.gelu_tanh, special.gelu_tanh_slope),
+    "mish": _function(special.mish, special.mish_slope),
+    "softplus": _function(special.softplus, special.softplus_slope, None),
+    "hardsigmoid": _function(special.hardsigmoid, special.hardsigmoid_slope, None, None),
+    "hardswish": _function(special.hardswish, special.hardswish_slope, None, None),
+}
