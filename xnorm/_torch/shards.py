@@ -1,7 +1,7 @@
 """From a DTensor to this rank's shard and back, with derivatives of any order.
 
-DTensor's own `to_local`, `from_local` and `redistribute` lose terms of a second derivative. Here
-each direction is the other's backward pass.
+DTensor's own `to_local` and `from_local` can lose terms of a second derivative, and in PyTorch 2.7
+all of it. Here each direction is the other's backward pass.
 """
 
 from typing import Any, NamedTuple, TypeAlias
