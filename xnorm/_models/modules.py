@@ -25,6 +25,8 @@ from xnorm._models.pytorch import (
 Activation: TypeAlias = Step | str | None
 _Shape: TypeAlias = int | list[int] | tuple[int, ...] | torch.Size
 
+_EPS_32, _EPS_64 = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
+
 
 class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm`, computed by `xnorm.layer_norm`.
@@ -178,7 +180,7 @@ class RMSNorm(nn.RMSNorm):
             return _unfused(self._in_pytorch, self.post, x, residual, gate)
         axis, eps = _last_axes(self, x), self.eps
         if eps is None:
-            eps = torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps
+            eps = _EPS_64 if x.dtype == torch.float64 else _EPS_32
         post = self.post if gate is None else _gated(self.post, gate)
         dtype = autocast_dtype("rms_norm", x) if is_autocast_enabled() else None
         if self.result_dtype:
