@@ -19,17 +19,17 @@ from typing import Any, ParamSpec, TypeAlias
 import numpy as np
 
 from xnorm._core import dtypes
-from xnorm._math import expressions
+from xnorm._math import expressions, spellings
 from xnorm._math.expressions import Expression
 from xnorm._math.steps import ACTIVATIONS as ACTIVATIONS
 from xnorm._math.steps import Step
-from xnorm._math.tracing import operation, traced
+from xnorm._math.tracing import Namespace, StandIn, Trace, operation, traced
 
 __all__ = [
-    "Step", "abs", "add", "clip", "divide", "elu", "equal", "exp", "gate", "gelu", "gelu_tanh",
-    "greater", "greater_equal", "hardsigmoid", "hardswish", "less", "less_equal", "linear", "log",
-    "maximum", "minimum", "mish", "modulate", "multiply", "not_equal", "pow", "relu", "round",
-    "sigmoid", "silu", "softplus", "sqrt", "square", "subtract", "tanh", "where",
+    "Step", "abs", "add", "clip", "divide", "elu", "equal", "exp", "function", "gate", "gelu",
+    "gelu_tanh", "greater", "greater_equal", "hardsigmoid", "hardswish", "less", "less_equal",
+    "linear", "log", "maximum", "minimum", "mish", "modulate", "multiply", "not_equal", "pow",
+    "relu", "round", "sigmoid", "silu", "softplus", "sqrt", "square", "subtract", "tanh", "where",
 ]  # fmt: skip
 
 _Operand: TypeAlias = Any
@@ -38,7 +38,7 @@ _P = ParamSpec("_P")
 
 
 _BUILT_IN: dict[str, Expression] = {}
-_expm1, _fma, _where = map(operation, ("expm1", "fma", "where"))
+_fma, _where = operation("fma"), operation("where")
 
 
 def _step(
@@ -111,6 +111,36 @@ def _operand(value: _Operand, name: str = "operand") -> _Operand:
     if value is None or isinstance(value, (numbers.Number, np.generic, str, bytes)):
         return _number(name, value, "be a real number or an array")
     return value
+
+
+def function(f: Callable[..., Any], *operands: _Operand) -> Step:
+    """f(v, *operands), for an elementwise function in plain Python. xnorm derives its gradients.
+
+    f is called once, now, with stand-ins. They take Python's operators, the functions of
+    `v.__array_namespace__()`, and NumPy's, CuPy's and PyTorch's names for those.
+
+    >>> def snake(v, alpha):
+    ...     return v + np.sin(alpha * v) ** 2 / alpha
+    >>> xnorm.layer_norm(np.array([-1.0, 1.0]), eps=0, post=post.function(snake, np.pi / 2))
+    array([-0.36338023,  1.63661977])
+    """
+    trace = Trace(_operand)
+    given = [trace.parameter(f"operand{i}", _operand(one)) for i, one in enumerate(operands)]
+    try:
+        result = f(StandIn(trace, "v"), *given)
+    except AttributeError as error:
+        if not isinstance(error.obj, (StandIn, Namespace)):
+            raise
+        raise TypeError(spellings.advice(str(error.name))) from error
+    except TypeError as error:
+        if "StandIn" not in str(error):
+            raise
+        use = "use operators, and the functions of v.__array_namespace__()"
+        raise TypeError(f"a step's function did what stand-ins cannot ({error}): {use}") from error
+    if type(result) is not StandIn or not trace.depends_on_v(result):
+        got = "a value of its operands" if type(result) is StandIn else type(result).__name__
+        raise TypeError(f"a step's function must return one value computed from v, got {got}")
+    return Step("function", trace.expression(result), tuple(trace.arguments))
 
 
 # Activations
@@ -188,7 +218,7 @@ def relu(slope: float = 0) -> _Arguments:
     return (_finite("slope", slope),)
 
 
-@_step(lambda v, alpha: _where(v > 0, v, alpha * _expm1(_where(v > 0, 0, v))))
+@_step(lambda v, alpha: spellings.elu(v.trace, v, alpha))
 def elu(alpha: float = 1) -> _Arguments:
     """v where v > 0, else alpha · (exp(v) − 1)."""
     return (_finite("alpha", alpha),)

@@ -12,14 +12,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from xnorm import post
 from xnorm._core import dtypes
 from xnorm._core.call import Array, complaint
 from xnorm._core.functions import L2_NORM, MOMENTS, STANDARDIZE, Function
 from xnorm._core.request import WHOLE_SLICE, Options
-from xnorm._math.steps import ACTIVATIONS, MAX_STEPS, Chain, Step
+from xnorm._math.expressions import MAX_OPERATIONS, OUTSIDE, parameters
+from xnorm._math.steps import ACTIVATIONS, MAX_STEPS, Chain, Step, argument_name
 
 Axis: TypeAlias = int | tuple[int, ...]
-Post: TypeAlias = Step | str | Sequence[Step | str] | None
+Post: TypeAlias = Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
 
 KNOWN_AS = {
     "channel_axis": "axis",
@@ -146,7 +148,8 @@ def chains(
 ) -> Options:
     """The options `pre` and `post`. Their steps' arrays and numbers are appended, in order."""
     options: Options = ()
-    before = 0
+    before = operations = 0
+    outside: tuple[str, ...] = ()
     for side in ("pre", "post"):
         if (steps := keywords.get(side)) is None:
             continue
@@ -157,19 +160,35 @@ def chains(
             raise ValueError(complaint(function, side, need, before + len(steps)))
         chain: Chain = ()
         for item in steps:
-            step = item if isinstance(item, Step) else _activation(function, side, item)
+            step = item if isinstance(item, Step) else _step(function, side, item)
             kinds: tuple[bool, ...] = ()
             for argument in step.arguments:
                 kinds += (type(argument) is not float,)
                 (arrays if kinds[-1] else scalars).append(argument)
             chain += ((step.expression, kinds),)
+            operations += step.expression.count(";") + 1
+            if OUTSIDE in step.expression and function.backward:
+                outside += _read_from_outside(side, len(chain) - 1, step)
         options, before = (*options, (side, chain)), len(chain)
-    return options
+    if operations > MAX_OPERATIONS:
+        need = f"have at most {MAX_OPERATIONS} operations, with pre's"
+        raise ValueError(complaint(function, "post", need, operations))
+    return (*options, ("constants", outside)) if outside else options
 
 
-def _activation(function: Function, side: str, item: object) -> Step:
+def _read_from_outside(side: Any, position: int, step: Step) -> tuple[str, ...]:
+    names = [name for name in parameters(step.expression) if name.startswith(OUTSIDE)]
+    return tuple([argument_name(side, position, name) for name in names])
+
+
+def _step(function: Function, side: str, item: object) -> Step:
     if not isinstance(item, str):
-        need = "hold steps made by calling the functions of xnorm.post, or names of activations"
+        if callable(item) and getattr(item, "__module__", None) != "xnorm.post":
+            return post.function(item)
+        need = (
+            "hold steps made by calling the functions of xnorm.post, or names of activations, "
+            "or functions of v"
+        )
         raise TypeError(complaint(function, side, need, type(item).__name__))
     if item not in ACTIVATIONS:
         need = f"name an activation that needs no argument ({', '.join(ACTIVATIONS)})"

@@ -18,6 +18,11 @@ from xnorm._math.values import Math, Value
 
 Expression: TypeAlias = str
 
+MAX_OPERATIONS = 256
+"""In `pre` and `post` together."""
+OUTSIDE = "outside"
+"""How the parameters begin whose arrays a step's function has read, and was not passed."""
+
 _PARAMETER = re.compile(r"((pre|post)\d+_)?[a-z]{3,}\d*", re.ASCII)
 _CONSTANT = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?", re.ASCII)
 _OPERATORS = ("add", "subtract", "multiply", "divide")

@@ -25,7 +25,16 @@ class Step:
     expression: Expression
     arguments: tuple[Any, ...]
 
+    def __call__(self, v: Any) -> Any:
+        """The step's result, within the function of another."""
+        if type(v) is not StandIn:
+            need = "be called on a stand-in, within post.function (for arrays, use elementwise)"
+            raise TypeError(f"a step must {need}, got {type(v).__name__}")
+        return v.trace.inline(self.expression, v, self.arguments)
+
     def __repr__(self) -> str:
+        if self.name == "function":
+            return f"post.function({', '.join(map(repr, (self.expression, *self.arguments)))})"
         name, _, activation = self.name.partition("/")
         if activation:
             operand, *numbers = self.arguments
@@ -62,7 +71,7 @@ def argument_names(side: Side, chain: Chain, *, arrays: bool) -> tuple[str, ...]
 def joined(side: Side, chain: Chain) -> Expression | None:
     """A chain as one expression, whose parameters have the names that the call knows."""
     trace = Trace()
-    v: StandIn = trace.v
+    v = StandIn(trace, "v")
     for position, (expression, _) in enumerate(chain):
         names = [argument_name(side, position, p) for p in expressions.parameters(expression)]
         v = trace.inline(expression, v, [trace.parameter(name) for name in names])

@@ -1,45 +1,110 @@
-"""Stand-ins for values, which write an expression as a function computes with them."""
+"""Stand-ins for values, which write an expression as a function computes with them.
 
+torch.compile follows this code, so it has no cache and nothing that PyTorch 2.7 cannot trace.
+"""
+
+import math
+import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from xnorm._math import expressions
-from xnorm._math.expressions import Expression
+from xnorm._math import expressions, spellings
+from xnorm._math.expressions import MAX_OPERATIONS, Expression
+from xnorm._math.operations import OPERATIONS
+from xnorm._math.spellings import FUNCTIONS, Spelling
 
 
 class Trace:
     """An expression in the making. Each distinct operation is in it once."""
 
-    def __init__(self) -> None:
-        self.v = StandIn(self, "v")
-        self._parameters: list[str] = []
+    def __init__(self, operand: Callable[[Any], Any] | None = None) -> None:
+        """`operand` gives a float or an array for each value that is no stand-in, which becomes a
+        parameter. Without it such values are numbers, and part of the expression.
+        """
+        self._operand = operand
         self._lines: dict[str, str] = {}
+        self.parameters: list[str] = []
+        self.arguments: list[Any] = []
 
-    def parameter(self, name: str) -> "StandIn":
-        self._parameters.append(name)
+    def parameter(self, name: str, argument: Any = None) -> "StandIn":
+        self.parameters.append(name)
+        self.arguments.append(argument)
         return StandIn(self, name)
 
     def apply(self, operation: str, arguments: Sequence[Any]) -> "StandIn":
-        return StandIn(self, self._line([operation, *[self._word(a) for a in arguments]]))
+        for argument in arguments:
+            operation += " " + self.word(argument)
+        return self.line(operation)
 
     def inline(self, expression: Expression, v: Any, arguments: Sequence[Any]) -> "StandIn":
         """The result of another expression."""
         names, lines, result = expressions.parts(expression)
-        words = {
-            name: self._word(a) for name, a in zip(["v", *names], [v, *arguments], strict=True)
-        }
+        words = {"v": self.word(v)}
+        for i, name in enumerate(names):
+            words[name] = self.word(arguments[i])
         for i, line in enumerate(lines):
-            words[f"t{i}"] = self._line([line[0], *[words.get(word, word) for word in line[1:]]])
+            words[f"t{i}"] = self.line(
+                " ".join([line[0], *[words.get(w, w) for w in line[1:]]])
+            ).name
         return StandIn(self, words[result])
 
     def expression(self, result: "StandIn") -> Expression:
-        return expressions.spelled(self._parameters, self._lines, result.name)
+        return expressions.spelled(self.parameters, self._lines, self.word(result))
 
-    def _line(self, words: list[str]) -> str:
-        return self._lines.setdefault(" ".join(words), f"t{len(self._lines)}")
+    def line(self, text: str) -> "StandIn":
+        lines = self._lines
+        if text not in lines:
+            if len(lines) == MAX_OPERATIONS:
+                raise ValueError(f"a call may have at most {MAX_OPERATIONS} operations, got more")
+            lines[text] = f"t{len(lines)}"
+        return StandIn(self, lines[text])
 
-    def _word(self, value: Any) -> str:
-        return value.name if isinstance(value, StandIn) else repr(float(value))
+    def word(self, value: Any) -> str:
+        """What a value is called in the expression."""
+        if type(value) is StandIn:
+            if value.trace is not self:
+                raise TypeError(
+                    "this stand-in belongs to another call of a step's function: do not keep "
+                    "stand-ins, and give an inner function those that it needs as operands"
+                )
+            return value.name
+        if self._operand is None:
+            return repr(float(value))
+        value = float(value) if type(value) is float or type(value) is int else self._operand(value)
+        kind = "number" if type(value) is float else expressions.OUTSIDE
+        for i, name in enumerate(self.parameters if kind != "number" else ()):
+            if name.startswith(kind) and self.arguments[i] is value:
+                return name
+        self.parameters.append(name := f"{kind}{len(self.parameters)}")
+        self.arguments.append(value)
+        return name
+
+    def value(self, value: Any) -> "StandIn":
+        return StandIn(self, self.word(value))
+
+    def number(self, value: Any) -> float | None:
+        """The value, if it is a number that is known now."""
+        if type(value) is StandIn or self._operand is None:
+            return None
+        value = self._operand(value)
+        return value if type(value) is float else None
+
+    def is_condition(self, value: Any) -> bool:
+        if type(value) is not StandIn:
+            return type(value) is bool or "bool" in str(getattr(value, "dtype", ""))
+        if (name := self.word(value)) in self.parameters:
+            return self.is_condition(self.arguments[self.parameters.index(name)])
+        return name != "v" and OPERATIONS[[*self._lines][int(name[1:])].split()[0]].gives_condition
+
+    def depends_on_v(self, result: "StandIn") -> bool:
+        lines, names = [*self._lines], [self.word(result)]
+        seen = {*self.parameters}
+        while names and "v" not in names:
+            if (name := names.pop()) not in seen and name[0] == "t":
+                seen.add(name)
+                names += lines[int(name[1:])].split()[1:]
+        return len(names) > 0
 
 
 def operation(name: str) -> Callable[..., Any]:
@@ -47,8 +112,38 @@ def operation(name: str) -> Callable[..., Any]:
     return lambda *arguments: arguments[0].trace.apply(name, arguments)
 
 
-def _reflected(name: str) -> Callable[..., Any]:
-    return lambda self, other: self.trace.apply(name, (other, self))
+def traced(function: Callable[..., "StandIn"], parameters: Sequence[str]) -> Expression:
+    """The expression of `function(v, *parameters)`."""
+    trace = Trace()
+    return trace.expression(function(StandIn(trace, "v"), *map(trace.parameter, parameters)))
+
+
+def _operators(name: str) -> tuple[Any, Any, Any]:
+    """An operator that is one operation, its reflection, and its form in place."""
+
+    def plain(self: "StandIn", other: Any) -> "StandIn":
+        return self.trace.line(f"{name} {self.name} {self.trace.word(other)}")
+
+    def reflected(self: "StandIn", other: Any) -> "StandIn":
+        return self.trace.line(f"{name} {self.trace.word(other)} {self.name}")
+
+    return plain, reflected, lambda self, other: self.overwritten(plain(self, other))
+
+
+def _spelled_operators(name: str) -> tuple[Any, Any, Any]:
+    spelling = FUNCTIONS[name]
+    return (
+        lambda self, other: spelling(self.trace, self, other),
+        lambda self, other: spelling(self.trace, other, self),
+        lambda self, other: self.overwritten(spelling(self.trace, self, other)),
+    )
+
+
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise TypeError(message)
+
+    return refuse
 
 
 class StandIn:
@@ -57,17 +152,135 @@ class StandIn:
     def __init__(self, trace: Trace, name: str) -> None:
         self.trace, self.name = trace, name
 
-    __add__, __radd__ = operation("add"), _reflected("add")
-    __sub__, __rsub__ = operation("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = operation("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = operation("divide"), _reflected("divide")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _spelled_operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _spelled_operators("remainder")
+    __pow__, __rpow__, __ipow__ = _spelled_operators("pow")
+    __and__, __rand__, __iand__ = _spelled_operators("bitwise_and")
+    __or__, __ror__, __ior__ = _spelled_operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _spelled_operators("bitwise_xor")
     __lt__, __le__ = operation("less"), operation("less_equal")
     __gt__, __ge__ = operation("greater"), operation("greater_equal")
     __eq__, __ne__ = operation("equal"), operation("not_equal")
-    __neg__ = operation("negative")
+    __neg__, __abs__ = operation("negative"), operation("abs")
+    __floor__, __ceil__, __trunc__ = operation("floor"), operation("ceil"), operation("trunc")
+
+    def __pos__(self) -> "StandIn":
+        return StandIn(self.trace, self.name)
+
+    def __invert__(self) -> Any:
+        return FUNCTIONS["bitwise_invert"](self.trace, self)
+
+    def __round__(self, decimals: int = 0) -> Any:
+        return FUNCTIONS["round"](self.trace, self, decimals)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    __bool__ = _refusal(
+        "a step's function runs once for all elements, so it cannot branch on a value: write "
+        "xp.where(v > 0, a, b) for `if`, & | ~ for `and`, `or` and `not`, and xp.maximum for max, "
+        "with xp = v.__array_namespace__()"
+    )
+    __float__ = __int__ = __index__ = __complex__ = __array__ = item = _refusal(
+        "a step's function gets stand-ins, which hold no number: in place of float(v) or "
+        "math.exp(v), write v or xp.exp(v), with xp = v.__array_namespace__()"
+    )
+    __getitem__ = __setitem__ = __iter__ = _refusal(
+        "a step sees one element at a time, so it cannot index: index the array before the call "
+        "and pass the result as an operand, or write xp.where(mask, a, v) for v[mask] = a"
+    )
+    __matmul__ = __rmatmul__ = _refusal(spellings.advice("matmul"))
+
+    def overwritten(self, result: "StandIn") -> "StandIn":
+        """As an array is by an operation in place, which each name for it then sees."""
+        trace = self.trace
+        if self.name in trace.parameters:
+            if type(trace.arguments[trace.parameters.index(self.name)]) is float:
+                return result
+            _refuse_writing()
+        self.name = result.name
+        return self
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return Namespace(self.trace)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else method
+        return self._call(spellings.NUMPY, name, args, keywords)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        return self._call(spellings.NUMPY, function.__name__, args, keywords)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **keywords: Any) -> Any:
+        name = kernel.name.removeprefix("cupyx_scipy_special_").removeprefix("cupy_")
+        return self._call(spellings.NUMPY, name, args, keywords)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        keywords = dict(kwargs or {})
+        args = (keywords.pop("input"), *args) if "input" in keywords else args
+        args = (*args, keywords.pop("other")) if "other" in keywords else args
+        name = function.__name__.removeprefix("special_")
+        name += "_" if keywords.pop("inplace", False) else ""
+        is_method = "Tensor" in getattr(function, "__qualname__", "")
+        for value in (*args, *keywords.values()):
+            if type(value) is StandIn:
+                table = spellings.METHODS if is_method else spellings.TORCH
+                return value._call(table, name, args, keywords)
+        raise TypeError(spellings.advice(name))
+
+    def _call(self, table: dict[str, Spelling], name: str, args: Any, keywords: Any) -> Any:
+        if keywords and keywords.pop("out", None) is not None:
+            _refuse_writing()
+        if name in table:
+            try:
+                return table[name](self.trace, *args, **keywords)
+            except TypeError as error:
+                # Python's own complaint of an argument begins with a private name.
+                raise TypeError(f"{name}: {re.sub(r'^[^ ]+[(][)] ', '', str(error))}") from None
+        if name[-1] != "_" or name[:-1] not in table:
+            raise TypeError(spellings.advice(name))
+        if type(args[0]) is not StandIn:
+            _refuse_writing()
+        return args[0].overwritten(self._call(table, name[:-1], args, keywords))
+
+    __pandas_priority__ = 10_000
 
 
-def traced(function: Callable[..., StandIn], parameters: Sequence[str]) -> Expression:
-    """The expression of `function(v, *parameters)`."""
-    trace = Trace()
-    return trace.expression(function(trace.v, *map(trace.parameter, parameters)))
+def _refuse_writing() -> NoReturn:
+    # PyTorch would answer a TypeError in `operand += v` by trying `operand + v`.
+    raise ValueError("a step may not write to its operands or to `out=`: write a = a + v")
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """What `__array_namespace__` gives: `FUNCTIONS`, and the array API's constants."""
+
+    trace: Trace
+
+    __name__ = "xnorm.post.function"
+    e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **keywords: self._call(
+        spellings.METHODS, name, (self, *args), keywords
+    )
+
+
+def _function(spelling: Spelling) -> Callable[..., Any]:
+    return lambda self, *args, **keywords: spelling(self.trace, *args, **keywords)
+
+
+for _name in spellings.METHODS:
+    if not _name.startswith("_"):
+        setattr(StandIn, _name, _method(_name))
+        setattr(StandIn, f"{_name}_", _method(f"{_name}_"))
+for _name, _spelling in FUNCTIONS.items():
+    setattr(Namespace, _name, _function(_spelling))
