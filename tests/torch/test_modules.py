@@ -76,14 +76,16 @@ def test_matches_torch_nn(device, name):
 def test_result_has_pytorchs_strides(name, order):
     ours, theirs = pair(name)
     x = torch.empty_permuted(SHAPE, order).normal_()
-    assert_close(ours(x), theirs(x), check_stride=True)
+    # Until it had a fused operation, PyTorch's RMSNorm kept any memory order.
+    same = name != "rms" or hasattr(torch.ops.aten, "_fused_rms_norm")
+    assert_close(ours(x), theirs(x), check_stride=same)
 
 
 @pytest.mark.parametrize("shape", [(4,), [4], torch.Size([4])])
 @pytest.mark.parametrize("library", [torch.Tensor.clone, torch.Tensor.numpy])
 def test_pytorchs_argument_order_is_refused(shape, library):
     x, weight = library(torch.randn(2, 4)), library(torch.ones(4))
-    with pytest.raises(TypeError, match="rms_norm: weight .* normalized_shape"):
+    with pytest.raises(TypeError, match=r"rms_norm: weight .* normalized_shape"):
         xnorm.rms_norm(x, shape, weight)
 
 

@@ -200,7 +200,7 @@ class RMSNorm(nn.RMSNorm):
         if self.weight is None or not (self.weight_offset or self.result_dtype):
             return super().forward(x)
         # In 16 bits, adding the offset would round away a small weight.
-        wide = self.weight * torch.ones(1, dtype=torch.float32, device=self.weight.device)
+        wide = self.weight * self.weight.new_ones(1, dtype=torch.float32)
         y = functional.rms_norm(x, list(self.normalized_shape), None, self.eps)
         return (y * (wide + self.weight_offset)).to(stored.result_dtype(self, x))
 
