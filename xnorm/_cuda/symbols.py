@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from xnorm._math import trigonometry
 from xnorm._math.values import Value
 
 
@@ -79,6 +80,13 @@ class Body:
     expm1 = _function("expm1({0})")
     log = _function("log({0})")
     log1p = _function("log1p({0})")
+    log2 = _function("log2({0})")
+    log10 = _function("log10({0})")
+    atan = _function("atan({0})")
+    # CUDA's own would each reduce the angle, and bring the code for large ones to every element.
+    sin, cos = trigonometry.sin, trigonometry.cos
+    small_angle = _function("fabs({0}) > {1} ? without_turns({0}) : {0}")
+    negated_if_odd = _function("negated_if_odd({0}, {1})")
     pow = _function("pow({0}, {1})")
     quick_divide = _function("quick_divide({0}, {1})")
     quick_exp = _function("quick_exp({0})")

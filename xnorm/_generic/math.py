@@ -21,6 +21,8 @@ class ArrayMath:
         self.device = device
         self.sqrt, self.round = xp.sqrt, xp.round
         self.exp, self.expm1, self.log, self.log1p = xp.exp, xp.expm1, xp.log, xp.log1p
+        self.log2, self.log10 = xp.log2, xp.log10
+        self.sin, self.cos, self.atan = xp.sin, xp.cos, xp.atan
 
     def value(self, v: Value) -> Value:
         """A number or an array, in the dtype of the values."""

@@ -3,10 +3,11 @@
 Stored steps name these operations, so a name keeps its meaning for good.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from xnorm._math import special
+from xnorm._math import special, standard
 from xnorm._math.values import Value
 
 Formula: TypeAlias = Callable[..., Value]
@@ -33,8 +34,8 @@ def _function(value: Formula, *slopes: Formula | None) -> Operation:
     return Operation(value, slopes)
 
 
-def _comparison(value: Formula) -> Operation:
-    return Operation(value, (None, None), gives_condition=True)
+def _comparison(value: Formula, arguments: int = 2) -> Operation:
+    return Operation(value, (None,) * arguments, gives_condition=True)
 
 
 def _logical(value: Formula, arguments: int) -> Operation:
@@ -75,6 +76,8 @@ OPERATIONS: dict[str, Operation] = {
     "less_equal": _comparison(lambda m, a, b: a <= b),
     "greater": _comparison(lambda m, a, b: a > b),
     "greater_equal": _comparison(lambda m, a, b: a >= b),
+    "isnan": _comparison(lambda m, v: v != v, 1),
+    "isfinite": _comparison(lambda m, v: m.abs(v) < math.inf, 1),
     "logical_and": _logical(lambda m, p, q: p & q, 2),
     "logical_or": _logical(lambda m, p, q: p | q, 2),
     "logical_not": _logical(lambda m, p: ~p, 1),
@@ -86,20 +89,40 @@ OPERATIONS: dict[str, Operation] = {
     "maximum": _choice(lambda a, b: a < b),
     "minimum": _choice(lambda a, b: a > b),
     "clip": _function(
-        special.clip,
+        standard.clip,
         lambda m, y, v, low, high: Only((v >= low) & (v <= high)),
         lambda m, y, v, low, high: Only((v < low) & (low <= high)),
         lambda m, y, v, low, high: Only((v > high) | (low > high)),
     ),
     "abs": _function(lambda m, v: m.abs(v), lambda m, y, v: special.sign(m, v)),
+    "sign": _function(standard.sign, None),
     "round": _function(lambda m, v: m.round(v), None),
+    "floor": _function(standard.floor, None),
+    "ceil": _function(standard.ceil, None),
+    "trunc": _function(standard.trunc, None),
+    "reciprocal": _function(lambda m, v: 1.0 / v, lambda m, y, v: -y * y),
     "square": _function(lambda m, v: v * v, lambda m, y, v: 2.0 * v),
     "sqrt": _function(lambda m, v: m.sqrt(v), lambda m, y, v: 0.5 / y),
+    "rsqrt": _function(lambda m, v: 1.0 / m.sqrt(v), lambda m, y, v: -0.5 * y * y * y),
     "pow": _function(lambda m, v, p: m.pow(v, p), special.pow_slope, special.pow_slope_by_exponent),
     "exp": _function(lambda m, v: m.exp(v), lambda m, y, v: y),
     "expm1": _function(lambda m, v: m.expm1(v), lambda m, y, v: y + 1.0),
     "log": _function(lambda m, v: m.log(v), lambda m, y, v: 1.0 / v),
     "log1p": _function(lambda m, v: m.log1p(v), lambda m, y, v: 1.0 / (1.0 + v)),
+    "log2": _function(lambda m, v: m.log2(v), lambda m, y, v: math.log2(math.e) / v),
+    "log10": _function(lambda m, v: m.log10(v), lambda m, y, v: math.log10(math.e) / v),
+    "logaddexp": _function(
+        standard.logaddexp,
+        standard.logaddexp_slope,
+        lambda m, y, a, b: standard.logaddexp_slope(m, y, b, a),
+    ),
+    "sin": _function(lambda m, v: m.sin(v), lambda m, y, v: m.cos(v)),
+    "cos": _function(lambda m, v: m.cos(v), lambda m, y, v: -m.sin(v)),
+    "atan": _function(lambda m, v: m.atan(v), lambda m, y, v: 1.0 / m.fma(v, v, 1.0)),
+    "sinh": _function(standard.sinh, lambda m, y, v: standard.cosh(m, v)),
+    "cosh": _function(standard.cosh, lambda m, y, v: standard.sinh(m, v)),
+    "asinh": _function(standard.asinh, lambda m, y, v: 1.0 / m.sqrt(m.fma(v, v, 1.0))),
+    "erf": _function(special.erf, special.erf_slope),
     "tanh": _function(special.tanh, lambda m, y, v: m.fma(y, -y, 1.0)),
     "sigmoid": _function(special.sigmoid, special.sigmoid_slope),
     # Derived from their parts, these would miss a kink, a limit at infinity or the accuracy bound.

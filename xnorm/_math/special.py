@@ -31,6 +31,19 @@ _NORMAL_TAIL = {
     ),
 }  # fmt: skip
 
+# erf(v) / v as a polynomial in v², for |v| <= 1/2, fitted in the same way to 2e-9 and 4e-18.
+_ERF = {
+    32: (
+        1.12837916562768, -0.3761260933836573, 0.11282838040682043, -0.02675815567426542,
+        0.004719928099801229,
+    ),
+    64: (
+        1.1283791670955126, -0.37612638903183476, 0.11283791670925558, -0.02686617063295393,
+        0.005223977374061437, -0.0008548297842451956, 0.00012053339320023956,
+        -1.4845952513476101e-05, 1.4726898020267459e-06,
+    ),
+}  # fmt: skip
+
 # gelu_tanh(v) = v sigmoid(_GELU_LINEAR v + _GELU_CUBIC v³), as 1 + tanh(u) = 2 sigmoid(2u).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -151,6 +164,19 @@ def _normal_tail(m: Math, v: Value) -> tuple[Value, Value, Value]:
     a = at_most(m, -_minus_abs(m, v), _NORMAL_LIMIT)
     t = m.quick_divide(4.0, 4.0 + a)
     return a, m.quick_exp(-0.5 * a * a), t * polynomial(m, t, _NORMAL_TAIL[m.bits])
+
+
+def erf(m: Math, v: Value) -> Value:
+    _, bell, rest = _normal_tail(m, math.sqrt(2) * v)
+    far = m.fma(-2.0 * rest, bell, 1.0)
+    # Near 0 that difference would keep no digits.
+    near = clip(m, v, -0.5, 0.5)
+    series = near * polynomial(m, near * near, _ERF[m.bits])
+    return m.where(near == v, series, m.where(v < 0.0, -far, far))
+
+
+def erf_slope(m: Math, y: Value, v: Value) -> Value:
+    return 2 / math.sqrt(math.pi) * m.quick_exp(-v * v)
 
 
 def gelu(m: Math, v: Value) -> Value:

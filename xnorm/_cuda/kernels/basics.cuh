@@ -61,3 +61,13 @@ DEVICE float quick_exp(float v) {
     const float exponent = __fmul_rd(v, 1.44269504f), power = exp2f(exponent);
     return fma(power, __saturatef(fma(exponent, -0.693147181f, v)), power);
 }
+
+// What xnorm/_math/trigonometry.py builds on. Only a huge angle reaches CUDA's own sin and cos,
+// which reduce it exactly, in local memory.
+template <class T>
+__device__ __noinline__ T without_turns(T angle) { return atan2(sin(angle), cos(angle)); }
+
+DEVICE float negated_if_odd(float v, float by) {
+    return __uint_as_float(__float_as_uint(v) ^ __float_as_uint(by) << 31);
+}
+DEVICE double negated_if_odd(double v, double by) { return __double2loint(by) & 1 ? -v : v; }

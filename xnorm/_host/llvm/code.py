@@ -1,7 +1,7 @@
 """One LLVM function, written as text: its instructions, variables and control flow."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
@@ -24,6 +24,7 @@ class Code:
         self.emit = self._body.append
         self._hoisted: list[str] = []
         self._varying: set[str] | None = None
+        self._known: dict[Hashable, Vector] = {}
 
     def returning(self, result: Vector) -> str:
         """The module that holds the finished function."""
@@ -36,6 +37,7 @@ class Code:
             *self._declarations.values(),
             "!0 = !{}",
             "!1 = !{i32 1}",
+            '!2 = !{!"branch_weights", i32 1, i32 100000}',
         ]
         return "\n".join(lines)
 
@@ -49,6 +51,15 @@ class Code:
             if varying is not None:
                 varying.add(name)
         return Vector(self, kind, lanes, name)
+
+    def once(self, key: Hashable, compute: Callable[[], Vector]) -> Vector:
+        """A value that is computed only if no code that always runs before this has done so.
+
+        LLVM itself merges equal instructions, but not equal branches.
+        """
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
 
     def constant(self, kind: str, number: float, lanes: int = 1) -> Vector:
         text = literal(kind, number)
@@ -68,6 +79,12 @@ class Code:
         symbol = f'@"{module}:{name}"'
         self._declarations[symbol] = f"{symbol} = external global i8"
         return Vector(self, "ptr", 1, symbol)
+
+    def table(self, name: str, content: bytes) -> Vector:
+        """The address of constant bytes."""
+        escaped = "".join(f"\\{byte:02x}" for byte in content)
+        self._declarations[name] = f'@{name} = private constant [{len(content)} x i8] c"{escaped}"'
+        return Vector(self, "ptr", 1, f"@{name}")
 
     def call_address(self, kind: str, function: Vector, *arguments: Vector) -> Vector:
         return self.value(kind, 1, f"call {kind} {function.name}({', '.join(map(str, arguments))})")
@@ -145,10 +162,12 @@ class Code:
         return Variable(self.stack(initial.type), initial)
 
     @contextmanager
-    def when(self, condition: Vector) -> Iterator[None]:
-        inside, after = self._label(), self._label()
-        self.emit(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
+    def when(self, condition: Vector, *, rarely: bool = False) -> Iterator[None]:
+        inside, after, known = self._label(), self._label(), dict(self._known)
+        weights = ", !prof !2" if rarely else ""
+        self.emit(f"br {condition}, label %{inside}, label %{after}{weights}\n{inside}:")
         yield
+        self._known = known
         self.emit(f"br label %{after}\n{after}:")
 
     @contextmanager
@@ -156,9 +175,10 @@ class Code:
         """A while loop."""
         test = self._label()
         self.emit(f"br label %{test}\n{test}:")
-        inside, after = self._label(), self._label()
+        inside, after, known = self._label(), self._label(), dict(self._known)
         self.emit(f"br {condition()}, label %{inside}, label %{after}\n{inside}:")
         yield
+        self._known = known
         self.emit(f"br label %{test}\n{after}:")
 
     @contextmanager

@@ -1,10 +1,11 @@
-"""exp, log and their relatives as branch-free vector arithmetic.
+"""exp, log, atan and their relatives as branch-free vector arithmetic.
 
 LLVM would lower its own intrinsics to one libm call for each element. Results at ±0, infinities and
 NaN are IEEE 754's, except that exp and pow give zero below 1.5 times the smallest normal number.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Context, Decimal
 from typing import Protocol
@@ -33,6 +34,8 @@ class _Format:
     """The same, for the least relative error in expm1."""
     log: tuple[float, ...]
     """(2 atanh(s) / s - 2) / s² as a polynomial in s², for |s| <= 3 - 2√2."""
+    atan: tuple[float, ...]
+    """atan(t) / t as a polynomial in t², for |t| <= 1."""
 
     @property
     def rounder(self) -> float:
@@ -48,6 +51,7 @@ class _Format:
 
 # Minimax fits, by Lawson's iteration on 50-digit values. The relative errors that they leave in
 # exp, expm1 and log are 1e-7, 1.3e-8 and 8e-10 for float32, and 4e-18, 2e-17 and 2e-16 for float64.
+# In atan they are 1.1e-7 and 2e-16.
 _FORMATS = {
     32: _Format(
         fraction_bits=23,
@@ -58,6 +62,11 @@ _FORMATS = {
             0.0013882517053377566,
         ),
         log=(0.6666677638550065, 0.3997754119977687, 0.2987173625374011),
+        atan=(
+            1.0, -0.3333239148668271, 0.19974211364211758, -0.1404130853466774,
+            0.09968415004202064, -0.06020226902255878, 0.024733442797311076,
+            -0.004822360061784079,
+        ),
     ),
     64: _Format(
         fraction_bits=52,
@@ -76,13 +85,29 @@ _FORMATS = {
             0.666666666665872, 0.40000000052276535, 0.28571417129370646, 0.22223371711154,
             0.18123641717364988, 0.1681983162632919,
         ),
+        atan=(
+            1.0, -0.33333333333325166, 0.19999999998773157, -0.14285714220671775,
+            0.11111109346493972, -0.09090880203819361, 0.07691994307538486, -0.06664274120945166,
+            0.058689567697858346, -0.05206483641056392, 0.045766115468285046,
+            -0.03871103576058067, 0.03019120366763535, -0.020622035469532445,
+            0.011665384113597467, -0.005137090007298468, 0.0016278909434727328,
+            -0.00032713848156380683, 3.1119895697344776e-05,
+        ),
     ),
 }  # fmt: skip
 
 _LN2 = math.log(2)
-# The head has 15 bits, so its product with any exponent is exact even where fma rounds twice.
-_LN2_HEAD = round(_LN2 * 2**15) / 2**15
-_LN2_TAIL = float(Context(prec=40).subtract(Context(prec=40).ln(2), Decimal(_LN2_HEAD)))
+_WIDE = Context(prec=40)
+
+
+def _head_and_tail(number: Decimal) -> tuple[float, float]:
+    """The head has 15 bits, so its product with an exponent is exact even if fma rounds twice."""
+    head = round(float(number) * 2**15) / 2**15
+    return head, float(_WIDE.subtract(number, Decimal(head)))
+
+
+_LN2_HEAD, _LN2_TAIL = _head_and_tail(_WIDE.ln(2))
+_LOG10_2_HEAD, _LOG10_2_TAIL = _head_and_tail(_WIDE.log10(2))
 
 
 def _reduced(m: BitMath, v: Value, may_overflow: bool = True) -> tuple[Value, Value]:
@@ -126,15 +151,34 @@ def _split(m: BitMath, v: Value) -> tuple[Value, Value]:
     return shifted - shift, m.from_bits(bits - (n << form.fraction_bits))
 
 
-def log(m: BitMath, v: Value) -> Value:
+def _logarithm(m: BitMath, v: Value, joined: Callable[[Value, Value], Value]) -> Value:
+    """`joined(n, ln f)`, where v = 2ⁿ f."""
     n, f = _split(m, v)
     # log(1 + d) = 2 atanh(s), whose first term 2s is d - s d. That keeps the exact d in front.
     d = f - 1.0
     s = d / (f + 1.0)
     square = s * s
     log_f = m.fma(s, m.fma(square, polynomial(m, square, _FORMATS[m.bits].log), -d), d)
-    positive = m.where(v < math.inf, m.fma(n, _LN2, log_f), v)
+    positive = m.where(v < math.inf, joined(n, log_f), v)
     return m.where(v > 0.0, positive, m.where(v == 0.0, -math.inf, math.nan))
+
+
+def log(m: BitMath, v: Value) -> Value:
+    return _logarithm(m, v, lambda n, log_f: m.fma(n, _LN2, log_f))
+
+
+def log2(m: BitMath, v: Value) -> Value:
+    """Exact at the powers of two."""
+    return _logarithm(m, v, lambda n, log_f: m.fma(log_f, 1 / _LN2, n))
+
+
+def log10(m: BitMath, v: Value) -> Value:
+    """Exact at the powers of ten."""
+
+    def joined(n: Value, log_f: Value) -> Value:
+        return m.fma(n, _LOG10_2_HEAD, m.fma(log_f, math.log10(math.e), n * _LOG10_2_TAIL))
+
+    return _logarithm(m, v, joined)
 
 
 def log1p(m: BitMath, v: Value) -> Value:
@@ -155,3 +199,10 @@ def pow(m: BitMath, v: Value, exponent: Value) -> Value:
     odd = whole & (2.0 * m.round(0.5 * exponent) != exponent)
     signed = m.where(odd & (m.to_bits(v) < 0), -power, power)
     return m.where(~whole & (v < 0.0) & (size < math.inf), math.nan, signed)
+
+
+def atan(m: BitMath, v: Value) -> Value:
+    steep = m.abs(v) > 1.0
+    t = m.where(steep, -1.0 / v, v)
+    angle = t * polynomial(m, t * t, _FORMATS[m.bits].atan)
+    return m.where(steep, angle + m.where(v < 0.0, -math.pi / 2, math.pi / 2), angle)

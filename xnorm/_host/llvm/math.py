@@ -1,7 +1,8 @@
 """The formulas' functions, on LLVM vectors."""
 
-from xnorm._host.llvm import elementary
+from xnorm._host.llvm import angles, elementary
 from xnorm._host.llvm.vector import BITS, Vector, VectorLike, matched, select
+from xnorm._math import trigonometry
 from xnorm._math.values import Value
 
 FLOAT_OF_BITS = {32: "float", 64: "double"}
@@ -36,7 +37,7 @@ def fma(a: Vector, b: VectorLike, c: VectorLike) -> Vector:
 
 
 class VectorMath:
-    """`Math`, and the access to bits that `elementary` builds on."""
+    """`Math`, and what `elementary` and `trigonometry` build on."""
 
     where = staticmethod(select)
     fma = staticmethod(fma)
@@ -46,6 +47,9 @@ class VectorMath:
     from_bits = staticmethod(from_bits)
     exp, expm1, pow = elementary.exp, elementary.expm1, elementary.pow
     log, log1p = elementary.log, elementary.log1p
+    log2, log10 = elementary.log2, elementary.log10
+    sin, cos, atan = trigonometry.sin, trigonometry.cos, elementary.atan
+    small_angle = staticmethod(angles.small_angle)
 
     def __init__(self, arithmetic: str) -> None:
         self.bits = int(arithmetic[-2:])
@@ -60,6 +64,9 @@ class VectorMath:
     def quick_divide(self, a: VectorLike, b: Vector) -> Vector:
         # The divider works beside the multipliers, which a refined reciprocal would add to.
         return a / b
+
+    def negated_if_odd(self, v: Vector, by: Vector) -> Vector:
+        return from_bits(to_bits(v) ^ (to_bits(by) << BITS[by.kind] - 1))
 
     def sqrt(self, v: Vector) -> Vector:
         return v.intrinsic("sqrt")

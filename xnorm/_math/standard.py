@@ -1,0 +1,88 @@
+"""The array API's functions that follow from `Math`, with that standard's special cases.
+
+Like those of `special`, these formulas have the right slopes when a library differentiates them.
+"""
+
+import math
+
+from xnorm._math import special
+from xnorm._math.values import Math, Value
+
+_LARGE = 2.0**60
+"""1 is nothing beside this, and its square is finite, in both dtypes."""
+
+
+def sign(m: Math, v: Value) -> Value:
+    return m.where(v != v, math.nan, special.sign(m, v))
+
+
+def floor(m: Math, v: Value) -> Value:
+    nearest = m.round(v)
+    return m.where(nearest > v, nearest - 1.0, nearest)
+
+
+def ceil(m: Math, v: Value) -> Value:
+    return -floor(m, -v)
+
+
+def trunc(m: Math, v: Value) -> Value:
+    return _with_sign_of(m, v, floor(m, _size(m, v)))
+
+
+def clip(m: Math, v: Value, low: Value, high: Value) -> Value:
+    """NaN if a bound is. A Python float is a constant of the expression, and so is finite."""
+    v = special.clip(m, v, low, high)
+    for bound in (low, high):
+        if not isinstance(bound, float):
+            v = m.where(bound != bound, bound, v)
+    return v
+
+
+def logaddexp(m: Math, a: Value, b: Value) -> Value:
+    gap = _gap(m, a, b)
+    return m.where(gap < 0.0, b, a) + m.log1p(m.exp(-_size(m, gap)))
+
+
+def logaddexp_slope(m: Math, y: Value, a: Value, b: Value) -> Value:
+    """By a."""
+    return special.sigmoid(m, _gap(m, a, b))
+
+
+def _gap(m: Math, a: Value, b: Value) -> Value:
+    """a - b, which is 0 between equal infinities too."""
+    gap = a - b
+    return m.where((a == b) & (gap != gap), 0.0, gap)
+
+
+def sinh(m: Math, v: Value) -> Value:
+    half = _half_expm1(m, _size(m, v))
+    return _with_sign_of(m, v, half * (1.0 + 0.5 / (half + 0.5)))
+
+
+def cosh(m: Math, v: Value) -> Value:
+    half = _half_expm1(m, _size(m, v)) + 0.5
+    return half + 0.25 / half
+
+
+def _half_expm1(m: Math, v: Value) -> Value:
+    """(exp(v) - 1) / 2, which is finite a little further than exp(v) is."""
+    root = m.expm1(0.5 * v)
+    return root * m.fma(root, 0.5, 1.0)
+
+
+def asinh(m: Math, v: Value) -> Value:
+    """log(a + √(1 + a²)) at a = |v|, with no cancellation near 0 and no overflow."""
+    size = _size(m, v)
+    large = size > _LARGE
+    a = m.where(large, 0.0, size)
+    log = m.log1p(size * (1.0 + a / (1.0 + m.sqrt(m.fma(a, a, 1.0)))))
+    return _with_sign_of(m, v, m.where(large, log + math.log(2), log))
+
+
+def _size(m: Math, v: Value) -> Value:
+    """|v|, except that a zero keeps its sign and a slope of 1."""
+    return _with_sign_of(m, v, v)
+
+
+def _with_sign_of(m: Math, v: Value, size: Value) -> Value:
+    return m.where(v < 0.0, -size, size)
