@@ -11,7 +11,7 @@ from xnorm._core.functions import FUNCTIONS
 from xnorm._math.formulas import Norm
 
 FOLDER = Path(__file__).parents[1] / "xnorm/_api"
-MODULES = ("forward", "backward", "statistics")
+MODULES = ("forward", "backward", "statistics", "elementwise")
 FLAGS = ("return_stats", "return_norm", "return_operand_grads")
 """Each adds a part to the result."""
 
@@ -38,7 +38,7 @@ def results(function):
     """The type of the result, and of that with the function's flag."""
     is_l2 = function.norm is Norm.L2
     if function.backward:
-        usual = "_A" if is_l2 else "Gradients[_A]"
+        usual = "Gradients[_A]" if function.has_parameters else "_A"
         return usual, f"tuple[{usual}, tuple[_A | None, ...]]"
     pair = function.adds or not (function.normalizes or is_l2)
     with_flag = f"tuple[{'_A, ' * (1 + pair)}{'_A' if is_l2 else 'Stats[_A]'}]"

@@ -11,6 +11,7 @@ from xnorm._api.backward import (
     layer_norm_backward,
     rms_norm_backward,
 )
+from xnorm._api.elementwise import elementwise, elementwise_backward
 from xnorm._api.forward import (
     add_layer_norm,
     add_rms_norm,
@@ -36,6 +37,8 @@ __all__ = [
     "add_rms_norm",
     "batch_norm",
     "batch_norm_backward",
+    "elementwise",
+    "elementwise_backward",
     "get_num_threads",
     "group_norm",
     "group_norm_backward",

@@ -30,6 +30,7 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
     slots = {role: i for i, role in enumerate(function.standing_slots)}
     meanings = {name: (*_meaning(function, name), one.default) for name, one in parameters.items()}
     options_by_position = [(i, name) for i, name in enumerate(positional) if name in OPTIONS]
+    steps_come_last = positional[-1] == "steps"
     usual_scalars = tuple(
         float(meanings[n][-1]) if n in meanings else 0.0 for n in function.scalars
     )
@@ -58,7 +59,7 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
         arrays, (places, allowed) = [*absent], forms[len(args)]
         for i, slot in places:
             arrays[index(slot)] = args[i]
-        if not (keywords or options_by_position):
+        if not (keywords or options_by_position or steps_come_last):
             return dispatch(function, usual_options, tuple(arrays), usual_scalars)
 
         scalars, options = [*usual_scalars], usual_options
@@ -66,7 +67,7 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
         for i, name in options_by_position:
             if i < len(args):
                 options += ((name, OPTIONS[name](function, name, args[i])),)
-        has_steps = False
+        steps = {"post": args[-1]} if steps_come_last and len(args) == most else {}
         for name in keywords:
             if name not in allowed:
                 _refuse(declared, name, args, keywords)
@@ -78,7 +79,7 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
             elif kind == "option":
                 options += ((place, check(function, name, value) if check else bool(value)),)
             elif kind == "steps":
-                has_steps = True
+                steps[place] = value
             else:
                 for role, array in check(function, name, value) if check else ((place, value),):
                     if role in slots:
@@ -88,8 +89,8 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
                         further += (role,)
         if further:
             options += (("further", further),)
-        if has_steps:
-            options += arguments.chains(function, keywords, arrays, scalars)
+        if steps:
+            options += arguments.chains(function, steps, arrays, scalars)
         return dispatch(function, options, tuple(arrays), tuple(scalars))
 
     # Profiles, tracebacks and torch.compile's cache go by the code object.
@@ -100,8 +101,8 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
 def _meaning(function: Function, name: str) -> tuple[str, Any, Any]:
     """An argument's kind, where its value goes, and its check if it has one."""
     known = KNOWN_AS.get(name, name)
-    if name in ("pre", "post"):
-        return "steps", name, None
+    if name in ("pre", "post", "steps"):
+        return "steps", "pre" if name == "pre" else "post", None
     if name in NUMBERS:
         return "number", function.scalars.index(name), arguments.number
     if known in Request._fields:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from xnorm._core import checks, dtypes, geometry, memory, roles
 from xnorm._core.call import Array, Shape, Spec
 from xnorm._core.geometry import MOST_ALIGNMENT, Argument, Problem
-from xnorm._core.interfaces import Layout, Library
+from xnorm._core.interfaces import Layout, Library, Program
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._math.recipe import Recipe
@@ -50,7 +50,7 @@ class Blueprint:
         for name in call.outputs:
             self._place(name)
         self.problems = [] if self.empty else [self._problem(r) for r in self._recipes()]
-        self.programs = [library.backend(self.device).prepare(p) for p in self.problems]
+        self.programs = [self._prepared(problem) for problem in self.problems]
         self.stream = library.streamer(self.device)
         outputs = {name: self.slots[name] for name in call.outputs}
         self.outputs = picker(tuple(outputs.values()))
@@ -125,6 +125,13 @@ class Blueprint:
         dims = geometry.loops(self.call.shape, self.call.reduced, strides, recipe.source)
         num_threads = getattr(self.library, "num_threads", None)
         return Problem(self.call.function.name, recipe, arguments, dims, self.device, num_threads)
+
+    def _prepared(self, problem: Problem) -> Callable[[int], Program]:
+        prepare = self.library.backend(self.device).prepare
+        if problem.dims and problem.dims[0].reduced and not self.call.reduced:
+            # A batch has merged into the one loop, whose length decides how it is cut.
+            return lambda size: prepare(problem.resized(size))(size)
+        return prepare(problem)
 
     def _aligned_strides(self, name: str) -> Shape:
         layout = self.layouts[name]

@@ -59,7 +59,9 @@ def label(function: Function, name: str) -> str:
     if function.backward and name in ("mean", "var"):
         return f"fixed_{name}"
     with contextlib.suppress(KeyError):
-        return ROLES[name].label
+        name = ROLES[name].label
+    if function.is_elementwise and name.startswith("post"):
+        return "steps" + name.removeprefix("post")
     return name
 
 

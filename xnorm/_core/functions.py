@@ -53,8 +53,18 @@ class Function:
         return "out" in self.standing_slots
 
     @property
+    def is_elementwise(self) -> bool:
+        return self.norm is Norm.NONE
+
+    @property
+    def has_parameters(self) -> bool:
+        return "weight" in self.standing_slots
+
+    @property
     def statistics(self) -> tuple[str, ...]:
         """The outputs that `return_stats` adds to a forward call."""
+        if self.is_elementwise:
+            return ()
         if self.norm is Norm.L2:
             return ("norm_out",)
         if not self.normalizes:
@@ -90,9 +100,9 @@ def _function(name: str, norm: Norm, slices: Slices, slots: tuple[str, ...], *ow
 
 def _with_backward(name: str, norm: Norm, slices: Slices, *own: str) -> tuple[Function, Function]:
     """Both take the same numbers, so that autograd passes them on as they are."""
-    is_l2 = norm is Norm.L2
-    forward = _function(name, norm, slices, ("x", "out") if is_l2 else _FORWARD, *own)
-    slots = ("x", "dy", "out") if is_l2 else _BACKWARD
+    bare = norm in (Norm.L2, Norm.NONE)
+    forward = _function(name, norm, slices, ("x", "out") if bare else _FORWARD, *own)
+    slots = ("x", "dy", "out") if bare else _BACKWARD
     BACKWARD_OF[forward] = _function(f"{name}_backward", norm, slices, slots, *own)
     return forward, BACKWARD_OF[forward]
 
@@ -105,6 +115,7 @@ BATCH_NORM, BATCH_NORM_BACKWARD = _with_backward(
     "batch_norm", Norm.STANDARD, "channels", "momentum"
 )
 L2_NORMALIZE, L2_NORMALIZE_BACKWARD = _with_backward("l2_normalize", Norm.L2, "axes")
+ELEMENTWISE, ELEMENTWISE_BACKWARD = _with_backward("elementwise", Norm.NONE, "axes")
 ADD_LAYER_NORM = _function("add_layer_norm", Norm.STANDARD, "axes", _ADD)
 ADD_RMS_NORM = _function("add_rms_norm", Norm.RMS, "axes", _ADD)
 MOMENTS = _function("moments", Norm.STANDARD, "axes", ("x",), "correction")

@@ -126,7 +126,11 @@ def loops(
         for axis in memory_order(shape, strides[source])
         if shape[axis] > 1
     )
-    return merged(dims, strides)
+    found = merged(dims, strides)
+    if reduced or not found:
+        return found
+    # Where each element stands alone, the innermost loop serves the kernels as a slice.
+    return (*found[:-1], found[-1]._replace(reduced=True))
 
 
 def merged(dims: Iterable[Dim], names: Iterable[str]) -> tuple[Dim, ...]:

@@ -100,8 +100,7 @@ class Request(NamedTuple):
         """What the function returns, given its outputs by name."""
         function, get, out = self.function, outputs.get, outputs.get("out")
         if function.backward:
-            is_l2 = function.norm is Norm.L2
-            usual = out if is_l2 else Gradients(out, get("dweight"), get("dbias"))
+            usual = Gradients(out, get("dweight"), get("dbias")) if function.has_parameters else out
             if not self.return_operand_grads:
                 return usual
             return usual, tuple([get(gradient_name(name)) for name in self.operands()])

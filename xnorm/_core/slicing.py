@@ -17,9 +17,10 @@ class Slicing:
         self._cut: tuple[int, Shape] | None = None
         """The axis of x that is two in `shape`, and their sizes."""
         least, ndim = 1 if function.slices == "axes" else 2, len(x_shape)
-        if ndim < least:
+        stands_alone = function.is_elementwise and request.dynamic_scale is None
+        if ndim < least and not stands_alone:
             self._refuse("x", f"have {least} or more dimensions", f"shape {x_shape}")
-        self.parameter_axes = self._axes(request.axis)
+        self.parameter_axes = () if stands_alone else self._axes(request.axis)
         self.parameter_shape = tuple(x_shape[axis] for axis in self.parameter_axes)
         if function.slices == "axes":
             self.reduced = self.parameter_axes

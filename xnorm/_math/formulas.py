@@ -36,6 +36,8 @@ class Norm(Enum):
     STANDARD = "standard"
     RMS = "rms"
     L2 = "l2"
+    NONE = "none"
+    """Nothing: there are no statistics, and xhat is x."""
 
     @property
     def centered(self) -> bool:
@@ -257,6 +259,8 @@ def length(m: Math, slice_: Moments) -> Value:
 
 def normalized(m: Math, norm: Norm, x: Value, by: Normalizer) -> Value:
     """xhat."""
+    if norm is Norm.NONE:
+        return x
     d = deviation(m, norm, x, by.scale, by.pivot)
     return m.fma(d, by.gain, by.shift) if norm.centered else d * by.gain
 
@@ -279,6 +283,8 @@ def input_gradient(
     m: Math, norm: Norm, g: Value, xhat: Value, along: Projection | None, by: Normalizer
 ) -> Value:
     """dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd. Given statistics have no `along`."""
+    if norm is Norm.NONE:
+        return g
     if along is None:
         return g * by.slope * by.boost
     if norm.centered:

@@ -22,6 +22,8 @@ At: TypeAlias = Mapping[str, Value]
 Term: TypeAlias = tuple[Value] | tuple[Value, Value]
 """What an element gives to a gradient: a value, or the product of two, which a sum can fuse."""
 
+_IDENTITY = Normalizer(scale=1.0, pivot=0.0, gain=1.0, shift=0.0, slope=1.0, boost=1.0, share=0.0)
+
 
 def gradient_name(name: str) -> str:
     return f"d{name}"
@@ -73,8 +75,8 @@ class Recipe:
 
     @property
     def given(self) -> bool:
-        """Whether the statistics are the caller's constants, so that no slice is reduced."""
-        return "var" in self.arrays
+        """Whether no slice is measured: the statistics are the caller's, or there are none."""
+        return "var" in self.arrays or self.norm is Norm.NONE
 
     @property
     def corrects_mean(self) -> bool:
@@ -133,6 +135,8 @@ class Recipe:
         return formulas.with_saved_rstd(m, by, slice_, *saved)
 
     def given_normalizer(self, m: Math, at: At) -> Normalizer:
+        if self.norm is Norm.NONE:
+            return _IDENTITY
         mean = at["mean"] if self.norm.centered else None
         return formulas.given_normalizer(m, mean, at["var"], at["eps"])
 

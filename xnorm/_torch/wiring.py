@@ -9,7 +9,6 @@ from xnorm._core.functions import BACKWARD_OF
 from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
-from xnorm._math.formulas import Norm
 from xnorm._math.recipe import gradient_name
 
 Needs = tuple[bool | None, ...]
@@ -31,7 +30,8 @@ class Wiring:
         """Whether y has a dynamic scale, so that there is no backward call."""
 
         # The forward call, which also gives the statistics that the backward call can use.
-        saves = function.norm is not Norm.L2 and "var" not in given and not self.scaled
+        takes_saved = "saved_rstd" in BACKWARD_OF[function].standing_slots
+        saves = takes_saved and "var" not in given and not self.scaled
         self.saving = request._replace(saves=saves)
         computed = self.saving.outputs(given)
         self.outputs = [
