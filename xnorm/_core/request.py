@@ -103,7 +103,8 @@ class Request(NamedTuple):
             usual = Gradients(out, get("dweight"), get("dbias")) if function.has_parameters else out
             if not self.return_operand_grads:
                 return usual
-            return usual, tuple([get(gradient_name(name)) for name in self.operands()])
+            listed = [name for name in self.operands() if name not in self.constants]
+            return usual, tuple([get(gradient_name(name)) for name in listed])
         parts = [outputs[name] for name in ("out", "total") if name in outputs]
         if self.return_stats and function.norm is not Norm.L2:
             parts.append(Stats(get("mean_out"), outputs["var_out"], outputs["rstd_out"]))
