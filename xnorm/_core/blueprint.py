@@ -1,16 +1,17 @@
 """A checked call, bound to memory layouts and to one backend's kernels."""
 
-import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from xnorm._core import checks, dtypes, geometry, memory, roles
+from xnorm._core import checks, dtypes, geometry, memory, passes, roles
 from xnorm._core.call import Array, Shape, Spec
 from xnorm._core.geometry import MOST_ALIGNMENT, Argument, Problem
 from xnorm._core.interfaces import Layout, Library, Program
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
+from xnorm._math.formulas import Norm
 from xnorm._math.recipe import Recipe
 
 
@@ -46,11 +47,13 @@ class Blueprint:
         self.hazards = [] if self.empty else list(self._hazards())
 
         self.new: list[str] = []
-        """The outputs to allocate. Their slots follow the caller's."""
+        """The arrays to allocate. Their slots follow the caller's."""
         for name in call.outputs:
             self._place(name)
-        self.problems = [] if self.empty else [self._problem(r) for r in self._recipes()]
-        self.programs = [self._prepared(problem) for problem in self.problems]
+        self.problems: list[Problem] = []
+        self.programs: list[Callable[[int], Program]] = []
+        if not self.empty:
+            self._plan_passes()
         self.stream = library.streamer(self.device)
         outputs = {name: self.slots[name] for name in call.outputs}
         self.outputs = picker(tuple(outputs.values()))
@@ -88,50 +91,57 @@ class Blueprint:
         if holder in self.given:
             self.layouts[output], self.slots[output] = self.layouts[holder], self.slots[holder]
             return
-        x, (shape, dtype_name) = self.layouts["x"], self.call.outputs[output]
-        dtype = dtypes.numpy_dtype(dtype_name)
+        x, (shape, dtype) = self.layouts["x"], self.call.outputs[output]
         like_x = self.call.lies_as_x(output)
         order = geometry.memory_order(x.shape, x.strides) if like_x else range(len(shape))
+        self._allocate(output, shape, dtype, order)
+
+    def _allocate(self, name: str, shape: Shape, dtype_name: str, order: Sequence[int]) -> None:
+        dtype = dtypes.numpy_dtype(dtype_name)
         strides = geometry.dense_strides(shape, dtype.itemsize, order)
-        self.layouts[output] = Layout(shape, strides, dtype, self.device, MOST_ALIGNMENT)
-        self.slots[output] = len(self.names) + len(self.new)
-        self.new.append(output)
+        self.layouts[name] = Layout(shape, strides, dtype, self.device, MOST_ALIGNMENT)
+        self.slots[name] = len(self.names) + len(self.new)
+        self.new.append(name)
 
-    def _recipes(self) -> Iterator[Recipe]:
-        """One for each shape of summed output. The last stores dx, which may replace dy or x."""
-        recipe, by_shape = self.call.recipe, dict[Shape, tuple[str, ...]]()
-        for name in recipe.summed:
-            shape = self.call.aligned[name]
-            by_shape[shape] = (*by_shape.get(shape, ()), name)
-        last, *earlier = list(by_shape.values()) or [()]
-        for summed in (*earlier, last):
-            left_out = {*recipe.summed} - {*summed}
-            if summed is not last:
-                left_out |= {*recipe.stored, "dresidual"}
-            yield dataclasses.replace(
-                recipe,
-                arrays=recipe.arrays - left_out,
-                summed=summed,
-                accumulated=tuple(name for name in recipe.accumulated if name in summed),
-            )
+    def _plan_passes(self) -> None:
+        call, recipe = self.call, self.call.recipe
+        shapes = passes.summed_to({name: call.aligned[name] for name in recipe.summed})
+        partial = {n: f"partial_{n}" for n, shape in shapes.items() if shape != call.aligned[n]}
+        for name, sums in partial.items():
+            self._allocate(sums, shapes[name], recipe.arithmetic, range(len(call.shape)))
+            self.call = replace(self.call, aligned={**self.call.aligned, sums: shapes[name]})
+        for each in passes.over_x(recipe, shapes, partial):
+            over_x = self._problem(each, call.shape, call.reduced, partial)
+            self._append(over_x)
+            for name in (name for name in each.summed if name in partial):
+                held_in = {"x": partial[name], "dy": partial[name], "dbias": name}
+                folding = self._problem(passes.folding(recipe, name), shapes[name], (), held_in)
+                self._append(folding, has_batch=over_x.dims[0].strides[name] != 0)
 
-    def _problem(self, recipe: Recipe) -> Problem:
-        names = sorted(recipe.arrays)
-        arguments = {
-            n: Argument(self.slots[n], self.layouts[n].dtype, self.layouts[n].alignment)
-            for n in names
-        }
-        strides = {name: self._aligned_strides(name) for name in names}
-        dims = geometry.loops(self.call.shape, self.call.reduced, strides, recipe.source)
+    def _problem(
+        self, recipe: Recipe, shape: Shape, reduced: Sequence[int], held_in: Mapping[str, str]
+    ) -> Problem:
+        """`held_in` names the call's array for each of the recipe's that has another name."""
+        arguments, strides = {}, {}
+        for name in sorted(recipe.arrays):
+            layout = self.layouts[holder := held_in.get(name, name)]
+            arguments[name] = Argument(self.slots[holder], layout.dtype, layout.alignment)
+            strides[name] = self._aligned_strides(holder)
+        dims = geometry.loops(shape, reduced, strides, recipe.source)
         num_threads = getattr(self.library, "num_threads", None)
         return Problem(self.call.function.name, recipe, arguments, dims, self.device, num_threads)
 
-    def _prepared(self, problem: Problem) -> Callable[[int], Program]:
+    def _append(self, problem: Problem, has_batch: bool = True) -> None:
         prepare = self.library.backend(self.device).prepare
-        if problem.dims and problem.dims[0].reduced and not self.call.reduced:
+        self.problems.append(problem)
+        if not has_batch:
+            program_at = prepare(problem)
+            self.programs.append(lambda _: program_at(problem.outer_size))
+        elif problem.recipe.norm is Norm.NONE and len(problem.dims) == 1:
             # A batch has merged into the one loop, whose length decides how it is cut.
-            return lambda size: prepare(problem.resized(size))(size)
-        return prepare(problem)
+            self.programs.append(lambda size: prepare(problem.resized(size))(size))
+        else:
+            self.programs.append(prepare(problem))
 
     def _aligned_strides(self, name: str) -> Shape:
         layout = self.layouts[name]
