@@ -11,6 +11,7 @@ from xnorm._core import dtypes, memory, overlap, process, roles
 from xnorm._core.call import Array, Call, Scalars, complaint
 from xnorm._core.roles import ROLES
 from xnorm._generic.evaluation import Evaluation
+from xnorm._generic.followed import FollowedMath
 from xnorm._generic.math import ArrayMath, dtype_of, has_numpy_dtypes
 from xnorm._math import formulas, special
 from xnorm._math.values import Value
@@ -36,7 +37,7 @@ def evaluate(
     x = arrays["x"]
     xp = compat.array_namespace(x)
     of_outputs = _output_dtypes(call, xp, x)
-    m = ArrayMath(xp, call.recipe.arithmetic, compat.device(x))
+    m = (FollowedMath if followed else ArrayMath)(xp, call.recipe.arithmetic, compat.device(x))
     inputs = {
         name: xp.reshape(_adopted(m, arrays[name]), shape)
         for name, shape in call.aligned.items()
@@ -44,7 +45,8 @@ def evaluate(
     }
     # Libraries built on NumPy would warn of what the formulas expect and select away.
     with np.errstate(all="ignore"):
-        if any(type(size) is int and size == 0 for size in call.shape):
+        is_empty = any(type(size) is int and size == 0 for size in call.shape)
+        if is_empty and "whole_m2" not in arrays:  # An empty piece still has its slice's moments.
             # Sums of no element, which tie the outputs to the inputs' gradients.
             tied = [a[None][:0] for a in inputs.values()] if followed else []
             zero = sum(xp.sum(xp.astype(nothing, m.dtype)) for nothing in tied)

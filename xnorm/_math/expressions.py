@@ -10,7 +10,7 @@ Its parameters come first, then its operations, whose values are t0, t1 and so o
 import functools
 import re
 from collections.abc import Collection, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from xnorm._math import special
 from xnorm._math.operations import OPERATIONS, Only, Operation
@@ -27,6 +27,8 @@ _PARAMETER = re.compile(r"((pre|post)\d+_)?[a-z]{3,}\d*", re.ASCII)
 _CONSTANT = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?", re.ASCII)
 _OPERATORS = ("add", "subtract", "multiply", "divide")
 """Any other operation needs a value as its first argument."""
+_CHOICES = ("where", "maximum", "minimum", "clip")
+"""Their slopes hold only under a condition."""
 
 
 def spelled(parameters: Collection[str], lines: Collection[str], result: str) -> Expression:
@@ -58,6 +60,7 @@ class _Node(NamedTuple):
     name: str
     operation: Operation
     arguments: list[str]
+    chooses: bool
 
 
 class _Gradient(NamedTuple):
@@ -78,9 +81,17 @@ class _Gradient(NamedTuple):
     def plus(self, m: Math, other: "_Gradient") -> "_Gradient":
         if self.condition is other.condition:
             return _Gradient(self.value + other.value, self.condition)
-        everywhere = self.condition is None or other.condition is None
-        either = None if everywhere else self.condition | other.condition
+        either = _either(self.condition, other.condition)
         return _Gradient(self.settled(m) + other.settled(m), either)
+
+
+def _either(p: Value, q: Value) -> Value:
+    return None if p is None or q is None else p | q
+
+
+def _screened(m: Any, condition: Value, v: Value) -> Value:
+    """Only a `Math` whose library may differentiate it has `screened`."""
+    return m.screened(condition, v) if condition is not None and hasattr(m, "screened") else v
 
 
 class Graph:
@@ -95,6 +106,8 @@ class Graph:
             if not _PARAMETER.fullmatch(name) or name in known:
                 raise _damaged("a new parameter", name)
             known.add(name)
+        if len(lines) > MAX_OPERATIONS:
+            raise _damaged(f"at most {MAX_OPERATIONS} operations", len(lines))
         self._nodes: list[_Node] = []
         self._constants: dict[str, float] = {}
         for i, words in enumerate(lines):
@@ -106,13 +119,13 @@ class Graph:
 
     def value(self, m: Math, at: Mapping[str, Value], v: Value) -> Value:
         """The result, where `at` has the parameters by name."""
-        return self._number(m, self._values(m, at, v), self.result)
+        return self._number(m, self._evaluated(m, at, v)[0], self.result)
 
     def gradients(
         self, m: Math, at: Mapping[str, Value], v: Value, gradient: Value, wanted: Collection[str]
     ) -> dict[str, Value]:
         """From the result's gradient, those that are wanted of v and the parameters."""
-        values, leading = self._values(m, at, v), set(wanted)
+        (values, inputs), leading = self._evaluated(m, at, v), set(wanted)
         for node in self._nodes:
             if not leading.isdisjoint(node.arguments):
                 leading.add(node.name)
@@ -120,21 +133,56 @@ class Graph:
         for node in reversed(self._nodes):
             if node.name not in found:
                 continue
-            arguments = self._arguments(m, values, node)
+            value, condition = found[node.name]
+            arriving = _Gradient(_screened(m, condition, value), condition)
             for name, slope in zip(node.arguments, node.operation.slopes, strict=True):
                 if slope and name in leading:
-                    part = found[node.name].times(slope(m, values[node.name], *arguments))
+                    part = arriving.times(slope(m, values[node.name], *inputs[node.name]))
                     found[name] = found[name].plus(m, part) if name in found else part
         return {
             name: found[name].settled(m) if name in found else special.constant(m, 0.0, gradient)
             for name in wanted
         }
 
-    def _values(self, m: Math, at: Mapping[str, Value], v: Value) -> dict[str, Value]:
+    def _evaluated(
+        self, m: Math, at: Mapping[str, Value], v: Value, used: Mapping[str, Value] | None = None
+    ) -> tuple[dict[str, Value], dict[str, list[Value]]]:
+        """Each value, and each operation's arguments.
+
+        A library that differentiates this would multiply a branch's gradient of 0 by its slope,
+        which may be NaN. So there a second pass screens what is `used` only under a condition.
+        """
         values = {"v": v, **self._constants, **{name: at[name] for name in self.parameters}}
+        inputs = {}
         for node in self._nodes:
-            values[node.name] = node.operation.value(m, *self._arguments(m, values, node))
-        return values
+            arguments, count = self._arguments(m, values, node), node.operation.conditions
+            if used and node.name in used:
+                arguments[count:] = [_screened(m, used[node.name], a) for a in arguments[count:]]
+            values[node.name], inputs[node.name] = node.operation.value(m, *arguments), arguments
+        if used is None and hasattr(m, "screened") and (used := self._used(m, values, inputs)):
+            return self._evaluated(m, at, v, used)
+        return values, inputs
+
+    def _used(
+        self, m: Math, values: Mapping[str, Value], inputs: Mapping[str, list[Value]]
+    ) -> dict[str, Value]:
+        """For each operation that a gradient reaches only under a condition, that condition."""
+        used: dict[str, Value] = {self.result: None}
+        for node in reversed(self._nodes):
+            if node.name not in used or node.operation.gives_condition:
+                continue
+            count = node.operation.conditions
+            for name, slope in [*zip(node.arguments, node.operation.slopes, strict=True)][count:]:
+                if name not in inputs or name in self._conditions:
+                    continue
+                where = used[node.name]
+                if slope is None:
+                    where = values[name] < values[name]  # nowhere
+                elif node.chooses:
+                    taken = slope(m, values[node.name], *inputs[node.name]).condition
+                    where = taken if where is None else where & taken
+                used[name] = _either(used[name], where) if name in used else where
+        return {name: where for name, where in used.items() if where is not None}
 
     def _arguments(self, m: Math, values: Mapping[str, Value], node: _Node) -> list[Value]:
         count = node.operation.conditions
@@ -160,7 +208,7 @@ class Graph:
         needed = arguments[: max(1, operation.conditions)]
         if known.isdisjoint(arguments) or not (words[0] in _OPERATORS or known.issuperset(needed)):
             raise _damaged("an operation on a value", " ".join(words))
-        return _Node(name, operation, arguments)
+        return _Node(name, operation, arguments, words[0] in _CHOICES)
 
 
 def _damaged(need: str, got: object) -> ValueError:
