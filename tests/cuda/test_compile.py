@@ -201,7 +201,7 @@ def test_hot_kernels(dry_run, call, arguments, architecture, monkeypatch):
         # Split columns that keep sums for each unit take four 16-bit units at a time.
         short = re.search("split_columns.*16$", launch.name) and "define PACK 4" in launch.source
         bits = 64 if short else 128
-        print(  # for docs/cuda.md
+        print(  # for docs/internals/cuda.md
             f"\n{launch.name} {arguments} sm_{architecture}: {kernel.registers} registers,",
             f"{kernel.spill_bytes} bytes spilled, {kernel.sass.count(f'LDG.E.{bits}')} wide loads,",
             f"{kernel.sass.count(f'STG.E.{bits}')} wide stores",

@@ -243,7 +243,7 @@ def test_bytes_moved(emulated, family, rng):
         arrays = [a for a in (*others, *options.values()) if isinstance(a, cupy.ndarray)]
         return counts.total() / x.nbytes - sum(in_sizes_of_x(counts, *arrays))
 
-    def show(direction, streamed, *results):  # for docs/cuda.md
+    def show(direction, streamed, *results):  # for docs/performance.md
         moved = sum(in_sizes_of_x(loaded + stored, *streamed)) / len(streamed)
         written = of_temporaries(stored, streamed[-1], *results)
         print(f"\n{family} {direction}: {moved:.2f} of the minimum, temporaries {written:.1%} of x")

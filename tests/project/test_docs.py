@@ -11,7 +11,7 @@ import pytest
 import xnorm
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODULES = sorted(ROOT.glob("xnorm/**/*.py"))
 PEERS = {"torch": "torch", "pytorch": "torch", "models": "transformers", "dask": "dask.array"}
 

@@ -1,4 +1,4 @@
-"""Imports run only downward, through the layers that docs/architecture.md draws."""
+"""Imports run only downward, through the layers of docs/internals/architecture.md."""
 
 import ast
 import graphlib
