@@ -108,6 +108,8 @@ def _bound(name: str, value: Any, unbounded: float) -> float:
 
 def _operand(value: _Operand, name: str = "operand") -> _Operand:
     """A number as a float. An array is left for the call to check, against its x."""
+    if type(value) is float or type(value) is np.ndarray:
+        return value
     if value is None or isinstance(value, (numbers.Number, np.generic, str, bytes)):
         return _number(name, value, "be a real number or an array")
     return value

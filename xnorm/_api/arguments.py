@@ -183,8 +183,12 @@ def _read_from_outside(side: Any, position: int, step: Step) -> tuple[str, ...]:
 
 def _step(function: Function, side: str, item: object) -> Step:
     if not isinstance(item, str):
-        if callable(item) and getattr(item, "__module__", None) != "xnorm.post":
-            return post.function(item)
+        try:
+            if callable(item):
+                return post.function(item)
+        except TypeError:
+            if getattr(item, "__module__", None) != post.__name__:  # else it lacks its parentheses
+                raise
         need = (
             "hold steps made by calling the functions of xnorm.post, or names of activations, "
             "or functions of v"

@@ -4,6 +4,7 @@ Each takes the trace, and then the library's own arguments. One that it does not
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -43,7 +44,7 @@ def _divide(trace: Any, a: Any, b: Any, /, *, rounding_mode: str | None = None) 
 def _remainder(trace: Any, a: Any, b: Any, /) -> Any:
     a, b = trace.value(a), trace.value(b)
     whole = trace.apply("trunc", (a / b,))
-    rest = trace.apply("where", (whole, trace.apply("fma", (-whole, b, a)), a))
+    rest = trace.apply("where", (whole, trace.apply("fma", (whole.negative(), b, a)), a))
     side = trace.apply("sign", (b,))
     size = rest * side + 0.0  # A zero has the divisor's sign too.
     return trace.apply("where", (size < 0.0, rest + b, size * side))
@@ -53,34 +54,27 @@ def _floor_divide(trace: Any, a: Any, b: Any, /) -> Any:
     """As in Python, where 1 // 0.1 is 9, though 1 / 0.1 rounds to 10."""
     a, b = trace.value(a), trace.value(b)
     whole = trace.apply("floor", (a / b,))
-    return whole - (trace.apply("fma", (-whole, b, a)) * trace.apply("sign", (b,)) < 0.0)
+    return whole - (trace.apply("fma", (whole.negative(), b, a)) * trace.apply("sign", (b,)) < 0.0)
 
 
 def _pow(trace: Any, x: Any, /, exponent: Any) -> Any:
     number = trace.number(exponent)
-    for n in range(1, LARGEST_WHOLE_EXPONENT + 1):
-        if number == n:
-            return _whole_power(trace.value(x), n)
-        if number == -n:
-            return _whole_power(trace.apply("reciprocal", (x,)), n)
-    return trace.apply("pow", (x, exponent))
+    if number is None or not 1 <= abs(number) <= LARGEST_WHOLE_EXPONENT or number != int(number):
+        return trace.apply("pow", (x, exponent))
+    base = trace.value(x) if number > 0 else trace.apply("reciprocal", (x,))
+    return _whole_power(base, operator.index(abs(int(number))))
 
 
 def _whole_power(x: Any, n: int) -> Any:
     if n == 1:
-        return +x
+        return x
     square = x.trace.apply("square", (_whole_power(x, n // 2),))
     return square * x if n % 2 else square
 
 
 def _clip(trace: Any, x: Any, /, min: Any = None, max: Any = None) -> Any:
-    bounds = [-math.inf if min is None else min, math.inf if max is None else max]
-    for i, bound in enumerate(bounds):
-        # The operation passes over a bound of NaN, which must give NaN.
-        if (number := trace.number(bound)) is None or number != number:
-            bounds[i] = bound = trace.value(bound)
-            x = trace.apply("where", (trace.apply("isnan", (bound,)), bound, x))
-    return trace.apply("clip", (x, bounds[0], bounds[1]))
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    return trace.apply("clip", (x, low, high))
 
 
 def _round(trace: Any, x: Any, /, decimals: int = 0) -> Any:
@@ -220,8 +214,7 @@ TORCH: dict[str, Spelling] = {
     **_aliases(sub="subtract", mul="multiply", div="divide", true_divide="divide", clamp="clip"),
     **_aliases(eq="equal", ne="not_equal", lt="less", le="less_equal"),
     **_aliases(gt="greater", ge="greater_equal", bitwise_not="bitwise_invert"),
-    **_aliases(__floordiv__="floor_divide", __pow__="pow"),
-    **_aliases(__and__="bitwise_and", __or__="bitwise_or", __xor__="bitwise_xor"),
+    "__rdiv__": lambda trace, b, a, /: _divide(trace, a, b),
     "clamp_min": lambda trace, x, /, min: _clip(trace, x, min, None),
     "clamp_max": lambda trace, x, /, max: _clip(trace, x, None, max),
     "max": _extreme("maximum"),

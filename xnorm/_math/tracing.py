@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from xnorm._math import expressions, spellings
-from xnorm._math.expressions import MAX_OPERATIONS, Expression
+from xnorm._math.expressions import MAX_OPERATIONS, OUTSIDE, Expression
 from xnorm._math.operations import OPERATIONS
 from xnorm._math.spellings import FUNCTIONS, Spelling
+
+_NAMES = tuple(f"t{i}" for i in range(MAX_OPERATIONS + 1))
 
 
 class Trace:
@@ -53,30 +55,32 @@ class Trace:
         return expressions.spelled(self.parameters, self._lines, self.word(result))
 
     def line(self, text: str) -> "StandIn":
-        lines = self._lines
-        if text not in lines:
-            if len(lines) == MAX_OPERATIONS:
-                raise ValueError(f"a call may have at most {MAX_OPERATIONS} operations, got more")
-            lines[text] = f"t{len(lines)}"
-        return StandIn(self, lines[text])
+        count = len(self._lines)
+        name = self._lines.setdefault(text, _NAMES[count])
+        if count == MAX_OPERATIONS and len(self._lines) > count:
+            raise ValueError(f"a call may have at most {MAX_OPERATIONS} operations, got more")
+        return StandIn(self, name)
 
     def word(self, value: Any) -> str:
         """What a value is called in the expression."""
-        if type(value) is StandIn:
-            if value.trace is not self:
-                raise TypeError(
-                    "this stand-in belongs to another call of a step's function: do not keep "
-                    "stand-ins, and give an inner function those that it needs as operands"
-                )
-            return value.name
+        kind = type(value)
+        if kind is StandIn:
+            if value.trace is self:
+                return value.name  # type: ignore[no-any-return]
+            raise TypeError(
+                "this stand-in belongs to another call of a step's function: do not keep "
+                "stand-ins, and give an inner function those that it needs as operands"
+            )
         if self._operand is None:
             return repr(float(value))
-        value = float(value) if type(value) is float or type(value) is int else self._operand(value)
-        kind = "number" if type(value) is float else expressions.OUTSIDE
-        for i, name in enumerate(self.parameters if kind != "number" else ()):
-            if name.startswith(kind) and self.arguments[i] is value:
-                return name
-        self.parameters.append(name := f"{kind}{len(self.parameters)}")
+        if kind is float or kind is int or type(value := self._operand(value)) is float:
+            name, value = f"number{len(self.parameters)}", float(value)
+        else:
+            for i, name in enumerate(self.parameters):
+                if name.startswith(OUTSIDE) and self.arguments[i] is value:
+                    return name
+            name = f"{OUTSIDE}{len(self.parameters)}"
+        self.parameters.append(name)
         self.arguments.append(value)
         return name
 
@@ -85,6 +89,8 @@ class Trace:
 
     def number(self, value: Any) -> float | None:
         """The value, if it is a number that is known now."""
+        if type(value) is float or type(value) is int:
+            return value
         if type(value) is StandIn or self._operand is None:
             return None
         value = self._operand(value)
@@ -98,13 +104,13 @@ class Trace:
         return name != "v" and OPERATIONS[[*self._lines][int(name[1:])].split()[0]].gives_condition
 
     def depends_on_v(self, result: "StandIn") -> bool:
-        lines, names = [*self._lines], [self.word(result)]
-        seen = {*self.parameters}
-        while names and "v" not in names:
-            if (name := names.pop()) not in seen and name[0] == "t":
-                seen.add(name)
-                names += lines[int(name[1:])].split()[1:]
-        return len(names) > 0
+        reached = {self.word(result)}
+        for text, name in reversed([*self._lines.items()]):
+            if "v" in reached:
+                break
+            if name in reached:
+                reached.update(text.split())
+        return "v" in reached
 
 
 def operation(name: str) -> Callable[..., Any]:
@@ -122,7 +128,9 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
     """An operator that is one operation, its reflection, and its form in place."""
 
     def plain(self: "StandIn", other: Any) -> "StandIn":
-        return self.trace.line(f"{name} {self.name} {self.trace.word(other)}")
+        trace = self.trace
+        word = other.name if type(other) is StandIn and other.trace is trace else trace.word(other)
+        return trace.line(f"{name} {self.name} {word}")
 
     def reflected(self: "StandIn", other: Any) -> "StandIn":
         return self.trace.line(f"{name} {self.trace.word(other)} {self.name}")
@@ -226,9 +234,9 @@ class StandIn:
         keywords = dict(kwargs or {})
         args = (keywords.pop("input"), *args) if "input" in keywords else args
         args = (*args, keywords.pop("other")) if "other" in keywords else args
-        name = function.__name__.removeprefix("special_")
+        name = str(function.__name__).replace("special_", "")
         name += "_" if keywords.pop("inplace", False) else ""
-        is_method = "Tensor" in getattr(function, "__qualname__", "")
+        is_method = name == "where" and "Tensor" in str(function.__qualname__)
         for value in (*args, *keywords.values()):
             if type(value) is StandIn:
                 table = spellings.METHODS if is_method else spellings.TORCH
@@ -244,11 +252,15 @@ class StandIn:
             except TypeError as error:
                 # Python's own complaint of an argument begins with a private name.
                 raise TypeError(f"{name}: {re.sub(r'^[^ ]+[(][)] ', '', str(error))}") from None
-        if name[-1] != "_" or name[:-1] not in table:
-            raise TypeError(spellings.advice(name))
-        if type(args[0]) is not StandIn:
-            _refuse_writing()
-        return args[0].overwritten(self._call(table, name[:-1], args, keywords))
+        if name[-1] == "_" and name[:-1] in table:
+            if type(args[0]) is not StandIn:
+                _refuse_writing()
+            return args[0].overwritten(self._call(table, name[:-1], args, keywords))
+        # PyTorch passes some operators on under Python's names for them.
+        if len(args) == 2 and hasattr(StandIn, operator := f"__{name.strip('_')}__"):
+            first = args[0] if type(args[0]) is StandIn else self.trace.value(args[0])
+            return getattr(first, operator)(args[1])
+        raise TypeError(spellings.advice(name))
 
     __pandas_priority__ = 10_000
 
