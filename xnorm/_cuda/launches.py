@@ -14,7 +14,7 @@ from xnorm._cuda.layouts import WIDEST_ACCESS, Array, Layouts
 from xnorm._cuda.settings import Bounds, Sweeping
 from xnorm._cuda.variant import Variant
 from xnorm._cuda.walks import Walk
-from xnorm._math.formulas import PIVOT_MOVES
+from xnorm._math.formulas import PIVOT_MOVES, Norm
 
 # Short of 2**31, because a thread's index may overshoot the end a few times over.
 _MOST_32_BIT = 2**29
@@ -153,6 +153,7 @@ class Kernel:
             "pivot_moves": PIVOT_MOVES,
             "backward": recipe.backward,
             "given": recipe.given,
+            "elementwise": recipe.norm is Norm.NONE,
             "saved": recipe.saved,
             "corrects_mean": recipe.corrects_mean,
             "projects": recipe.projects,

@@ -61,6 +61,8 @@ class Variant:
     pivot_moves: int
     backward: bool
     given: bool
+    elementwise: bool
+    """Whether there are no statistics at all."""
     saved: bool
     corrects_mean: bool
     projects: bool

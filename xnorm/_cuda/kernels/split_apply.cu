@@ -4,7 +4,9 @@
 // share a parameter, and the same loop sums its gradients, whatever its shape.
 
 DEVICE Slice<real> slice_at(const Element& at) {
-#if GIVEN
+#if ELEMENTWISE
+    return {};
+#elif GIVEN
     return {given_normalizer<decltype(at.var)>(at).as<real>(), {}};
 #elif !MOST_SLICES
     return at.slices;

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xnorm._host.kernel.lines import Access
+from xnorm._math.formulas import Norm
 from xnorm._math.recipe import Recipe
 
 
@@ -65,7 +66,8 @@ class Variant(NamedTuple):
     @property
     def stages(self) -> Stage:
         """Those that every tile goes through."""
-        recipe, stages = self.recipe, Stage.MERGE_MOMENTS
+        recipe = self.recipe
+        stages = Stage(0) if recipe.norm is Norm.NONE else Stage.MERGE_MOMENTS
         if recipe.stored or recipe.summed:
             stages |= Stage.APPLY
         if recipe.source == "total":
