@@ -8,11 +8,15 @@ import math
 import os
 import struct
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
 
 import cupy
+import numpy as np
+
+from xnorm._core import overlap
 
 # Results must not depend on which products the compiler happens to fuse.
 OPTIONS = ("--std=c++17", "--fmad=false")
@@ -176,15 +180,41 @@ _idle_buffers: list[tuple[memoryview, int]] = []
 The driver has copied the parameter when it returns, into a graph too.
 """
 
-_MOST_PARAMETER_BYTES = 4096
+MOST_PARAMETER_BYTES = 4096
 
 
 def _new_buffer() -> tuple[memoryview, int]:
     """Room for a parameter, and the address of a pointer to it, as ``cuLaunchKernel`` takes."""
-    memory = ctypes.create_string_buffer(_MOST_PARAMETER_BYTES + 8)
+    memory = ctypes.create_string_buffer(MOST_PARAMETER_BYTES + 8)
     address = ctypes.addressof(memory)
-    struct.pack_into("P", memory, _MOST_PARAMETER_BYTES, address)
-    return memoryview(memory).cast("B")[:_MOST_PARAMETER_BYTES], address + _MOST_PARAMETER_BYTES
+    struct.pack_into("P", memory, MOST_PARAMETER_BYTES, address)
+    return memoryview(memory).cast("B")[:MOST_PARAMETER_BYTES], address + MOST_PARAMETER_BYTES
+
+
+@cache
+def elementwise_kernel(inputs: str, outputs: str, operation: str, name: str, preamble: str) -> Any:
+    return cupy.ElementwiseKernel(
+        inputs, outputs, operation, name, preamble=preamble, options=OPTIONS, no_return=True
+    )
+
+
+def launch_elementwise(kernel: Any, arguments: Sequence[Any]) -> None:
+    """Queue it on CuPy's current stream."""
+    kernel(*arguments)
+
+
+def viewer(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, device_id: int | None
+) -> Callable[[int], Any]:
+    """Gives the array of this layout whose first element is at an address. It owns nothing."""
+    item = np.dtype(dtype)
+    start, stop = overlap.extent(shape, strides, item.itemsize)
+
+    def view(address: int) -> Any:
+        memory = cupy.cuda.UnownedMemory(address + start, stop - start, None, device_id)
+        return ndarray(shape, item, cupy.cuda.MemoryPointer(memory, -start), strides)
+
+    return view
 
 
 def copy_into(destination: Any, source: Any) -> None:

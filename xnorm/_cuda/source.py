@@ -60,14 +60,17 @@ def whole_cluster(blocks: int, threads: int) -> str:
     return macros + read("whole_cluster.cu")
 
 
+def includes(c_types: Iterable[str]) -> list[str]:
+    narrow = sorted({_NARROW_HEADERS[name] for name in c_types if name in _NARROW_HEADERS})
+    return [f"#include <{header}>" for header in narrow]
+
+
 def kernel(
     file: str, recipe: Recipe, variant: Variant, c_types: Iterable[str], layouts: str
 ) -> str:
     """The source of a RawKernel."""
-    narrow = sorted({_NARROW_HEADERS[name] for name in c_types if name in _NARROW_HEADERS})
-    includes = (f"#include <{header}>" for header in narrow)
     macros = variant.printed()
     headers = (read(f"{name}.cuh") for name in ("pack", "operands", "reduce", *_NEEDS[file]))
     body = "\n".join((read("tile.cuh"), layouts, *headers, read(f"{file}.cu")))
     mathematics = functions.printed(recipe, macros + body)
-    return "\n".join((*includes, macros, read("basics.cuh"), mathematics, body))
+    return "\n".join((*includes(c_types), macros, read("basics.cuh"), mathematics, body))

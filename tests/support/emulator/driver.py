@@ -7,6 +7,7 @@ import numpy as np
 
 from xnorm._cuda import runtime
 
+from . import elementwise
 from . import launch as launching
 from .memory import host_view
 from .state import EmulatorError, Launch, machine
@@ -16,6 +17,7 @@ REPLACED = (
     "limits",
     "on_device",
     "launch",
+    "launch_elementwise",
     "occupancy",
     "current_device",
     "copy_into",
@@ -75,6 +77,10 @@ def record(kernel, grid, block, stream, shared_bytes):
 
 def launch(kernel, grid, block, parameter, stream=None, shared_bytes=0):
     run(kernel, grid, block, (np.void(parameter),), stream, shared_bytes)
+
+
+def launch_elementwise(kernel, arguments):
+    run(*elementwise.from_parts(kernel, arguments))
 
 
 def run(kernel, grid, block, args, stream=None, shared_bytes=0):

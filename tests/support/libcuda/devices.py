@@ -11,7 +11,15 @@ from functools import partial
 
 from cupy.cuda import compiler
 
-from tests.support.emulator import EmulatorError, build, driver, launch, machine, memory
+from tests.support.emulator import (
+    EmulatorError,
+    build,
+    driver,
+    elementwise,
+    launch,
+    machine,
+    memory,
+)
 
 SUCCESS, INVALID_VALUE, INVALID_HANDLE, LAUNCH_FAILED, INVALID_CLUSTER_SIZE = 0, 1, 400, 719, 912
 
@@ -126,6 +134,9 @@ def on_launch(device, handle, sizes, stream, parameters):
         if function.is_xnorms:
             parameter = ctypes.string_at(parameters[0], function.parameter_bytes)
             driver.launch(function, grid, block, parameter, stream or 0, shared_bytes)
+        elif function.name.startswith("xnorm_elementwise"):
+            kernel, arguments = elementwise.from_text(function.code, function.name, parameters)
+            driver.run(kernel, grid, block, arguments, stream or 0)
         else:
             driver.record(function, grid, block, stream or 0, shared_bytes)
     return SUCCESS

@@ -1,0 +1,16 @@
+// An ElementwiseKernel is given each item's bits, as an unsigned integer.
+
+template <class Item, class Bits>
+DEVICE real loaded(Bits bits) {
+    Item item;
+    memcpy(&item, &bits, sizeof item);
+    return widened<real>(item);
+}
+
+template <class Item, class Bits>
+DEVICE void store(Bits& place, real value) {
+    const Item item = rounded<Item>(value);
+    Bits bits;  // a copy straight to memory could go byte by byte
+    memcpy(&bits, &item, sizeof bits);
+    place = bits;
+}
