@@ -13,6 +13,9 @@ from xnorm._math.recipe import Recipe
 MOST_ALIGNMENT = 16
 """No kernel is compiled for more. Every library aligns a new array so far."""
 
+LONG_AXIS = 512
+"""To merge such an axis with the next would gain nothing, and need a new plan for each batch."""
+
 
 class Dim(NamedTuple):
     """One loop over the arrays."""
@@ -120,17 +123,16 @@ def aligned_strides(shape: Shape, strides: Sequence[int], aligned: Shape) -> Sha
 def loops(
     shape: Shape, reduced: Sequence[int], strides: Mapping[str, Shape], source: str
 ) -> tuple[Dim, ...]:
-    """The `Problem.dims` of arrays with these aligned strides."""
-    dims = (
-        Dim(shape[axis], axis in reduced, {name: each[axis] for name, each in strides.items()})
-        for axis in memory_order(shape, strides[source])
-        if shape[axis] > 1
-    )
+    """The `Problem.dims` of arrays with these aligned strides.
+
+    With no reduced axis, the innermost loop serves the kernels as a slice.
+    """
+    axes = [axis for axis in memory_order(shape, strides[source]) if shape[axis] > 1]
+    if not reduced and axes and shape[axes[-1]] >= LONG_AXIS:
+        reduced = axes[-1:]
+    dims = (Dim(shape[a], a in reduced, {n: each[a] for n, each in strides.items()}) for a in axes)
     found = merged(dims, strides)
-    if reduced or not found:
-        return found
-    # Where each element stands alone, the innermost loop serves the kernels as a slice.
-    return (*found[:-1], found[-1]._replace(reduced=True))
+    return found if reduced or not found else (*found[:-1], found[-1]._replace(reduced=True))
 
 
 def merged(dims: Iterable[Dim], names: Iterable[str]) -> tuple[Dim, ...]:
