@@ -193,6 +193,45 @@ def test_cupys_own_operations_serve_copies_and_lists(rng):
     assert machine.launches[-1].name.startswith("cupy_add")
 
 
+def test_an_elementwise_kernel_on_each_device_and_stream(rng):
+    x, weight = normal(rng, (8, 96), "bfloat16"), normal(rng, 96)
+    for device in (0, 1):
+        with cupy.cuda.Device(device):
+            there, steps = cupy.asarray(x), ["gelu", xnorm.post.multiply(cupy.asarray(weight))]
+            with cupy.cuda.Stream() as stream:
+                y = xnorm.elementwise(there[::-1], steps)
+        assert (machine.launches[-1].device, machine.streams[-1]) == (device, stream.ptr)
+        judge(y.get(), "elementwise", x[::-1], [("gelu",), ("multiply", weight)])
+    dx = xnorm.elementwise_backward(there, there, "silu")
+    judge(dx.get(), "elementwise_backward", x, x, "silu")
+    assert [(each.name, each.device) for each in machine.launches][-2:] == [
+        ("xnorm_elementwise", 1),
+        ("xnorm_elementwise_backward", 1),
+    ]
+    assert all("CIndexer" in each.source for each in machine.launches)
+    assert cupy.cuda.runtime.getDevice() == 0
+
+
+def test_an_elementwise_kernel_fuses_no_products(rng, monkeypatch):
+    compile_and_load, seen = cupy.cuda.compiler._compile_with_cache_cuda, []
+
+    def noting_options(source, options, *others, **keywords):
+        seen.extend(options)
+        return compile_and_load(source, options, *others, **keywords)
+
+    monkeypatch.setattr(cupy.cuda.compiler, "_compile_with_cache_cuda", noting_options)
+    x = normal(rng, 300)
+    there, out = cupy.asarray(x), cupy.empty(300, np.int8)
+    in_new_threads(lambda: xnorm.elementwise(there, xnorm.post.multiply(100), out=out))
+    judge(out.get(), "elementwise", x, [("multiply", 100)], dtype="int8")
+    assert "--fmad=false" in seen
+
+
+def test_cupy_indexes_a_view_of_over_2_gib_with_64_bits():
+    views = [runtime.viewer((2,), (stride,), "u4", 0)(1 << 40) for stride in (4, 1 << 32, -1 << 32)]
+    assert [view._index_32_bits for view in views] == [True, False, False]
+
+
 def lines_of(code):
     own = {line for *_, line in code.co_lines() if line}
     inner = set().union(*(lines_of(c) for c in code.co_consts if inspect.iscode(c)))

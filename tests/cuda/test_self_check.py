@@ -98,8 +98,10 @@ def test_the_calls_reach_every_kernel_strategy_and_dtype(emulated, monkeypatch, 
 
     manual = (ROOT / "docs/profiling.md").read_text("utf-8")
     listed = manual.partition("| Strategy")[2].partition("\n\n")[0]
-    pattern = rf"(?:norm|normalize|moments)(?:_backward)?_(\w+?)_(?:{'|'.join(dtypes.READABLE)})$"
-    strategies = {re.search(pattern, each.name)[1] for each in emulated.launches}
+    endings = "norm|normalize|moments|elementwise"
+    pattern = rf"(?:{endings})(?:_backward)?_(\w+?)_(?:{'|'.join(dtypes.READABLE)})$"
+    raw = (each.name for each in emulated.launches if not each.name.startswith("xnorm_"))
+    strategies = {re.search(pattern, name)[1] for name in raw}
     assert strategies == set(re.findall(r"`(\w+)`", listed))
 
 

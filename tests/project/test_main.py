@@ -14,7 +14,8 @@ from xnorm import _generic, _libraries
 from xnorm._check import cuda, families, functions
 from xnorm._check.report import Report
 
-OPERATIONS = {name for name in xnorm.__all__ if "norm" in name} | {"moments", "standardize"}
+OPERATIONS = {name for name in xnorm.__all__ if "norm" in name or "elementwise" in name}
+OPERATIONS |= {"moments", "standardize"}
 
 
 def verdicts(output, backend):

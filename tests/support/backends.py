@@ -60,8 +60,8 @@ class Backend:
     def call(self, function, *args, **options):
         """Call the public function of this name with NumPy arrays, and get NumPy arrays back.
 
-        `pre` and `post` are lists of `(name, *arguments)`. An array that is passed twice stays one
-        array, so `out=x` works in place, and all of the caller's buffers receive what was written.
+        `pre`, `post` and `steps` are lists of `(name, *arguments)`. An array that is passed twice
+        stays one, so `out=x` works in place, and all the caller's buffers receive what was written.
         """
         buffers = {n: options[n] for n in BUFFERS if isinstance(options.get(n), tuple)}
         outputs = [*map(options.get, OUTPUTS), *(a for each in buffers.values() for a in each)]
@@ -83,7 +83,7 @@ class Backend:
 
         converted = {name: there(value) for name, value in options.items()}
         converted |= {name: tuple(map(there, each)) for name, each in buffers.items()}
-        for side in ("pre", "post"):
+        for side in ("pre", "post", "steps"):
             if isinstance(options.get(side), list):
                 converted[side] = reference_post.build(options[side], there)
         if isinstance(options.get("dtype"), str):

@@ -37,6 +37,9 @@ def judge(result, function, *args, **options):
     given = {name.removeprefix("fixed_"): v for name, v in given.items() if v is not None}
     asked = given["out"].dtype if "out" in given else given.get("dtype")
     dtype = np.dtype(default_dtype(given["x"]) if asked is None else asked).name
+    if function.startswith("elementwise"):
+        judge_elementwise(result, given, dtype)
+        return
     if function.startswith("add_"):
         y, total, *stats = result
         judge_total(total, given)
@@ -57,6 +60,18 @@ def judge(result, function, *args, **options):
 def default_dtype(x):
     dtype = np.asarray(x).dtype
     return dtype.name if dtype.name in FLOATS else reference.arithmetic(dtype)
+
+
+def judge_elementwise(result, given, dtype):
+    f = reference.Elementwise(given["x"], given.get("steps"))
+    slack, slope_slack = steps_slack(f, 0)
+    if "dy" not in given:
+        assert_within("y", result, f.y, slack, dtype)
+        return
+    dy = given["dy"].astype(np.float64)
+    dx = np.asarray(dy * f.slope)
+    slack = abs(dy) * slope_slack + abs(dx) * np.finfo(f.arithmetic).eps
+    assert_within("dx", result, dx, slack, dtype)
 
 
 def judge_total(total, given):
@@ -112,12 +127,13 @@ def judge_gradients(result, f, given, dtype):
 
 
 def post_slack(f):
-    """How far the chain's value and its derivative may err, before the rounding.
-
-    Each step may receive any value within the slack so far, and adds an error of its own.
-    """
+    """How far y and the chain's derivative may err, before the rounding."""
     xhat, weight, bias = (f.over_slice(np.max, abs(v)) for v in (f.xhat, f.weight, f.bias))
-    slack = TOLERANCE[f.arithmetic] * (xhat * weight + bias)
+    return steps_slack(f, TOLERANCE[f.arithmetic] * (xhat * weight + bias))
+
+
+def steps_slack(f, slack):
+    """Each step may receive any value within the slack so far, and adds an error of its own."""
     v, slope, slope_slack = f.affine, 1, 0
     for step in f.post:
         below, middle, above = (reference.apply_steps([step], v + k * slack) for k in (-1, 0, 1))

@@ -32,6 +32,7 @@ VARIABLES = {
     "var": 1 + abs(_normal(4)),
     "scale": _normal(2, 1, 6),
     "holed": np.where(_MASK, _normal(*SHAPE), np.nan),
+    "alpha": np.array([0.75]),
     "divisor": np.where(_MASK, 1 + abs(_normal(*SHAPE)), 0),
 }
 """The inputs that derivatives are taken by."""
@@ -106,6 +107,21 @@ def _skipping(n, holed, mask):
     return n.rms_norm(z, where=mask)
 
 
+def _dynamic_tanh(n, alpha, w, b):
+    return [n.post.multiply(alpha), n.post.tanh(), n.post.multiply(w), n.post.add(b)]
+
+
+def _elementwise_by_hand(n, dy, x, alpha, w, b):
+    steps = _dynamic_tanh(n, alpha, w, b)
+    return n.elementwise_backward(dy, x, steps, return_operand_grads=True)
+
+
+def _elementwise_in_place(n, x, w):
+    h = x * 2
+    n.elementwise(h, [n.post.multiply(w)], out=h)
+    return h
+
+
 _IMMUTABLE = {"jax": "cannot be written in place"}
 _WRITES = {
     **_IMMUTABLE,
@@ -156,6 +172,18 @@ ROWS = {
     "beside scales": Row(_scaled, (0, 4)),
     "through scales": Row(_scaled, (0,), _UNDEFINED),
     "backward": Row(_by_hand),
+    "elementwise": Row(
+        lambda n, x, z, alpha, w, b: n.elementwise(
+            x, [*_dynamic_tanh(n, alpha, w, b), n.post.gate(z)]
+        )
+    ),
+    "elementwise in place": Row(_elementwise_in_place, errors=_OVERWRITTEN | _WRITES),
+    "elementwise scales": Row(
+        lambda n, x, z: n.elementwise(x, [n.post.gate(z)], dtype="int8", dynamic_scale=True),
+        (0,),
+        _UNDEFINED,
+    ),
+    "elementwise_backward": Row(_elementwise_by_hand),
 }
 
 
@@ -203,6 +231,20 @@ class Reference:
         forward = reference.Forward("layer_norm", x, weight=weight, bias=bias, eps=eps)
         b = reference.Backward(forward, dy)
         return b.dx, b.dweight.ravel(), b.dbias.ravel()
+
+    def elementwise(self, x, steps, *, out=None, dtype=None, dynamic_scale=False):
+        y = reference.Elementwise(x, steps).y
+        if out is not None:
+            out[...] = y
+        scales = abs(y).max(-1, keepdims=True) / 127
+        return (np.rint(y / scales), scales) if dynamic_scale else y
+
+    def elementwise_backward(self, dy, x, steps, *, return_operand_grads):
+        """Of Dynamic Tanh alone."""
+        (_, alpha), _, (_, w), _ = steps
+        t = np.tanh(alpha * x)
+        g = dy * w * (1 - t * t)
+        return g * alpha, ((g * x).sum()[None], (dy * t).sum((0, 1)), dy.sum((0, 1)))
 
     def _spread(self, x, axis, correction):
         f = reference.Forward("layer_norm", x, axis=axis, where=~np.isnan(x))

@@ -154,6 +154,16 @@ class Forward:
         return self.over_slice(np.mean, values)
 
 
+class Elementwise:
+    """One call of `elementwise`, with the names of `Forward` that do not speak of slices."""
+
+    def __init__(self, x, steps):
+        x = np.asarray(x)
+        self.arithmetic, self.affine = arithmetic(x.dtype), x.astype(np.float64)
+        self.post = [(steps,)] if isinstance(steps, str) else steps or []
+        self.y, self.slope = map(np.asarray, apply_steps(self.post, self.affine))
+
+
 class Backward:
     """The gradients of a forward call. `dweight` and `dbias` have as many dimensions as x."""
 

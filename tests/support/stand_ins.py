@@ -75,6 +75,7 @@ def driver_stubbed_out(capability=(9, 0)):
         "kernel": kernel,
         "occupancy": occupancy,
         "launch": lambda *_: None,
+        "launch_elementwise": lambda *_: None,
         "current_device": int,
         "limits": lambda _: limits,
     }

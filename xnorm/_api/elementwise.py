@@ -41,7 +41,7 @@ def elementwise(
 
     Examples
     --------
-    >>> xnorm.elementwise([-1.0, 2.0], ["relu", post.multiply([10, 100])])
+    >>> xnorm.elementwise([-1.0, 2.0], ["relu", xnorm.post.multiply([10, 100])])
     array([  0., 200.])
     """
 
@@ -77,6 +77,7 @@ def elementwise_backward(
 
     Examples
     --------
-    >>> xnorm.elementwise_backward([1, 1], [2, 3], post.multiply([4]), return_operand_grads=True)
+    >>> step = xnorm.post.multiply([4])
+    >>> xnorm.elementwise_backward([1, 1], [2, 3], step, return_operand_grads=True)
     (array([4., 4.]), (array([5.]),))
     """

@@ -75,6 +75,16 @@ CALLS = {
         "rms_norm(float8_e5m2[9, 256], float32[256], out=float8_e4m3fn[9, 256], dynamic_scale=32)",
         "rms_norm(float32[2, 8192], dtype='int8', dynamic_scale=4096)",
     ),
+    # CuPy's ElementwiseKernel takes the first three.
+    "elementwise": (
+        "elementwise(float16[37, 769], [post.multiply(float32[769]), 'tanh'])",
+        "elementwise(float32[96, 63].T[::-1], ['gelu', post.multiply(40)], dtype='int8')",
+        "elementwise_backward(bfloat16[9, 999], bfloat16[9, 999], post.gate(bfloat16[9, 999]),"
+        " return_operand_grads=True)",
+        "elementwise_backward(float32[301, 96], float32[301, 96], [post.multiply(float32[1]),"
+        " 'tanh', post.multiply(float32[96])], return_operand_grads=True)",
+        "elementwise(float32[9, 256], post.gate(float32[9, 256]), dtype='int8', dynamic_scale=32)",
+    ),
     "integers": (
         "layer_norm(int16[9, 100], uint16[100], int32[100])",
         "layer_norm(int64[9, 100], uint32[100], uint64[100])",

@@ -84,6 +84,9 @@ def _checks() -> Iterator[Check]:
     y, dx, _, _ = _exact("l2_normalize", x, dy, np.ones(1), np.zeros(1))
     yield Check("l2_normalize", {"x": x}, [y])
     yield Check("l2_normalize_backward", {"x": x, "dy": dy}, [dx])
+    yield Check("elementwise", {"x": x, "steps": "tanh"}, [np.tanh(wide)])
+    dx = dy / np.cosh(wide) ** 2
+    yield Check("elementwise_backward", {"x": x, "dy": dy, "steps": "tanh"}, [dx])
 
 
 @functools.cache

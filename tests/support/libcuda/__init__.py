@@ -6,8 +6,9 @@ a process of its own::
     processes.run(script, **libcuda.environment())
 
 That process and its children see two devices, which `emulator.machine` describes. xnorm's kernels
-go to the emulator. Any other, such as CuPy's own arithmetic, is compiled, loaded and recorded in
-``machine.launches``, but does nothing. Copies between contiguous arrays of one dtype work.
+go to the emulator, an ElementwiseKernel as CuPy wrote it and with the parameters that CuPy packed.
+Any other, such as CuPy's own arithmetic, is compiled, loaded and recorded in ``machine.launches``,
+but does nothing. Copies between contiguous arrays of one dtype work.
 """
 
 import os
