@@ -76,6 +76,7 @@ class Body:
     abs = _function("fabs({0})")
     sqrt = _function("sqrt({0})")
     round = _function("rint({0})")
+    remainder = _function("fmod({0}, {1})")
     exp = _function("exp({0})")
     expm1 = _function("expm1({0})")
     log = _function("log({0})")

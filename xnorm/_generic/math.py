@@ -19,7 +19,7 @@ class ArrayMath:
         self.xp = xp
         self.dtype, self._narrow = getattr(xp, dtype), getattr(xp, narrow or dtype)
         self.device = device
-        self.sqrt, self.round = xp.sqrt, xp.round
+        self.sqrt, self.round, self.remainder = xp.sqrt, xp.round, xp.remainder
         self.exp, self.expm1, self.log, self.log1p = xp.exp, xp.expm1, xp.log, xp.log1p
         self.log2, self.log10 = xp.log2, xp.log10
         self.sin, self.cos, self.atan = xp.sin, xp.cos, xp.atan

@@ -66,6 +66,10 @@ OPERATIONS: dict[str, Operation] = {
     "divide": _function(
         lambda m, a, b: a / b, lambda m, y, a, b: 1.0 / b, lambda m, y, a, b: -y / b
     ),
+    "remainder": _function(
+        standard.remainder, _one, lambda m, y, a, b: -standard.floor_divide(m, a, b)
+    ),
+    "floor_divide": _function(standard.floor_divide, None, None),
     "fma": _function(
         lambda m, a, b, c: m.fma(a, b, c), lambda m, y, a, b, c: b, lambda m, y, a, b, c: a, _one
     ),

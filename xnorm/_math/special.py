@@ -202,8 +202,9 @@ def gelu_tanh_slope(m: Math, y: Value, v: Value) -> Value:
 
 
 def pow_slope(m: Math, y: Value, v: Value, exponent: Value) -> Value:
-    # Below 1, the exponent would lose bits to the subtraction, and the power could overflow early.
-    divides = (m.abs(exponent) < 1.0) & (v > 0.0) & (v < math.inf)
+    # Outside these limits, subtracting 1 could round the exponent, and so change its parity.
+    size = m.abs(v)
+    divides = ((exponent < 0.5) | (exponent > 2.0**23)) & (size > 0.0) & (size < math.inf)
     power = m.pow(v, m.where(divides, exponent, exponent - 1.0))
     return m.where(exponent == 0.0, 0.0, exponent * power / m.where(divides, v, 1.0))
 

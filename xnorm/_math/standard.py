@@ -29,6 +29,20 @@ def trunc(m: Math, v: Value) -> Value:
     return _with_sign_of(m, v, floor(m, _size(m, v)))
 
 
+def remainder(m: Math, a: Value, b: Value) -> Value:
+    """Python's a % b, which has the sign of b."""
+    divisor = _size(m, b)
+    left = m.remainder(_size(m, a) + 0.0, divisor)  # the sum turns -0 into 0
+    opposed = (a < 0.0) & (b > 0.0) | (a > 0.0) & (b < 0.0)
+    return _with_sign_of(m, b, m.where(opposed & (left > 0.0), divisor - left, left))
+
+
+def floor_divide(m: Math, a: Value, b: Value) -> Value:
+    """Python's a // b. The floor of a / b is too high where that rounds up to a whole number."""
+    whole = m.round((a - remainder(m, a, b)) / b)
+    return m.where((whole != 0.0) & (m.abs(whole) < math.inf), whole, floor(m, a / b))
+
+
 def clip(m: Math, v: Value, low: Value, high: Value) -> Value:
     """NaN if a bound is. A Python float is a constant of the expression, and so is finite."""
     v = special.clip(m, v, low, high)

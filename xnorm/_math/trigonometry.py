@@ -16,16 +16,17 @@ _ROUNDER = {32: 1.5 * 2**23, 64: 1.5 * 2**52}
 
 # sin(r) / r and cos(r) as polynomials in r², for |r| a little beyond π / 2. Minimax fits, by
 # Lawson's iteration on 50-digit values. They leave a relative error of 6e-9 and 3e-19 in sin,
-# and an absolute one of 6e-8 and 4e-18 in cos.
+# and an absolute one of 6e-8 and 4e-18 in cos. The last of sin's are then lowered, by half an ulp
+# of its peak, so that no rounding takes it past 1.
 _SIN = {
     32: (
         1.0, -0.16666659200824852, 0.008333056547916731, -0.00019808847458302725,
-        2.604023769735202e-06,
+        2.60328666e-06,
     ),
     64: (
         1.0, -0.16666666666666666, 0.008333333333333193, -0.0001984126984120865,
         2.755731921103691e-06, -2.505210686337482e-08, 1.605893922070776e-10,
-        -7.642978584397471e-13, 2.7210362963159162e-15,
+        -7.642978584397471e-13, 2.72098073e-15,
     ),
 }  # fmt: skip
 _COS = {

@@ -39,6 +39,9 @@ class Math(Protocol):
     def round(self, v: Value) -> Value:
         """The nearest whole number, half to even."""
 
+    def remainder(self, a: Value, b: Value) -> Value:
+        """a % b exactly, where neither is negative."""
+
     def exp(self, v: Value) -> Value: ...
 
     def expm1(self, v: Value) -> Value: ...

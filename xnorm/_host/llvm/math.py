@@ -1,5 +1,7 @@
 """The formulas' functions, on LLVM vectors."""
 
+import math
+
 from xnorm._host.llvm import angles, elementary
 from xnorm._host.llvm.vector import BITS, Vector, VectorLike, matched, select
 from xnorm._math import trigonometry
@@ -36,6 +38,24 @@ def fma(a: Vector, b: VectorLike, c: VectorLike) -> Vector:
     return a.intrinsic("fma", b, c)
 
 
+def remainder(a: Vector, b: Vector) -> Vector:
+    """By long division, in which every step is exact."""
+    code, (a, b) = a.code, matched(a, b)
+    defined = (a < math.inf) & (b > 0.0)
+    left, step = code.variable(select(defined, a, math.nan)), code.variable(b)
+
+    def doubled_fits() -> Vector:
+        return 2.0 * step.get() <= left.get()
+
+    with code.repeat(lambda: doubled_fits().any()):
+        step.set(select(doubled_fits(), 2.0 * step.get(), step.get()))
+    with code.repeat(lambda: (left.get() >= b).any()):
+        fits = (left.get() >= step.get()) & (left.get() >= b)
+        left.set(select(fits, left.get() - step.get(), left.get()))
+        step.set(0.5 * step.get())
+    return left.get()
+
+
 class VectorMath:
     """`Math`, and what `elementary` and `trigonometry` build on."""
 
@@ -43,6 +63,7 @@ class VectorMath:
     fma = staticmethod(fma)
     abs = staticmethod(absolute)
     round = staticmethod(round_to_even)
+    remainder = staticmethod(remainder)
     to_bits = staticmethod(to_bits)
     from_bits = staticmethod(from_bits)
     exp, expm1, pow = elementary.exp, elementary.expm1, elementary.pow
