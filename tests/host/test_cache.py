@@ -21,6 +21,7 @@ from xnorm._host.llvm import keys, store
 from xnorm._math import special
 from xnorm._math.formulas import Norm
 from xnorm._math.recipe import Recipe
+from xnorm._math.tracing import operation
 
 pytestmark = pytest.mark.thorough
 
@@ -76,7 +77,7 @@ def test_every_kind_of_kernel_has_a_key():
         xnorm.add_rms_norm(x, x, dtype="int8")
         xnorm.group_norm_backward(x, x, 3, x[0, 0], channel_axis=-1)
         assert len(found) > 3 and None not in found
-        assert all(map(key, xnorm.post.RULES.values()))
+        assert all(key(step.expression) for step in xnorm.post.ACTIVATIONS.values())
     """
     run(script)
 
@@ -156,13 +157,13 @@ def key(monkeypatch):
 def test_all_that_differs_has_a_key_of_its_own(key):
     steps = [getattr(post, name)(1).expression for name in ("greater", "less", "add", "subtract")]
     values = [
-        *(None, 0, 0.0, -0.0, False, "0", (0,), [0], (0, 1), ((0,), 1), {0: 1}, frozenset([0])),
+        *(None, 0, 0.0, -0.0, False, "0", (0,), [0], (0, 1), ((0,), 1), frozenset([0])),
         *map(np.dtype, ("<f4", ">f4", "f2", "u2", "bfloat16", "V2")),
         np.dtype("bfloat16").newbyteorder(),
         *cpus.TARGETS.values(),
         *(Recipe(Norm.RMS, "float32", frozenset(), (), post=step) for step in steps),
         *(Recipe(Norm.RMS, "float32", frozenset(), (), pre=step) for step in steps),
-        *(functools.partial(special.relu, slope=number) for number in (1, 2)),
+        *(special.relu, special.silu),
     ]
     found = [key(value) for value in values]
     assert None not in found
@@ -182,6 +183,13 @@ def test_versions_are_in_the_key(key, monkeypatch, module, name):
 @pytest.mark.parametrize("foreign", [object(), calls, np.ones(2)])
 def test_what_lies_outside_the_source_has_no_key(key, foreign):
     assert key((1, foreign)) is None
+
+
+@pytest.mark.parametrize(
+    "value", [{0: 1}, functools.partial(special.relu, slope=1), operation("add")]
+)
+def test_what_a_name_would_not_tell_apart_has_no_key(key, value):
+    assert key(value) is None
 
 
 def test_no_key_once_the_source_has_changed_under_the_process(monkeypatch):

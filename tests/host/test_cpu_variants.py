@@ -17,7 +17,6 @@ from xnorm._core import plan
 from xnorm._host import launcher, pool
 from xnorm._host.kernel import build
 from xnorm._host.kernel.variant import Family
-from xnorm._host.llvm import compiler
 
 pytestmark = pytest.mark.thorough
 
@@ -159,7 +158,7 @@ def called(assembly):
 def test_emitted_code_calls_nothing(name, registers, variants):
     target = cpus.TARGETS[name]
     for variant in variants:
-        assembly = compiler.assembly(build.generate(variant, target)[0], target)
+        assembly = cpus.assembly(build.generate(variant, target)[0], target)
         assert called(assembly) == []
         assert re.search(registers, assembly)
         assert name != "sse2" or "%ymm" not in assembly
@@ -169,7 +168,7 @@ def test_emitted_code_calls_nothing(name, registers, variants):
 @pytest.mark.parametrize("generate", [pool.generate_serve, launcher.generate])
 def test_the_pool_calls_only_addresses_and_python(name, generate):
     target = cpus.TARGETS[name]
-    calls = called(compiler.assembly(generate(target), target))
+    calls = called(cpus.assembly(generate(target), target))
     assert calls
     assert all(re.fullmatch(r'\*\S+|x\d+|"pythonapi:\w+"', callee) for callee in calls)
 
@@ -179,4 +178,4 @@ def test_a_call_to_the_math_library_would_be_seen(name):
     source = (
         "define float @f(float %v) {\n%r = frem float 1.0, %v\n%s = fneg float %r\nret float %s\n}"
     )
-    assert called(compiler.assembly(source, cpus.TARGETS[name]))
+    assert called(cpus.assembly(source, cpus.TARGETS[name]))

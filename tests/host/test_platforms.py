@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import xnorm
-from tests.support import backends
+from tests.support import backends, cpus
 from tests.support.processes import run
 from tests.support.samples import GEOMETRIES, each, normal
 from xnorm import _generic, _libraries
@@ -99,4 +99,4 @@ def test_a_large_frame_on_windows_probes_the_stack(architecture):
     target = compiler.Target(f"{architecture}-pc-windows-msvc", "generic", "")
     code = Code("large", target, "ptr")
     source = code.returning(code.call_address("i64", *code.parameters, code.stack("[5896 x i8]")))
-    assert "__chkstk" in compiler.assembly(source, target)
+    assert "__chkstk" in cpus.assembly(source, target)

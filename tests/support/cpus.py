@@ -6,6 +6,7 @@ python -m pytest -p tests.support.cpus --cpu sse2
 from contextlib import contextmanager
 from unittest import mock
 
+import llvmlite.binding as llvm
 import pytest
 
 from xnorm._core import plan
@@ -33,6 +34,14 @@ def forced(name):
             yield
     finally:
         plan.forget_all()
+
+
+def assembly(source, target):
+    """The machine code of LLVM text, for any CPU."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    with compiler._machine(target) as machine, compiler._optimized(source, target, machine) as ir:
+        return str(machine.emit_assembly(ir))
 
 
 def pytest_addoption(parser):

@@ -29,11 +29,21 @@ def allowed() -> set[int]:
     return {*os.sched_getaffinity(0), *os.sched_getaffinity(os.getpid()), *_openmp_places()}
 
 
-def unpin(thread: int, cores: set[int]) -> None:
-    """Let a thread run on these cores. It has inherited those of the thread that started it."""
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """A new thread inherits the cores of the one that starts it, which OpenMP may have pinned."""
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    try:
+        _pin(allowed())
+        yield
+    finally:
+        _pin(own)
+
+
+def _pin(cores: set[int]) -> None:
     if cores:
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(thread, cores)
+            os.sched_setaffinity(0, cores)
 
 
 def _openmp_places() -> Iterator[int]:

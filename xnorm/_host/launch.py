@@ -17,8 +17,6 @@ from xnorm._host.planning.schedule import Schedule, Scheduler
 from xnorm._host.planning.tiling import Tiling, tile
 
 Run = Callable[[Sequence[int], Scalars, Stream], None]
-Schedules = dict[tuple[int, Traffic], Schedule]
-"""By the most threads, and the traffic."""
 
 
 def prepare(problem: Problem) -> Callable[[int], Program]:
@@ -65,44 +63,30 @@ class _Part:
     def at(self, size: int) -> Run:
         tiling = self.tiling.scaled(size, self.outer_size)
         ways = caching.candidates(tiling)
-        if len(ways) > 1:
-            return functools.partial(self.run_timed, size, {}, caching.Trial(ways))
-        if tasks.worth(2, tiling.x_bytes) > 1:
-            return functools.partial(self.run, size, {}, ways[0])
-        schedule = self.scheduler.schedule(tiling, 1, ways[0])
         launch, kernel = launcher.compiled(), self.address
+        if len(ways) == 1 and tasks.worth(2, tiling.x_bytes) == 1:
+            alone = self.scheduler.schedule(tiling, 1, ways[0])
 
-        def run_alone(addresses: Sequence[int], scalars: Scalars, _: Stream) -> None:
-            launch((kernel, schedule, (), tuple(scalars), tuple(addresses)))
+            def run_alone(addresses: Sequence[int], scalars: Scalars, _: Stream) -> None:
+                launch((kernel, alone, (), tuple(scalars), tuple(addresses)))
 
-        return run_alone
+            return run_alone
+        schedules: dict[tuple[int, Traffic], Schedule] = {}
 
-    def run_timed(
-        self,
-        size: int,
-        schedules: Schedules,
-        trial: caching.Trial,
-        addresses: Sequence[int],
-        scalars: Scalars,
-        _: Stream,
-    ) -> None:
-        traffic, start = trial.traffic(), time.perf_counter()
-        self.run(size, schedules, traffic, addresses, scalars, None)
-        trial.record(traffic, time.perf_counter() - start)
+        def run(traffic: Traffic, addresses: Sequence[int], scalars: Scalars, _: Stream) -> None:
+            key = threads.own_or(self.num_threads), traffic
+            if key not in schedules:
+                resized = self.tiling.scaled(size, self.outer_size)
+                schedules[key] = self.scheduler.schedule(resized, *key)
+            workers = pool.workers(schedules[key].most_threads)
+            launch((kernel, schedules[key], workers, tuple(scalars), tuple(addresses)))
 
-    def run(
-        self,
-        size: int,
-        schedules: Schedules,
-        traffic: Traffic,
-        addresses: Sequence[int],
-        scalars: Scalars,
-        _: Stream,
-    ) -> None:
-        key = threads.own_or(self.num_threads), traffic
-        if key not in schedules:
-            tiling = self.tiling.scaled(size, self.outer_size)
-            schedules[key] = self.scheduler.schedule(tiling, *key)
-        schedule = schedules[key]
-        workers = pool.workers(schedule.most_threads)
-        launcher.compiled()((self.address, schedule, workers, tuple(scalars), tuple(addresses)))
+        if len(ways) == 1:
+            return functools.partial(run, ways[0])
+        return functools.partial(_timed, caching.Trial(ways), run)
+
+
+def _timed(trial: caching.Trial, run: Callable[..., None], *arguments: object) -> None:
+    traffic, start = trial.traffic(), time.perf_counter()
+    run(traffic, *arguments)
+    trial.record(traffic, time.perf_counter() - start)

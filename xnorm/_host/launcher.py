@@ -12,7 +12,7 @@ from xnorm._host import pool
 from xnorm._host.kernel.build import Job
 from xnorm._host.kernel.lines import CACHE_LINE
 from xnorm._host.kernel.table import Counts
-from xnorm._host.llvm import cache, compiler, objects
+from xnorm._host.llvm import cache, objects
 from xnorm._host.llvm.code import Code
 from xnorm._host.llvm.compiler import Target
 
@@ -55,5 +55,4 @@ def compiled() -> Callable[[tuple[Any, ...]], object]:
     """It takes a kernel's address, a `Schedule`, and three tuples: the workers, the scalars, and
     the arrays' addresses. Ctrl-C takes effect when it returns, and no worker is at work then.
     """
-    address, _ = cache.load(generate, target=compiler.host())
-    return objects.builtin("xnorm_launch", address)
+    return cache.builtin(generate)

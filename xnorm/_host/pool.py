@@ -5,15 +5,13 @@ offers it a ticket. After a job it polls for a moment, since waking takes longer
 does, and then sleeps on its lock.
 """
 
-import contextlib
 import os
-import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xnorm._core import cores
+from xnorm._core.process import preparing
 from xnorm._host.llvm import cache, compiler, objects
 from xnorm._host.llvm.code import Code
 from xnorm._host.llvm.compiler import Target
@@ -128,47 +126,27 @@ def share(kernel: Vector, job: Vector, threads: Vector, workers: Vector) -> None
                 objects.acquire(worker.nap_lock, _NAP_MICROSECONDS)
 
 
-class _Pool:
-    def __init__(self) -> None:
-        self.workers: tuple[Any, ...] = ()
-        self._growing = threading.Lock()
-
-    def grow(self, size: int) -> None:
-        serve, _ = cache.load(generate_serve, target=compiler.host())
-        with self._growing, _unpinned():
-            while len(self.workers) < size:
-                words = np.zeros(32, np.uintp)[16:]
-                words[1:3] = objects.held_lock(), objects.held_lock()
-                # If no thread can be started, the caller does the work.
-                if not objects.start_thread(serve, words):
-                    return
-                self.workers += (words,)
-
-
-@contextlib.contextmanager
-def _unpinned() -> Iterator[None]:
-    """A new thread inherits the cores of the one that starts it, which OpenMP may have pinned."""
-    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-    try:
-        cores.unpin(0, cores.allowed())
-        yield
-    finally:
-        cores.unpin(0, own)
-
-
 def _reset() -> None:
     """A forked child has none of its parent's threads."""
-    global _pool
-    _pool = _Pool()
+    global _workers
+    _workers = ()
 
 
-_pool = _Pool()
+_workers: tuple[Any, ...] = ()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset)
 
 
 def workers(threads: int) -> tuple[Any, ...]:
     """For `share`: enough, where they can be started, to make so many threads with the caller."""
-    if len(_pool.workers) < threads - 1:
-        _pool.grow(threads - 1)
-    return _pool.workers
+    global _workers
+    if len(_workers) < threads - 1:
+        with preparing, cores.unpinned():
+            serve, _ = cache.load(generate_serve, target=compiler.host())
+            while len(_workers) < threads - 1:
+                words = np.zeros(32, np.uintp)[16:]
+                words[1:3] = objects.held_lock(), objects.held_lock()
+                if not objects.start_thread(serve, words):
+                    break  # The caller does the work.
+                _workers += (words,)
+    return _workers

@@ -99,10 +99,5 @@ def _each(arguments: Vector) -> Iterator[tuple[Vector, Vector]]:
         yield index, objects.item(arguments, index)
 
 
-def _builtin(name: str, generate: Callable[[compiler.Target], str]) -> Callable[[Any], Any]:
-    address, _ = cache.load(generate, target=compiler.host())
-    return objects.builtin(name, address)
-
-
-describe: Callable[[Arrays], bytes] = _builtin("xnorm_describe", _generate_describe)
-addresses: Callable[[Arrays], tuple[int, ...]] = _builtin("xnorm_addresses", _generate_addresses)
+describe: Callable[[Arrays], bytes] = cache.builtin(_generate_describe)
+addresses: Callable[[Arrays], tuple[int, ...]] = cache.builtin(_generate_addresses)

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 import mmap
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
@@ -116,7 +115,9 @@ def addresser(
 ) -> Callable[[Arrays], Sequence[int]]:
     """A tensor keeps its shape when its storage is freed or shrunk, as FSDP does between calls."""
     reaches = [
-        (slots[name], name, *_reach(one)) for name, one in layouts.items() if 0 not in one.shape
+        (slots[name], name, dtype.itemsize, overlap.extent(shape, strides, dtype.itemsize)[1])
+        for name, (shape, strides, dtype, *_) in layouts.items()
+        if 0 not in shape
     ]
 
     def addresses(tensors: Arrays) -> list[int]:
@@ -127,12 +128,6 @@ def addresser(
         return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
     return addresses
-
-
-def _reach(layout: Layout) -> tuple[int, int]:
-    """The bytes of an element, and those up to the last one's end. No stride is negative."""
-    itemsize, strides = layout.dtype.itemsize, layout.strides
-    return itemsize, sum(map(operator.mul, layout.shape, strides)) - sum(strides) + itemsize
 
 
 def check_storage(function: Function, name: str, tensor: Tensor) -> None:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -18,16 +18,11 @@ _NAMED_AS_NORM = re.compile(r"norm(?!al(?!iz))", re.IGNORECASE)
 _ENDS_AS_NORM = re.compile(r"norm(\dd)?$", re.IGNORECASE)
 
 
-class _Change(NamedTuple):
-    module: nn.Module
-    kind: type[nn.Module]
-
-
 def replace(model: nn.Module, rms_types: tuple[type[nn.Module], ...], detect: bool) -> int:
     known: Known = {}
     changes = list(_changes(model, rms_types, detect, known))
-    for change in changes:
-        classes.set_class(*change)
+    for module, kind in changes:
+        classes.set_class(module, kind)
     if not changes and (left := [r for r in survey(model, known) if r.action != "converted"]):
         kinds = ", ".join(dict.fromkeys(record.kind.__name__ for record in left))
         convertible = sum(record.action == "convertible" for record in left)
@@ -41,13 +36,13 @@ def replace(model: nn.Module, rms_types: tuple[type[nn.Module], ...], detect: bo
 
 def _changes(
     model: nn.Module, rms_types: tuple[type[nn.Module], ...], detect: bool, known: Known
-) -> Iterator[_Change]:
+) -> Iterator[tuple[nn.Module, type[nn.Module]]]:
     for path, module in model.named_modules():
         kind: Any = type(module)
         if _is_xnorms(module) or not classes.runs_own_forward(module):
             continue
         if kind in OWN:
-            yield _Change(module, OWN[kind])
+            yield module, OWN[kind]
         elif kind in rms_types or (detect and not module._modules):
             finding, reason, _ = judge(module, known)
             if kind in rms_types and not (finding and finding.form.function == "rms_norm"):
@@ -55,15 +50,15 @@ def _changes(
                 where = f"{path or 'model'} ({kind.__name__})"
                 raise ValueError(f"replace_norms: {where} must be an RMSNorm, but {reason}")
             if finding:
-                yield _Change(module, subclass(kind, finding))
+                yield module, subclass(kind, finding)
 
 
 def restore(model: nn.Module) -> int:
     converted = [module for module in model.modules() if _was_converted(module)]
-    changes = [_Change(module, classes.unconverted(type(module))) for module in converted]
-    changes = [change for change in changes if change.kind is not type(change.module)]
-    for change in changes:
-        classes.set_class(*change)
+    changes = [(module, classes.unconverted(type(module))) for module in converted]
+    changes = [(module, kind) for module, kind in changes if kind is not type(module)]
+    for module, kind in changes:
+        classes.set_class(module, kind)
     return len(changes)
 
 

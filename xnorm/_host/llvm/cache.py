@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from xnorm._core.process import preparing
-from xnorm._host.llvm import compiler, keys, store
+from xnorm._host.llvm import compiler, keys, objects, store
 from xnorm._host.llvm.compiler import Target
 
 Generator = Callable[..., str | tuple[str, Any]]
@@ -21,6 +21,11 @@ def load(generate: Generator, *arguments: Hashable, target: Target) -> tuple[int
     # Threads that want the same function wait here for the first of them.
     with preparing:
         return _load(generate, arguments, target)
+
+
+def builtin(generate: Generator) -> Callable[[Any], Any]:
+    """The function, which takes (self, argument), as one of Python's built-ins."""
+    return objects.builtin(generate.__module__, load(generate, target=compiler.host())[0])
 
 
 @functools.cache

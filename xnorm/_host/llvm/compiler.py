@@ -77,15 +77,6 @@ def link(function: Compiled, target: Target) -> int:
         return int(engine.get_function_address(function.name))
 
 
-def assembly(source: str, target: Target) -> str:
-    """The machine code as text, for any CPU."""
-    with preparing:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-        with _machine(target) as machine, _optimized(source, target, machine) as module:
-            return str(machine.emit_assembly(module))
-
-
 def _address_of(symbol: str) -> int:
     module, name = symbol.split(":")
     if module == C_API:

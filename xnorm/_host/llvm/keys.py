@@ -5,9 +5,9 @@ import functools
 import hashlib
 import os
 import sys
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 from enum import Enum
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import llvmlite
@@ -75,6 +75,9 @@ def _spelled(value: Any) -> str:
         return repr(value)
     if isinstance(value, np.dtype):
         return f"dtype({value.type.__name__}, {value.str})"
+    # A lambda or a closure has no name of its own.
+    if kind is FunctionType and "<" not in value.__qualname__:
+        return _name_of(value)
     parts = map(_spelled, _parts(value))
     return f"{_name_of(kind)}({', '.join(sorted(parts) if isinstance(value, Set) else parts)})"
 
@@ -84,18 +87,8 @@ def _parts(value: Any) -> Any:
         return [value.name]
     if isinstance(value, tuple | list | Set):
         return value
-    if isinstance(value, Mapping):
-        return value.items()
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, FunctionType):
-        # Lambdas have no name, and closures share one.
-        bound = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [_name_of(value), value.__code__, bound, value.__defaults__, value.__kwdefaults__]
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, value.co_consts]
     raise _Unknown
 
 
