@@ -5,6 +5,8 @@
 >>> xnorm.layer_norm(x, eps=0, post=["relu", post.multiply(3), post.add([10, 20])])
 array([10., 23.])
 
+A function of v in plain Python is a step too: see `function`.
+
 An operand is a number, or an array that broadcasts to x. A backward function gives the arrays'
 gradients with `return_operand_grads`. At a kink the derivative is PyTorch's.
 """
@@ -121,6 +123,7 @@ def function(f: Callable[..., Any], *operands: _Operand) -> Step:
     f is called once, now, with stand-ins. They take Python's operators, the functions of
     `v.__array_namespace__()`, and NumPy's, CuPy's and PyTorch's names for those.
 
+    >>> from xnorm import post
     >>> def snake(v, alpha):
     ...     return v + np.sin(alpha * v) ** 2 / alpha
     >>> xnorm.layer_norm(np.array([-1.0, 1.0]), eps=0, post=post.function(snake, np.pi / 2))

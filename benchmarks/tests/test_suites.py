@@ -46,6 +46,11 @@ def test_a_wrong_block_fails_the_run(passes):
         list(blocks.compare([replace(block, ours=lambda x: 3 * x)], bench))
 
 
+def test_functions():
+    rows = run("functions", peers=["PyTorch", "sigmoid", "exp"])
+    assert len(re.findall(r"[\d.]+× +\|", report.markdown(rows))) == 2 * 2 + 2 * 2 + 1
+
+
 def test_startup():
     assert run("startup", ["layer_norm(x, w, w)"])[-1]["First process, ms"] > 0
 

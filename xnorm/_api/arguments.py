@@ -171,7 +171,7 @@ def chains(
                 outside += _read_from_outside(side, len(chain) - 1, step)
         options, before = (*options, (side, chain)), len(chain)
     if operations > MAX_OPERATIONS:
-        need = f"have at most {MAX_OPERATIONS} operations, with pre's"
+        need = f"have at most {MAX_OPERATIONS} operations" + ", with pre's" * (len(options) > 1)
         raise ValueError(complaint(function, "post", need, operations))
     return (*options, ("constants", outside)) if outside else options
 

@@ -34,27 +34,11 @@ def _subtract(trace: Any, a: Any, b: Any, /, *, alpha: Any = None) -> Any:
 
 def _divide(trace: Any, a: Any, b: Any, /, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "floor":
-        return _floor_divide(trace, a, b)
+        return trace.apply("floor_divide", (a, b))
     if rounding_mode not in (None, "trunc"):
         raise TypeError(f"rounding_mode must be None, 'floor' or 'trunc', got {rounding_mode!r}")
     quotient = trace.apply("divide", (a, b))
     return trace.apply("trunc", (quotient,)) if rounding_mode else quotient
-
-
-def _remainder(trace: Any, a: Any, b: Any, /) -> Any:
-    a, b = trace.value(a), trace.value(b)
-    whole = trace.apply("trunc", (a / b,))
-    rest = trace.apply("where", (whole, trace.apply("fma", (whole.negative(), b, a)), a))
-    side = trace.apply("sign", (b,))
-    size = rest * side + 0.0  # A zero has the divisor's sign too.
-    return trace.apply("where", (size < 0.0, rest + b, size * side))
-
-
-def _floor_divide(trace: Any, a: Any, b: Any, /) -> Any:
-    """As in Python, where 1 // 0.1 is 9, though 1 / 0.1 rounds to 10."""
-    a, b = trace.value(a), trace.value(b)
-    whole = trace.apply("floor", (a / b,))
-    return whole - (trace.apply("fma", (whole.negative(), b, a)) * trace.apply("sign", (b,)) < 0.0)
 
 
 def _pow(trace: Any, x: Any, /, exponent: Any) -> Any:
@@ -101,7 +85,7 @@ def _logical_xor(trace: Any, p: Any, q: Any, /) -> Any:
 
 
 def _filled(number: float) -> Spelling:
-    return lambda trace, x, /: trace.value(number)
+    return lambda trace, x, /: +trace.value(number)
 
 
 def _astype(trace: Any, x: Any, dtype: Any = float, /, *, copy: bool = True) -> Any:
@@ -166,8 +150,8 @@ def _activation(operation: str, *numbers: float) -> Spelling:
 
 _OF_ONE = """abs negative sign sqrt rsqrt square reciprocal exp expm1 log log1p log2 log10 sin cos
 atan tanh sinh cosh asinh erf sigmoid floor ceil trunc isnan isfinite logical_not""".split()  # noqa: SIM905
-_OF_TWO = """multiply logaddexp maximum minimum equal not_equal less less_equal greater
-greater_equal logical_and logical_or""".split()  # noqa: SIM905
+_OF_TWO = """multiply floor_divide remainder logaddexp maximum minimum equal not_equal less
+less_equal greater greater_equal logical_and logical_or""".split()  # noqa: SIM905
 
 FUNCTIONS: dict[str, Spelling] = {
     **{name: _of_one(name) for name in _OF_ONE},
@@ -175,8 +159,6 @@ FUNCTIONS: dict[str, Spelling] = {
     "add": _add,
     "subtract": _subtract,
     "divide": _divide,
-    "floor_divide": _floor_divide,
-    "remainder": _remainder,
     "pow": _pow,
     "positive": lambda trace, x, /: +trace.value(x),
     "round": _round,

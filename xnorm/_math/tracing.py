@@ -26,15 +26,19 @@ class Trace:
         """
         self._operand = operand
         self._lines: dict[str, str] = {}
+        self.compares = False
         self.parameters: list[str] = []
         self.arguments: list[Any] = []
 
     def parameter(self, name: str, argument: Any = None) -> "StandIn":
         self.parameters.append(name)
         self.arguments.append(argument)
-        return StandIn(self, name)
+        found = StandIn(self, name)
+        found.is_operand = True
+        return found
 
     def apply(self, operation: str, arguments: Sequence[Any]) -> "StandIn":
+        self.compares |= OPERATIONS[operation].gives_condition
         for argument in arguments:
             operation += " " + self.word(argument)
         return self.line(operation)
@@ -99,9 +103,13 @@ class Trace:
     def is_condition(self, value: Any) -> bool:
         if type(value) is not StandIn:
             return type(value) is bool or "bool" in str(getattr(value, "dtype", ""))
-        if (name := self.word(value)) in self.parameters:
-            return self.is_condition(self.arguments[self.parameters.index(name)])
-        return name != "v" and OPERATIONS[[*self._lines][int(name[1:])].split()[0]].gives_condition
+        trace, name = value.trace, value.name
+        if name in trace.parameters:
+            return trace.is_condition(trace.argument(name))
+        return name != "v" and OPERATIONS[[*trace._lines][int(name[1:])].split()[0]].gives_condition
+
+    def argument(self, name: str) -> Any:
+        return self.arguments[self.parameters.index(name)]
 
     def depends_on_v(self, result: "StandIn") -> bool:
         reached = {self.word(result)}
@@ -129,6 +137,8 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
 
     def plain(self: "StandIn", other: Any) -> "StandIn":
         trace = self.trace
+        if trace.compares and name == "add":
+            _check_sum(self, other)
         word = other.name if type(other) is StandIn and other.trace is trace else trace.word(other)
         return trace.line(f"{name} {self.name} {word}")
 
@@ -136,6 +146,14 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
         return self.trace.line(f"{name} {self.trace.word(other)} {self.name}")
 
     return plain, reflected, lambda self, other: self.overwritten(plain(self, other))
+
+
+def _check_sum(a: "StandIn", b: Any) -> None:
+    if a.trace.is_condition(a) and a.trace.is_condition(b):
+        raise TypeError(
+            "a sum of two conditions is their `or` in NumPy and PyTorch, but their count in "
+            "Python: write p | q, or 1.0 * p + q"
+        )
 
 
 def _spelled_operators(name: str) -> tuple[Any, Any, Any]:
@@ -157,6 +175,8 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
 class StandIn:
     """One element's value, while a step is traced."""
 
+    is_operand = False
+
     def __init__(self, trace: Trace, name: str) -> None:
         self.trace, self.name = trace, name
 
@@ -164,8 +184,8 @@ class StandIn:
     __sub__, __rsub__, __isub__ = _operators("subtract")
     __mul__, __rmul__, __imul__ = _operators("multiply")
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _spelled_operators("floor_divide")
-    __mod__, __rmod__, __imod__ = _spelled_operators("remainder")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
     __pow__, __rpow__, __ipow__ = _spelled_operators("pow")
     __and__, __rand__, __iand__ = _spelled_operators("bitwise_and")
     __or__, __ror__, __ior__ = _spelled_operators("bitwise_or")
@@ -205,13 +225,12 @@ class StandIn:
 
     def overwritten(self, result: "StandIn") -> "StandIn":
         """As an array is by an operation in place, which each name for it then sees."""
-        trace = self.trace
-        if self.name in trace.parameters:
-            if type(trace.arguments[trace.parameters.index(self.name)]) is float:
-                return result
+        if not self.is_operand:
+            self.name = result.name
+            return self
+        if type(self.trace.argument(self.name)) is not float:
             _refuse_writing()
-        self.name = result.name
-        return self
+        return result
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return Namespace(self.trace)
@@ -258,8 +277,11 @@ class StandIn:
             return args[0].overwritten(self._call(table, name[:-1], args, keywords))
         # PyTorch passes some operators on under Python's names for them.
         if len(args) == 2 and hasattr(StandIn, operator := f"__{name.strip('_')}__"):
-            first = args[0] if type(args[0]) is StandIn else self.trace.value(args[0])
-            return getattr(first, operator)(args[1])
+            if type(args[0]) is StandIn:
+                return getattr(args[0], operator)(args[1])
+            if operator.startswith("__i"):
+                _refuse_writing()
+            return getattr(self.trace.value(args[0]), operator)(args[1])
         raise TypeError(spellings.advice(name))
 
     __pandas_priority__ = 10_000

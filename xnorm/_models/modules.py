@@ -34,7 +34,7 @@ class LayerNorm(nn.LayerNorm):
     Parameters
     ----------
     post : name or step, optional
-        An activation from `xnorm.post`, applied in the same kernel.
+        An activation from `xnorm.post`, or a `post.function` without arrays, in the same kernel.
     channel_axis : int, optional
         The one axis to normalize, in place of the last. 1 normalizes NCHW over C.
 
@@ -134,7 +134,7 @@ class RMSNorm(nn.RMSNorm):
     Parameters
     ----------
     post : name or step, optional
-        An activation from `xnorm.post`, applied in the same kernel.
+        An activation from `xnorm.post`, or a `post.function` without arrays, in the same kernel.
     weight_offset : float
         Added to the weight, which starts at 1 - weight_offset. Gemma's is 1.
 
@@ -219,7 +219,7 @@ class GroupNorm(nn.GroupNorm):
     Parameters
     ----------
     post : name or step, optional
-        An activation from `xnorm.post`, applied in the same kernel.
+        An activation from `xnorm.post`, or a `post.function` without arrays, in the same kernel.
 
     The other arguments are PyTorch's.
     """
@@ -297,7 +297,10 @@ def _checked(module: nn.Module, post: Activation) -> Activation:
     if isinstance(post, str) and post not in steps.ACTIVATIONS:
         raise ValueError(f"{complaint} ({', '.join(steps.ACTIVATIONS)}), got {post!r}")
     if isinstance(post, Step) and post.name not in pytorch.ACTIVATIONS:
-        raise ValueError(f"{complaint}, got post.{post.name}, which takes an operand")
+        if post.name != "function":
+            raise ValueError(f"{complaint}, got post.{post.name}, which takes an operand")
+        if any(type(argument) is not float for argument in post.arguments):
+            raise ValueError(f"{complaint}, got a post.function that reads an array")
     return post
 
 

@@ -4,11 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import array_api_compat as compat
 import torch
 from torch import Tensor
 from torch._C import _get_tracing_state
 from torch.nn import functional
 
+from xnorm._generic.followed import FollowedMath
+from xnorm._math.expressions import Expression, graph
 from xnorm._math.steps import Step
 from xnorm._torch.routes import is_dtensor, takes_operator
 
@@ -102,8 +105,21 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "silu": lambda v, beta: functional.silu(v) if beta == 1 else v * torch.sigmoid(beta * v),
     "tanh": torch.tanh,
 }
-"""PyTorch's operations for each activation of `xnorm.post`."""
+"""PyTorch's own operator for each activation of `xnorm.post`, which is quicker than its formula,
+takes nested tensors, and has a name in ONNX.
+"""
 
 
 def activate(step: Step, v: Tensor) -> Tensor:
-    return ACTIVATIONS[step.name](v, *step.arguments)
+    if step.name in ACTIVATIONS:
+        return ACTIVATIONS[step.name](v, *step.arguments)
+    y: Tensor = _evaluated(v, step.expression, step.arguments)
+    return y
+
+
+@torch.fx.wrap
+def _evaluated(v: Tensor, expression: Expression, numbers: tuple[float, ...]) -> Any:
+    arithmetic = "float64" if v.dtype == torch.float64 else "float32"
+    m, function = FollowedMath(compat.array_namespace(v), arithmetic, v.device), graph(expression)
+    at = dict(zip(function.parameters, map(m.value, numbers), strict=True))
+    return function.value(m, at, m.value(v)).to(v.dtype)
