@@ -161,6 +161,27 @@ def test_sizes_that_share_a_plan(backend, rng):
         check(backend, "elementwise", normal(rng, shape), steps="silu")
 
 
+@pytest.mark.parametrize("way", ["host", "tensors"])
+@pytest.mark.parametrize("shape", [(12_288, 3), (13_001, 3), (2049, 100)], ids=str)
+def test_short_rows_that_are_joined(way, shape, rng):
+    backend, width = backend_for(way, 2), shape[1]
+    dy, x = normal(rng, (2, *shape))
+    steps = [("multiply", normal(rng, 2 * width, "float16")[::-2]), ("gate", dy)]
+    few = backend.call("elementwise", x[-5:], steps=[steps[0], ("gate", dy[-5:])])
+    check_dynamic_tanh(backend, dy, x, normal(rng, 1), *normal(rng, (2, width), "float16"))
+    assert_same_bits(check(backend, "elementwise", x, steps=steps, out=x)[-5:], few)
+
+
+def test_a_number_is_summed_beside_a_constant_row(rng):
+    dy, x = normal(rng, (2, 13_001, 3))
+    weight = normal(rng, 3)
+    step = post.function(lambda v, alpha: alpha * v * weight, np.ones(1, "float32"))
+    _, (dalpha,) = xnorm.elementwise_backward(dy, x, step, return_operand_grads=True)
+    terms = dy.astype(float) * x * weight
+    slack = TOLERANCE["float32"] * abs(terms).sum()
+    assert_within("dalpha", dalpha, terms.sum()[None], slack, "float32")
+
+
 def test_a_callable(backend, rng):
     x = normal(rng, (3, 20))
     y = backend.call("elementwise", x, lambda v: 30 * np.tanh(v / 30))
