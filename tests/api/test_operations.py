@@ -265,3 +265,19 @@ def test_a_library_that_differentiates_a_formula_finds_its_slope(name, dtype):
     # The chain rule passes through twice the slope of sinh and cosh.
     finite = np.isfinite(np.array([arguments[0], value, 2 * slope], dtype)).all(axis=0)
     assert_accurate(name, v.grad.numpy()[finite], slope[finite], dtype)
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_a_library_finds_the_slopes_at_ties_and_jumps(name):
+    torch = pytest.importorskip("torch")
+    from array_api_compat import torch as xp
+
+    points = itertools.product([-2, -1.5, 0, 1, 2], repeat=len(SEVERAL[name]) - 1)
+    arguments = np.transpose(list(points))
+    tensors = [torch.tensor(row, requires_grad=True) for row in arguments]
+    value = OPERATIONS[name].value(ArrayMath(xp, "float64", "cpu"), *tensors)
+    slopes = torch.autograd.grad(value.sum(), tensors, materialize_grads=True)
+    exact = exactly(name, arguments)
+    finite = np.isfinite(exact).all(axis=0)
+    for got, wanted in zip(slopes, exact[1:], strict=True):
+        assert_accurate(name, got.numpy()[finite], wanted[finite], "float64")

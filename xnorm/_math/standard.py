@@ -33,8 +33,9 @@ def remainder(m: Math, a: Value, b: Value) -> Value:
     """Python's a % b, which has the sign of b."""
     divisor = _size(m, b)
     left = m.remainder(_size(m, a) + 0.0, divisor)  # the sum turns -0 into 0
-    opposed = (a < 0.0) & (b > 0.0) | (a > 0.0) & (b < 0.0)
-    return _with_sign_of(m, b, m.where(opposed & (left > 0.0), divisor - left, left))
+    opposed = (a < 0.0) & (b > 0.0) | (a >= 0.0) & (b < 0.0)
+    complement = m.where(left > 0.0, divisor, 0.0) - left
+    return _with_sign_of(m, b, m.where(opposed, complement, left))
 
 
 def floor_divide(m: Math, a: Value, b: Value) -> Value:
@@ -70,7 +71,8 @@ def _gap(m: Math, a: Value, b: Value) -> Value:
 
 def sinh(m: Math, v: Value) -> Value:
     half = _half_expm1(m, _size(m, v))
-    return _with_sign_of(m, v, half * (1.0 + 0.5 / (half + 0.5)))
+    finite = special.at_most(m, half, _LARGE)
+    return _with_sign_of(m, v, half + finite / m.fma(finite, 2.0, 1.0))
 
 
 def cosh(m: Math, v: Value) -> Value:
