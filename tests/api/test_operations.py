@@ -267,7 +267,7 @@ def test_a_library_that_differentiates_a_formula_finds_its_slope(name, dtype):
     assert_accurate(name, v.grad.numpy()[finite], slope[finite], dtype)
 
 
-@pytest.mark.parametrize("name", SEVERAL)
+@pytest.mark.parametrize("name", [name for name in SEVERAL if OPERATIONS[name].slopes[0]])
 def test_a_library_finds_the_slopes_at_ties_and_jumps(name):
     torch = pytest.importorskip("torch")
     from array_api_compat import torch as xp

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from xnorm._math import trigonometry
+from xnorm._math import standard, trigonometry
 from xnorm._math.values import Value
 
 
@@ -74,6 +74,7 @@ class Body:
     where = _function("{0} ? {1} : {2}")
     fma = _function("fma({0}, {1}, {2})")
     abs = _function("fabs({0})")
+    maximum, minimum = standard.maximum, standard.minimum
     sqrt = _function("sqrt({0})")
     round = _function("rint({0})")
     remainder = _function("fmod({0}, {1})")

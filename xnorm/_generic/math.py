@@ -50,6 +50,12 @@ class ArrayMath:
         # JAX's own abs has a slope of 1 at zero.
         return self.where(v == 0.0, 0.0, self.xp.abs(v))
 
+    def maximum(self, a: Value, b: Value) -> Value:
+        return self.xp.maximum(a, self.value(b))
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        return self.xp.minimum(a, self.value(b))
+
     def pow(self, v: Value, exponent: Value) -> Value:
         return self.xp.pow(v, self.value(exponent))
 

@@ -42,10 +42,10 @@ def _logical(value: Formula, arguments: int) -> Operation:
     return Operation(value, (None,) * arguments, conditions=arguments, gives_condition=True)
 
 
-def _choice(loses: Formula) -> Operation:
-    """One of two values, or NaN if either is. At a tie they share the gradient, as in PyTorch."""
+def _choice(value: Formula, loses: Formula) -> Operation:
+    """One of two values. At a tie they share the gradient, as in PyTorch."""
     return _function(
-        lambda m, a, b: m.where(loses(a, b) | (b != b), b, a),
+        value,
         lambda m, y, a, b: Only(~loses(a, b), m.where(a == b, 0.5, 1.0)),
         lambda m, y, a, b: Only(~loses(b, a), m.where(a == b, 0.5, 1.0)),
     )
@@ -90,8 +90,8 @@ OPERATIONS: dict[str, Operation] = {
         (None, lambda m, y, p, yes, no: Only(p), lambda m, y, p, yes, no: Only(~p)),
         conditions=1,
     ),
-    "maximum": _choice(lambda a, b: a < b),
-    "minimum": _choice(lambda a, b: a > b),
+    "maximum": _choice(lambda m, a, b: m.maximum(a, b), lambda a, b: a < b),
+    "minimum": _choice(lambda m, a, b: m.minimum(a, b), lambda a, b: a > b),
     "clip": _function(
         standard.clip,
         lambda m, y, v, low, high: Only((v >= low) & (v <= high)),

@@ -44,6 +44,14 @@ def floor_divide(m: Math, a: Value, b: Value) -> Value:
     return m.where((whole != 0.0) & (m.abs(whole) < math.inf), whole, floor(m, a / b))
 
 
+def maximum(m: Math, a: Value, b: Value) -> Value:
+    return m.where((a < b) | (b != b), b, a)
+
+
+def minimum(m: Math, a: Value, b: Value) -> Value:
+    return m.where((a > b) | (b != b), b, a)
+
+
 def clip(m: Math, v: Value, low: Value, high: Value) -> Value:
     """NaN if a bound is. A Python float is a constant of the expression, and so is finite."""
     v = special.clip(m, v, low, high)

@@ -34,6 +34,11 @@ class Math(Protocol):
 
     def abs(self, v: Value) -> Value: ...
 
+    def maximum(self, a: Value, b: Value) -> Value:
+        """NaN if either is. A library that differentiates it gives each half the slope at a tie."""
+
+    def minimum(self, a: Value, b: Value) -> Value: ...
+
     def sqrt(self, v: Value) -> Value: ...
 
     def round(self, v: Value) -> Value:

@@ -4,7 +4,7 @@ import math
 
 from xnorm._host.llvm import angles, elementary
 from xnorm._host.llvm.vector import BITS, Vector, VectorLike, matched, select
-from xnorm._math import trigonometry
+from xnorm._math import standard, trigonometry
 from xnorm._math.values import Value
 
 FLOAT_OF_BITS = {32: "float", 64: "double"}
@@ -62,6 +62,7 @@ class VectorMath:
     where = staticmethod(select)
     fma = staticmethod(fma)
     abs = staticmethod(absolute)
+    maximum, minimum = standard.maximum, standard.minimum
     round = staticmethod(round_to_even)
     remainder = staticmethod(remainder)
     to_bits = staticmethod(to_bits)
