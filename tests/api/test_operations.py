@@ -15,7 +15,6 @@ from tests.support.steps import sweep
 from xnorm._core import plan
 from xnorm._generic.math import ArrayMath
 from xnorm._host.kernel import build
-from xnorm._host.llvm import compiler
 from xnorm._math import tracing
 from xnorm._math.operations import OPERATIONS
 from xnorm._math.steps import Step
@@ -217,7 +216,7 @@ def test_no_cpu_calls_a_library(dtype):
         xnorm.rms_norm(np.ones(9, dtype), var=1, post=own_formulas)
     for target in map(cpus.TARGETS.get, ["sse2", "avx512", "neon"]):
         source, *_ = build.generate(compiled.call_args.args[0], target)
-        assert not re.search(r"^\s+(callq?|blr?)\s", compiler.assembly(source, target), re.M)
+        assert not re.search(r"^\s+(callq?|blr?)\s", cpus.assembly(source, target), re.M)
 
 
 @backends.on_kernels
