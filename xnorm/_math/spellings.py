@@ -58,7 +58,11 @@ def _whole_power(x: Any, n: int) -> Any:
 
 def _clip(trace: Any, x: Any, /, min: Any = None, max: Any = None) -> Any:
     low, high = -math.inf if min is None else min, math.inf if max is None else max
-    return trace.apply("clip", (x, low, high))
+    x = trace.apply("clip", (x, low, high))
+    for bound in (low, high):  # The operation is spared this, as most bounds are plain numbers.
+        if (number := trace.number(bound)) is None or number != number:
+            x = trace.apply("where", (trace.apply("isnan", (bound,)), bound, x))
+    return x
 
 
 def _round(trace: Any, x: Any, /, decimals: int = 0) -> Any:
