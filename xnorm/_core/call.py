@@ -45,13 +45,14 @@ class Call:
     def lies_as_x(self, output: str) -> bool:
         """Whether a new array for this output takes x's memory order, and not C's."""
         of_elements = output == "total" or output in self.recipe.stored
-        return of_elements and len(self.outputs[output].shape) == len(self.outputs["out"].shape)
+        x_like = self.outputs.get("out") or self.outputs[output]
+        return of_elements and len(self.outputs[output].shape) == len(x_like.shape)
 
     def when_empty(self, output: str) -> float:
         """What an output holds if x has no elements."""
-        if output == "scale_out":
+        if output in ("scale_out", "piece_scale"):
             return 1.0
-        return math.nan if self.recipe.measuring.corrected else 0.0
+        return math.nan if self.recipe.measuring.corrected and not self.request.stage else 0.0
 
 
 def label(function: Function, name: str) -> str:

@@ -7,7 +7,7 @@ from xnorm._core import dtypes
 from xnorm._core.call import Call, Spec, complaint, label
 from xnorm._core.functions import Function
 from xnorm._core.request import Request
-from xnorm._core.roles import ROLES, Span
+from xnorm._core.roles import PIECE, ROLES, Span
 from xnorm._core.slicing import Slicing
 from xnorm._math.recipe import Recipe
 from xnorm._math.steps import joined
@@ -21,9 +21,9 @@ def check(request: Request, specs: Mapping[str, Spec]) -> Call:
     slicing = Slicing(request, specs["x"].shape)
     inputs = {name: spec for name, spec in specs.items() if not ROLES[name].is_output}
     aligned = {name: slicing.align(name, spec.shape) for name, spec in inputs.items()}
-    if request.accumulate and not {"dweight", "dbias"} & specs.keys():
+    if request.accumulate and not (request.stage or {"dweight", "dbias"} & specs.keys()):
         raise ValueError(complaint(function, "accumulate", "come with grads_out", "no buffer"))
-    if "running_mean" in specs:
+    if "running_mean" in specs and not request.stage:
         _check_running(function, specs, slicing)
 
     elements = _element_outputs(request, specs)
@@ -37,7 +37,8 @@ def check(request: Request, specs: Mapping[str, Spec]) -> Call:
             usual = Spec(shape, dtype if dtype in dtypes.FLOATS else arithmetic)
             aligned[name] = aligned[role.gradient_of]
         else:
-            usual = elements.get(name, Spec(slicing.stats_shape, arithmetic))
+            statistic = Spec(slicing.stats_shape, "float64" if name in PIECE else arithmetic)
+            usual = elements.get(name, statistic)
             if role.span is Span.BLOCKS:
                 usual = Spec(slicing.scales_shape, "float32")
             aligned[name] = slicing.align(name, specs.get(name, usual).shape)
@@ -163,7 +164,7 @@ def _spares_measuring(request: Request, specs: Mapping[str, Spec], arithmetic: s
     rounded = any(specs[n].dtype != arithmetic for n in ("saved_mean", "saved_rstd") if n in specs)
     too_late = request.function.norm.centered and bool(request.post)
     # Nor do they say how many elements a mask has left.
-    return "saved_rstd" in specs and not (rounded or too_late or "where" in specs)
+    return "saved_rstd" in specs and not (rounded or too_late or "where" in specs or request.stage)
 
 
 def _saved_dtype(specs: Mapping[str, Spec], arithmetic: str) -> str | None:

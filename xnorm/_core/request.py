@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from xnorm._core.functions import Function, Gradients, Stats
+from xnorm._core.roles import PIECE
 from xnorm._math.expressions import differentiable
-from xnorm._math.formulas import Norm
+from xnorm._math.formulas import Moments, Norm
 from xnorm._math.recipe import gradient_name
 from xnorm._math.steps import Chain, argument_names, joined
 
@@ -51,6 +52,8 @@ class Request(NamedTuple):
     """False in programs exported in stored formats 1 and 2. There any integer `out` is written, and
     a parameter lies along the axes only if it has exactly their sizes.
     """
+    stage: Literal["measure", "project", "apply"] | None = None
+    """The one to run, if x holds only a piece of each slice."""
 
     def slots(self) -> tuple[str, ...]:
         """The names of the arrays, in order. An absent one is passed as None."""
@@ -80,8 +83,12 @@ class Request(NamedTuple):
 
     def outputs(self, given: Collection[str]) -> tuple[str, ...]:
         """The names of the outputs of a call that is given arrays of these names."""
-        function = self.function
-        names: list[str] = [name for name in ("out", "total") if name in function.standing_slots]
+        function, moments = self.function, len(Moments._fields)
+        if self.stage == "measure":
+            return ("total",) * function.adds + PIECE[:moments]
+        if self.stage == "project":
+            return PIECE[moments : moments + 1 + function.norm.centered]
+        names = ["out"] * function.normalizes + ["total"] * (function.adds and not self.stage)
         if function.backward:
             parameters = [n for n in ("weight", "bias") if n in given and self.param_grads]
             names += [gradient_name(n) for n in parameters + self.differentiated()]
@@ -99,6 +106,8 @@ class Request(NamedTuple):
     def result(self, outputs: Mapping[str, Any]) -> Any:
         """What the function returns, given its outputs by name."""
         function, get, out = self.function, outputs.get, outputs.get("out")
+        if self.stage:
+            return tuple(outputs.values())
         if function.backward:
             usual = Gradients(out, get("dweight"), get("dbias")) if function.has_parameters else out
             if not self.return_operand_grads:

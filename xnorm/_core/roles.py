@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
+from xnorm._math.formulas import Moments
+
 
 class Span(Enum):
     """What an array has a value for."""
@@ -29,6 +31,11 @@ class Role(NamedTuple):
     broadcasts: bool = False
     """For an input that spans slices: whether it may have fewer values than there are slices."""
 
+
+# What the stages exchange, in float64: a piece's part leaves one, and the whole enters the next.
+_EXCHANGED = (*Moments._fields, "mean_g_xhat", "mean_g")
+PIECE = tuple(f"piece_{field}" for field in _EXCHANGED)
+WHOLE = tuple(f"whole_{field}" for field in _EXCHANGED)
 
 _FIXED = (
     Role("x", "x", Span.ELEMENTS),
@@ -58,6 +65,8 @@ _FIXED = (
     Role("new_running_var", "running[1]", Span.SLICES, True, updates="running_var"),
     Role("dweight", "grads_out[0]", Span.PARAMETER, True, gradient_of="weight"),
     Role("dbias", "grads_out[1]", Span.PARAMETER, True, gradient_of="bias"),
+    *(Role(name, name, Span.SLICES, True) for name in PIECE),
+    *(Role(name, name, Span.SLICES, broadcasts=True) for name in WHOLE),
 )
 
 

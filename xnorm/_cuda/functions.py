@@ -2,26 +2,27 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, get_type_hints
 
 from xnorm._core import roles
 from xnorm._cuda.symbols import Body, Symbol
 from xnorm._math import formulas
 from xnorm._math.formulas import Moments, Normalizer, Projection
-from xnorm._math.recipe import At, Recipe, product
+from xnorm._math.measuring import Term, merge, plus, product
+from xnorm._math.recipe import At, Recipe
 from xnorm._math.values import Value
 
 Definition: TypeAlias = tuple[str, str]
 """A function's name and text."""
 
 
-class Projected(NamedTuple):
-    """The sums of g, g * xhat and xhat."""
+class Totals(NamedTuple):
+    """The sums of the elements' terms, of which a pass has three at most."""
 
-    sum_g: Value
-    sum_gx: Value
-    sum_xhat: Value
+    first: Value
+    second: Value
+    third: Value
 
 
 class Slice(NamedTuple):
@@ -35,7 +36,7 @@ class _Gradients:
     """Stands for the struct with a member for each of a recipe's `stored` and `summed`."""
 
 
-_STRUCTS = (Moments, Normalizer, Projection, Projected, Slice)
+_STRUCTS = (Moments, Normalizer, Projection, Totals, Slice)
 # An inner loop may load a `Slice` beside each pack, so it is padded to whole 16-byte words.
 _ALIGNMENTS = {Slice: 16}
 
@@ -109,23 +110,33 @@ def _function(
     )
 
 
+def _added(m: Body, sums: Totals, terms: Sequence[Term]) -> Totals:
+    return Totals(*map(functools.partial(plus, m), sums, terms), *sums[len(terms) :])
+
+
 def _normalizing(recipe: Recipe) -> Iterator[Definition]:
     """The functions from a slice's values to its `Normalizer`, and to xhat."""
-    define, norm = functools.partial(_function, recipe), recipe.norm
-    yield define(
-        "deviation",
-        Value,
-        lambda m, *values: formulas.deviation(m, norm, *values),
-        x=Value,
-        scale=Value,
-        pivot=Value,
-    )
-    yield define(
-        "moments_of",
-        Moments,
-        recipe.measuring.moments,
-        **dict.fromkeys(("count", "scale", "pivot", "sum_d", "sum_dd"), Value),
-    )
+    define, norm, how = functools.partial(_function, recipe), recipe.norm, recipe.measuring
+
+    def with_moment_terms(m: Body, sums: Totals, x: Value, scale: Value, pivot: Value) -> Totals:
+        """For an element that counts."""
+        return _added(m, sums, how.terms(formulas.deviation(m, norm, x, scale, pivot), 1.0))
+
+    def moments_of(m: Body, sums: Totals, length: Value, scale: Value, pivot: Value) -> Moments:
+        count, sum_d, sum_dd = how.of_sums(sums, length)
+        return how.moments(m, count, scale, pivot, sum_d, sum_dd)
+
+    def statistic(name: str, m: Body, at: At, of: Moments, found: Slice) -> Value:
+        outputs = recipe.statistics(m, at, None if recipe.given else of, found.by)
+        return {**outputs, **recipe.of_piece(found.along)}[name]
+
+    trial = {"scale": Value, "pivot": Value}
+    yield define("with_moment_terms", Totals, with_moment_terms, sums=Totals, x=Value, **trial)
+    yield define("moments_of", Moments, moments_of, sums=Totals, length=Value, **trial)
+    yield define("merged", Moments, lambda m, a, b: merge(m, norm, a, b), a=Moments, b=Moments)
+    for name in roles.by_slice(roles.outputs(sorted(recipe.arrays))):
+        formula = functools.partial(statistic, name)
+        yield define(name, Value, formula, at=At, of=Moments, found=Slice)
     yield define("scale_for", Value, formulas.scale_for, mean_square=Value)
     yield define("pivot_is_far", bool, lambda _, of: formulas.pivot_is_far(of), of=Moments)
     yield define("recentered", Moments, formulas.recentered, of=Moments)
@@ -149,17 +160,12 @@ def _normalizing(recipe: Recipe) -> Iterator[Definition]:
         )
     if recipe.given:
         yield define("given_normalizer", Normalizer, recipe.given_normalizer, at=At)
+    elif not recipe.measures:
+        yield define("whole_moments", Moments, lambda _, at: recipe.whole_moments(at), at=At)
 
 
 def _forward(recipe: Recipe) -> Iterator[Definition]:
     define = functools.partial(_function, recipe)
-
-    def statistic(name: str, m: Body, at: At, of: Moments, by: Normalizer) -> Value:
-        return recipe.statistics(m, at, None if recipe.given else of, by)[name]
-
-    for name in roles.by_slice(roles.outputs(sorted(recipe.arrays))):
-        formula = functools.partial(statistic, name)
-        yield define(name, Value, formula, at=At, of=Moments, by=Normalizer)
     yield define("total", Value, lambda _, at: recipe.total(at), at=At)
     yield define("output", Value, recipe.output, at=At, xhat=Value)
     if recipe.largest is not None:
@@ -170,26 +176,25 @@ def _forward(recipe: Recipe) -> Iterator[Definition]:
 def _backward(recipe: Recipe) -> Iterator[Definition]:
     define = functools.partial(_function, recipe)
 
-    def slice_of(_: Body, by: Normalizer, count: Value, sums: Projected) -> Slice:
-        along = recipe.measuring.projection(by, count, sums.sum_g, sums.sum_gx)
-        if recipe.corrects_mean:
-            by, along = formulas.corrected(by, along, sums.sum_xhat)
-        return Slice(by, along)
+    def with_projection_terms(m: Body, sums: Totals, at: At, *element: Value) -> Totals:
+        return _added(m, sums, recipe.projection_terms(m, at, *element))
+
+    def slice_of(_: Body, at: At, by: Normalizer, length: Value, sums: Totals) -> Slice:
+        if not recipe.projects:
+            return Slice(by, Projection(None, None))
+        return Slice(*recipe.projection(at, by, length, sums[: recipe.projection_sums]))
 
     def gradients(m: Body, at: At, upstream: Value, xhat: Value, of: Slice, sums: At) -> Value:
         """The element's stored gradients, and the sums with its terms added."""
         along = of.along if recipe.projects else None
         terms = recipe.gradients(m, at, xhat, upstream, along, of.by)
-
-        def added(name: str) -> Value:
-            term = terms[name]
-            return sums[name] + term[0] if len(term) == 1 else m.fma(*term, sums[name])
-
-        return (*(product(terms[name]) for name in recipe.stored), *map(added, recipe.summed))
+        added = (plus(m, sums[name], terms[name]) for name in recipe.summed)
+        return *(product(terms[name]) for name in recipe.stored), *added
 
     yield define("upstream", Value, recipe.upstream, at=At, xhat=Value)
-    yield define("weighted", Value, recipe.xhat_gradient, at=At, upstream=Value)
-    yield define("slice_of", Slice, slice_of, by=Normalizer, count=Value, sums=Projected)
+    element = {"at": At, "xhat": Value, "upstream": Value}
+    yield define("with_projection_terms", Totals, with_projection_terms, sums=Totals, **element)
+    yield define("slice_of", Slice, slice_of, at=At, by=Normalizer, length=Value, sums=Totals)
     parameters = {"at": At, "upstream": Value, "xhat": Value, "of": Slice, "sums": _Gradients}
     yield define("gradients", _Gradients, gradients, **parameters)
 

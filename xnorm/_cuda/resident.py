@@ -25,7 +25,7 @@ _FREE_SCRATCH = 12 << 20
 
 def planner(job: Job) -> Planner | None:
     """None if the slices must be split."""
-    if job.recipe.given or job.channels or job.scale_lanes > WARP:
+    if not job.recipe.measures or job.channels or job.scale_lanes > WARP:
         return None
     if not job.recipe.backward:
         return _forward(job)

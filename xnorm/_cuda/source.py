@@ -35,16 +35,16 @@ _NARROW_HEADERS = {
     "__nv_bfloat16": "cuda_bf16.h",
 }
 
-_RESIDENT = ("rounds", "measure", "resident")
+_RESIDENT = ("measure", "resident")
 _NEEDS = {
     "resident_forward": (*_RESIDENT, "scales"),
     "resident_backward": (*_RESIDENT, "gradient", "pack_gradients", "differentiate"),
     "persistent_backward": (*_RESIDENT, "gradient", "pack_gradients", "differentiate"),
-    "split_measure": ("rounds", "measure", "sweep", "pieces"),
-    "split_project": ("rounds", "measure", "gradient", "sweep", "pieces", "slices"),
-    "split_apply": ("rounds", "gradient", "pack_gradients", "scales", "sweep", "slices"),
+    "split_measure": ("measure", "sweep", "pieces"),
+    "split_project": ("measure", "sweep", "pieces", "slices"),
+    "split_apply": ("gradient", "pack_gradients", "scales", "sweep", "slices"),
     "given_statistics": (),
-    "merge_slices": ("rounds", "slices"),
+    "merge_slices": ("slices",),
     "merge_gradients": ("gradient",),
 }
 """The headers of each kernel, beyond those that all have."""

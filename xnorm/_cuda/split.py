@@ -103,9 +103,9 @@ class _Split:
         # The launches before the last pass: a sweep, or else a merge.
         self.kernels: list[Kernel] = []
         # A slice that cannot be restored is rare, and a pass that merges can measure it too.
-        if not (recipe.saved and recipe.projects and self.projecting_merges):
+        if recipe.measures and not (recipe.saved and recipe.projects and self.projecting_merges):
             self.kernels.append(self._measure())
-        if recipe.projects:
+        if recipe.projection_sums:
             if not self.projecting_merges:
                 self.kernels.append(self._merge(projections=False))
             inputs = {*job.element_inputs} - {"dresidual"}
@@ -138,8 +138,8 @@ class _Split:
         job, real = self.job, self.job.real.itemsize
         count = job.size_of(job.kept, size)
         projected = padded(count * self.entries * functions.size(Moments, real))
-        projections = count * self.entries * job.recipe.projects
-        slices = projected + padded(projections * functions.size(functions.Projected, real))
+        projections = count * self.entries * bool(job.recipe.projection_sums)
+        slices = projected + padded(projections * functions.size(functions.Totals, real))
         return Scratch(projected, slices, size=slices + count * self.slices[SLICES].itemsize)
 
     def _grid(self, walk: Walk, size: int) -> Grid:
@@ -150,7 +150,7 @@ class _Split:
     def _can_merge(self, walk: Walk) -> bool:
         """Whether a block's units are those of a few neighbouring slices, with few entries."""
         job, settings = self.job, self.job.settings
-        if walk.unit[: len(job.kept)] != job.kept:
+        if not job.recipe.measures or walk.unit[: len(job.kept)] != job.kept:
             return False
         grid = self._grid(walk, job.problem.outer_size)
         units = grid.teams * (walk.pack if walk.across else 1)
@@ -167,13 +167,14 @@ class _Split:
         return _sweep(job, "measure", self.summing, job.named(names), single=names & {"saved_rstd"})
 
     def _merge(self, projections: bool) -> Kernel:
+        job = self.job
         return _by_slice(
-            self.job,
+            job,
             "merge_slices",
             "merge_projections" if projections else "merge_moments",
             self.slices,
             merges_projections=projections,
-            merges_wide=self.entries > self.job.settings.warp_entries,
+            merges_wide=self.entries > job.settings.warp_entries or not job.recipe.measures,
         )
 
     def _pass(

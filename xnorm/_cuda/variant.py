@@ -64,8 +64,9 @@ class Variant:
     elementwise: bool
     """Whether there are no statistics at all."""
     saved: bool
-    corrects_mean: bool
+    measures: bool
     projects: bool
+    projection_sums: int
     masked: bool
     stores: bool
     """Whether this kernel has `out`. A call may want the statistics alone."""

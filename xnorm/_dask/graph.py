@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import array_api_compat as compat
@@ -24,31 +24,32 @@ FAN_IN = 8
 class Graph:
     """Each layer of tasks is known by its name."""
 
-    def __init__(
-        self, chunking: Chunking, name: str, inputs: Mapping[str, tuple[Array, Shape]]
-    ) -> None:
+    def __init__(self, chunking: Chunking, name: str, inputs: Iterable[Array]) -> None:
         self._chunking, self._name = chunking, name
-        self.inputs = {key: (array.name, aligned) for key, (array, aligned) in inputs.items()}
-        self._graph = HighLevelGraph.merge(*(array.dask for array, _ in inputs.values()))
+        self._graph = HighLevelGraph.merge(*(array.dask for array in inputs))
 
     def each_piece(
-        self, label: str, task: Callable[..., Any], arrays: Mapping[str, Source], **others: Source
+        self,
+        label: str,
+        task: Callable[..., Any],
+        arrays: Mapping[str, Source],
+        others: Sequence[Source],
     ) -> str:
         """A layer of `task(blocks, shapes by name, *others)`, on the blocks that a piece meets."""
-        sources = {**arrays, **others}
-        blocks = {shape: self._chunking.blocks(shape) for _, shape in sources.values()}
+        sources = [*arrays.values(), *others]
+        blocks = {shape: self._chunking.blocks(shape) for _, shape in sources}
 
         def arguments(piece: Index) -> tuple[Any, ...]:
             extent = self._chunking.extent(piece)
-            refs = {key: TaskRef((n, *blocks[shape][piece])) for key, (n, shape) in sources.items()}
+            refs = [TaskRef((name, *blocks[shape][piece])) for name, shape in sources]
             shapes = {key: tuple(map(min, shape, extent)) for key, (_, shape) in arrays.items()}
-            return List(*(refs[key] for key in arrays)), shapes, *(refs[key] for key in others)
+            return List(*refs[: len(arrays)]), shapes, *refs[len(arrays) :]
 
         layer = self._layer(label)
         tasks = (
             Task((layer, *piece), task, *arguments(piece)) for piece in self._chunking.pieces()
         )
-        return self._add(layer, tasks, [name for name, _ in sources.values()])
+        return self._add(layer, tasks, [name for name, _ in sources])
 
     def field(self, source: str, name: str) -> str:
         """A layer that takes one result from each piece's dictionary, and lets the rest go."""
@@ -59,13 +60,9 @@ class Graph:
         )
         return self._add(layer, tasks, [source])
 
-    def mapped(self, label: str, task: Callable[..., Any], source: str, aligned: Shape) -> str:
-        """A layer of `task(block)` for each piece, which touches nothing else of that piece."""
-        layer, blocks = self._layer(label), self._chunking.blocks(aligned)
-        tasks = (Task((layer, *p), task, TaskRef((source, *block))) for p, block in blocks.items())
-        return self._add(layer, tasks, [source])
-
-    def reduced(self, label: str, combine: Callable[..., Any], source: str, aligned: Shape) -> str:
+    def reduced(
+        self, label: str, combine: Callable[..., Any], source: str, aligned: Shape
+    ) -> Source:
         """A layer that combines the pieces of each block, in a tree set by the chunks alone."""
         layer = self._layer(label)
         tasks: list[Task] = []
@@ -78,7 +75,7 @@ class Graph:
                     tasks.append(Task((f"tree_{layer}", len(tasks)), combine, *group))
                     refs.append(TaskRef(tasks[-1].key))
             tasks.append(Task((layer, *block), combine, *refs))
-        return self._add(layer, tasks, [source])
+        return self._add(layer, tasks, [source]), aligned
 
     def picked(self, source: str, name: str, aligned: Shape, meta: Array) -> Array:
         """The output of this name. Pieces that share a block agree on it, so the first serves."""
@@ -87,7 +84,7 @@ class Graph:
 
     def summed(self, source: str, name: str, aligned: Shape, meta: Array) -> Array:
         """The output of this name, summed over the pieces that share a block."""
-        sums = self.reduced(f"{name}_sum", _sum, self.field(source, name), aligned)
+        sums, _ = self.reduced(f"{name}_sum", added, self.field(source, name), aligned)
         blocks = {block: block for block in self._pieces_by_block(aligned)}
         return self._array(name, sums, blocks, aligned, meta)
 
@@ -121,7 +118,7 @@ class Graph:
 
 
 @np.errstate(all="ignore")
-def _sum(*parts: Array) -> Array:
+def added(*parts: Array) -> Array:
     xp = compat.array_namespace(*parts)
     return xp.sum(xp.stack(parts), axis=0, dtype=xp.float64)
 

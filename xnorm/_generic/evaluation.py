@@ -10,7 +10,7 @@ from xnorm._generic.math import ArrayMath, dtype_of
 from xnorm._generic.measuring import constant, measure, quantized
 from xnorm._math import formulas
 from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
-from xnorm._math.recipe import product
+from xnorm._math.measuring import product
 from xnorm._math.values import Value
 
 
@@ -49,7 +49,7 @@ class Evaluation:
             outputs["total"] = self._total()
             at["total"] = m.value(outputs["total"])
         # Saved statistics would spare little here, where no slice can be treated on its own.
-        slice_, by, xhat = self._given() if recipe.given else self._measured()
+        slice_, by, xhat = self._measured() if recipe.measures else self._given()
         if recipe.backward:
             return self._gradients(xhat, by)
         if "out" in recipe.arrays:
@@ -67,19 +67,22 @@ class Evaluation:
         total = self.recipe.total({n: xp.astype(a, getattr(xp, wide)) for n, a in terms.items()})
         return xp.astype(total, dtype_of(xp, dtype))
 
-    def _given(self) -> tuple[None, Normalizer, Value]:
+    def _given(self) -> tuple[Moments | None, Normalizer, Value]:
         """Statistics that are wider than the arithmetic keep their digits."""
         m, recipe = self.m, self.recipe
-        given = {name: self.inputs[name] for name in ("mean", "var") if name in self.inputs}
+        given = {name: self.inputs[name] for name in roles.by_slice(self.inputs)}
         doubles = any(dtypes.name_of(a.dtype) == "float64" for a in given.values())
         wide = ArrayMath(m.xp, "float64", m.device, recipe.arithmetic) if doubles else m
-        at = {name: wide.value(a) for name, a in {**given, "eps": self.at["eps"]}.items()}
+        numbers = {name: self.at[name] for name in recipe.scalars}
+        at = {name: wide.value(a) for name, a in (given | numbers).items()}
         if self.followed and "where" in self.at:
             # Those of a slice that is all masked may be anything, and must get a gradient of 0.
             used = m.xp.any(self.at["where"] != 0.0, axis=self.call.reduced, keepdims=True)
             at |= {name: wide.where(used, at[name], constant(m, at[name])) for name in given}
-        by = Normalizer(*map(m.value, recipe.given_normalizer(wide, at)))
-        return None, by, recipe.normalized(m, self.at, by)
+        slice_ = None if recipe.given else recipe.whole_moments(at)
+        by = recipe.normalizer(wide, at, slice_) if slice_ else recipe.given_normalizer(wide, at)
+        by = Normalizer(*map(m.value, by))
+        return slice_, by, recipe.normalized(m, self.at, by)
 
     def _measured(self) -> tuple[Moments, Normalizer, Value]:
         m, recipe, at, axes = self.m, self.recipe, self.at, self.call.reduced
@@ -91,7 +94,7 @@ class Evaluation:
         if recipe.norm is Norm.L2:
             # The norm of a zero vector gets a slope of zero, as in PyTorch.
             slice_ = slice_._replace(m2=m.where(slice_.m2 == 0.0, 0.0, slice_.m2))
-        if not self.call.function.normalizes:
+        if not (recipe.backward or recipe.stored):
             return slice_, by, None
         if not self.followed:
             return slice_, by, recipe.kept(m, at, formulas.normalized(m, recipe.norm, x, by))
@@ -102,22 +105,21 @@ class Evaluation:
         xhat = m.where(x == x, xhat, math.nan) if recipe.skips_nan else xhat
         return slice_, by, self._screened(xhat)
 
-    def _sum(self, v: Value) -> Value:
-        return self.m.sum(v, self.call.reduced)
-
     def _gradients(self, xhat: Value, by: Normalizer) -> dict[str, Value]:
         m, recipe, at = self.m, self.recipe, self.at
         upstream = recipe.upstream(m, at, xhat)
-        along = None
-        if not recipe.given:
-            g = recipe.xhat_gradient(m, at, upstream)
-            sums = self._sum(g), self._sum(g * xhat)
-            along = recipe.measuring.projection(by, m.count(xhat, self.call.reduced), *sums)
+        along, axes = None, self.call.reduced
+        if recipe.projects:
+            # No saved mean was used, so the third sum has nothing to correct.
+            summed = recipe.projection_terms(m, at, xhat, upstream)[:2]
+            sums = [m.sum(product(term), axes) for term in summed]
+            _, along = recipe.projection(at, by, m.count(xhat, axes), sums)
         if recipe.pre:
             along = along and Projection(*map(self._screened, along))
             by = by._replace(slope=self._screened(by.slope))
         terms = recipe.gradients(m, at, xhat, upstream, along, by)
         outputs = {name: product(term) for name, term in terms.items()}
+        outputs |= recipe.of_piece(along) if along else {}
         for name in recipe.summed:
             axes = tuple(axis for axis, size in enumerate(self.call.aligned[name]) if size == 1)
             outputs[name] = m.sum(outputs[name], axes)

@@ -42,7 +42,7 @@ def measure(
     zero = m.value(0.0)
 
     def about(scale: Value, pivot: Value) -> Moments:
-        d, offset = kept(m, counted, formulas.deviation(m, how.norm, x, scale, pivot)), pivot
+        d, offset = how.deviation(m, x, counted, scale, pivot), pivot
         if how.norm.centered:
             offset = how.moments(m, count, scale, pivot, m.sum(d, axes), zero).offset
             d = kept(m, counted, d - offset)
@@ -59,7 +59,7 @@ def measure(
             return about(scale, zero)
         # From one of its elements, a constant slice deviates by exactly 0.
         element = constant(m, _element(m, x, axes, counted))
-        d = kept(m, counted, formulas.deviation(m, how.norm, x, scale, element * scale))
+        d = how.deviation(m, x, counted, scale, element * scale)
         rough = how.moments(m, count, scale, element * scale, m.sum(d, axes), zero)
         return about(scale, constant(m, formulas.recentered(m, rough).pivot))
 

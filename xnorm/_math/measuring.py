@@ -1,15 +1,36 @@
 """The formulas of a slice, for the way in which a call counts its elements.
 
 Where every element counts, these are `formulas`' own. Under a mask a count is data, which may be 0
-for a piece or a whole slice, and is found by summing `Recipe.counted` beside d and d².
+for a piece or a whole slice, and is summed beside d and d².
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from xnorm._math import formulas
 from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
 from xnorm._math.values import Math, Value
+
+Term: TypeAlias = tuple[Value] | tuple[Value, Value]
+"""What an element gives to a sum: a value, or the product of two, which the sum can fuse."""
+
+
+def product(term: Term) -> Value:
+    return term[0] if len(term) == 1 else term[0] * term[1]
+
+
+def plus(m: Math, total: Value, term: Term) -> Value:
+    return total + term[0] if len(term) == 1 else m.fma(term[0], term[1], total)
+
+
+def merge(m: Math, norm: Norm, a: Moments, b: Moments) -> Moments:
+    """The moments of two pieces together, of which either may be empty."""
+    fields = zip(a, b, formulas.merge(m, norm, a, b), strict=True)
+    return Moments(
+        *(m.where(b.count == 0.0, p, m.where(a.count == 0.0, q, r)) for p, q, r in fields)
+    )
 
 
 @dataclass(frozen=True)
@@ -18,6 +39,21 @@ class Measuring:
     masked: bool = False
     corrected: bool = False
     """Whether the variance divides by count - correction. What is undefined is then NaN, not 0."""
+
+    def deviation(self, m: Math, x: Value, counted: Value, scale: Value, pivot: Value) -> Value:
+        """d, which is 0 for an element that does not count."""
+        d = formulas.deviation(m, self.norm, x, scale, pivot)
+        return m.where(counted, d, 0.0) if self.masked else d
+
+    def terms(self, d: Value, weight: Value) -> list[Term]:
+        """What an element adds to a piece's sums. Its weight is 1 if it counts, and else 0."""
+        terms: list[Term] = [(d, d), (d,)] if self.norm.centered else [(d, d)]
+        return [*terms, (weight,)] if self.masked else terms
+
+    def of_sums(self, sums: Sequence[Value], length: Value) -> tuple[Value, Value, Value]:
+        """The count, and the sums of d and d², from the sums of the terms of so many elements."""
+        sum_dd, sum_d = sums[0], sums[self.norm.centered]
+        return sums[1 + self.norm.centered] if self.masked else length, sum_d, sum_dd
 
     def scale_for(self, m: Math, count: Value, sum_dd: Value) -> Value:
         scale = formulas.scale_for(m, sum_dd / count)
@@ -31,13 +67,7 @@ class Measuring:
         return found._replace(count=count)
 
     def merge(self, m: Math, a: Moments, b: Moments) -> Moments:
-        both = formulas.merge(m, self.norm, a, b)
-        if not self.masked:
-            return both
-        fields = zip(a, b, both, strict=True)
-        return Moments(
-            *(m.where(b.count == 0.0, p, m.where(a.count == 0.0, q, r)) for p, q, r in fields)
-        )
+        return (merge if self.masked else formulas.merge)(m, self.norm, a, b)
 
     def normalizer(self, m: Math, slice_: Moments, eps: Value, correction: Value) -> Normalizer:
         """`correction` is read only if `corrected`."""

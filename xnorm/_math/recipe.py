@@ -8,29 +8,24 @@ at hand. The names are the recipe's scalars, and its arrays, which `_core/roles.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from xnorm._math import formulas
 from xnorm._math.expressions import Expression, graph
 from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
-from xnorm._math.measuring import Measuring
+from xnorm._math.measuring import Measuring, Term
+from xnorm._math.special import indicator
 from xnorm._math.values import Math, Value
 
 At: TypeAlias = Mapping[str, Value]
-Term: TypeAlias = tuple[Value] | tuple[Value, Value]
-"""What an element gives to a gradient: a value, or the product of two, which a sum can fuse."""
 
 _IDENTITY = Normalizer(scale=1.0, pivot=0.0, gain=1.0, shift=0.0, slope=1.0, boost=1.0, share=0.0)
 
 
 def gradient_name(name: str) -> str:
     return f"d{name}"
-
-
-def product(term: Term) -> Value:
-    return term[0] if len(term) == 1 else term[0] * term[1]
 
 
 @dataclass(frozen=True)
@@ -79,15 +74,26 @@ class Recipe:
         return "var" in self.arrays or self.norm is Norm.NONE
 
     @property
+    def measures(self) -> bool:
+        """Not if the statistics are given, or the moments of whole slices."""
+        return not self.given and "whole_m2" not in self.arrays
+
+    @property
     def corrects_mean(self) -> bool:
         """Whether the backward pass must also sum xhat, for `formulas.corrected`."""
         return "saved_mean" in self.arrays
 
     @property
     def projects(self) -> bool:
-        """Whether `gradients` needs each slice's projection, or the correction found with it."""
-        beyond = self.corrects_mean or "out" in self.arrays or bool(self._wanted(self.pre))
-        return self.backward and not self.given and beyond
+        """Whether the call needs each slice's projection, or the correction found with it."""
+        wanted = {"out", "piece_mean_g_xhat", *self._wanted(self.pre)} & self.arrays
+        return self.backward and not self.given and (self.corrects_mean or bool(wanted))
+
+    @property
+    def projection_sums(self) -> int:
+        """How many sums over a slice its projection takes. None, if that is given."""
+        summed = self.projects and "whole_mean_g_xhat" not in self.arrays
+        return 1 + self.norm.centered + self.corrects_mean if summed else 0
 
     @property
     def source(self) -> str:
@@ -96,7 +102,7 @@ class Recipe:
 
     @functools.cached_property
     def measured_arrays(self) -> tuple[str, ...]:
-        """What `deviation` reads: the source, the arrays of `pre`, and the mask."""
+        """What `moment_terms` reads: the source, the arrays of `pre`, and the mask."""
         arguments = [*_parameters(self.pre), "where"]
         return (self.source, *(name for name in arguments if name in self.arrays))
 
@@ -121,10 +127,13 @@ class Recipe:
         v = self.measured(m, at)
         return (v == v) & (at["where"] != 0.0) if "where" in self.arrays else v == v
 
-    def deviation(self, m: Math, at: At, scale: Value, pivot: Value) -> Value:
-        """d, which measuring sums."""
-        d = formulas.deviation(m, self.norm, self.measured(m, at), scale, pivot)
-        return m.where(self.counted(m, at), d, 0.0) if self.masked else d
+    def moment_terms(self, m: Math, at: At, scale: Value, pivot: Value) -> list[Term]:
+        counted = self.counted(m, at) if self.masked else None
+        d = self.measuring.deviation(m, self.measured(m, at), counted, scale, pivot)
+        return self.measuring.terms(d, indicator(m, counted) if self.masked else 1.0)
+
+    def whole_moments(self, at: At) -> Moments:
+        return Moments(*(at[f"whole_{field}"] for field in Moments._fields))
 
     def normalizer(self, m: Math, at: At, slice_: Moments) -> Normalizer:
         """That of a slice which was measured."""
@@ -162,7 +171,13 @@ class Recipe:
                     m, slice_, at["running_var"], at["momentum"]
                 ),
             }
-        return {name: value() for name, value in values.items() if name in self.arrays}
+        found = {name: value() for name, value in values.items() if name in self.arrays}
+        return found if slice_ is None else found | self.of_piece(slice_)
+
+    def of_piece(self, part: Moments | Projection) -> dict[str, Value]:
+        """The outputs of a stage, if the call is that stage."""
+        named = {f"piece_{field}": v for field, v in part._asdict().items()}
+        return {name: v for name, v in named.items() if name in self.arrays}
 
     def normalized(self, m: Math, at: At, by: Normalizer) -> Value:
         """xhat."""
@@ -180,10 +195,24 @@ class Recipe:
         """dy, carried back through `post`."""
         return self.kept(m, at, self._after_weight(m, at, xhat, wanted=())[0])
 
-    def xhat_gradient(self, m: Math, at: At, upstream: Value) -> Value:
-        """g, as a slice sums it. An upstream of 0 would not stop the NaN of a masked weight."""
+    def projection_terms(self, m: Math, at: At, xhat: Value, upstream: Value) -> list[Term]:
+        """What an element adds to its slice's sums."""
         g = self._weighted(at, upstream)
-        return self.kept(m, at, g) if "weight" in self.arrays else g
+        # An upstream of 0 would not stop the NaN of a masked weight.
+        g = self.kept(m, at, g) if "weight" in self.arrays else g
+        terms: list[Term] = [(g, xhat), (g,), (xhat,)]
+        return terms[: self.projection_sums]
+
+    def projection(
+        self, at: At, by: Normalizer, length: Value, sums: Sequence[Value]
+    ) -> tuple[Normalizer, Projection]:
+        """From the sums of those terms. Over a piece, it is the piece's share of the projection."""
+        centered = self.norm.centered
+        if not sums:
+            return by, Projection(at["whole_mean_g"] if centered else None, at["whole_mean_g_xhat"])
+        count = length if self.measures else at["whole_count"]
+        along = self.measuring.projection(by, count, sums[centered], sums[0])
+        return formulas.corrected(by, along, sums[2]) if sums[2:] else (by, along)
 
     def _weighted(self, at: At, v: Value) -> Value:
         return v * self._weight(at) if "weight" in self.arrays else v

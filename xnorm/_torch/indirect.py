@@ -44,6 +44,6 @@ def compute(request: Request, tensors: Tensors, scalars: Scalars) -> Sequence[Te
     """A call's outputs, as new tensors with their derivatives."""
     if any(map(routes.is_dtensor, tensors)):
         sharded = process.imported("xnorm._torch.sharded")  # importing DTensor takes a second
-        outputs: Sequence[Tensor] = sharded.compute(request, tensors, scalars, compute)
+        outputs: Sequence[Tensor] = sharded.compute(request, tensors, scalars)
         return outputs
     return autograd.compute(request, tensors, scalars, routes.indirect(tensors))

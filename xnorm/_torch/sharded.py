@@ -1,10 +1,11 @@
-"""DTensors. Their slices are brought onto one rank each, and every rank normalizes its own shard.
+"""DTensors. Every rank computes on its own shard.
 
+Slices that span ranks go through `spanning`, or else are first brought onto one rank each.
 The generic path is no way for them: DTensor would communicate at each of its many steps.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,22 +15,26 @@ from xnorm._core.call import Call, Scalars, Shape, complaint, label
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
+from xnorm._generic.stages import Stages
 from xnorm._libraries import checked
-from xnorm._torch import shards
+from xnorm._torch import autograd, routes, shards, spanning
 from xnorm._torch.schema import Tensors
+from xnorm._torch.wiring import wiring_of
 
 _WHOLE, _SUMMED = Replicate(), Partial()
 
 
 def compute(
-    request: Request,
-    tensors: Tensors,
-    scalars: Scalars,
-    locally: Callable[[Request, Tensors, Scalars], Sequence[Tensor]],
+    request: Request, tensors: Tensors, scalars: Scalars, kept: dict[str, Tensor] | None = None
 ) -> list[Tensor]:
-    """The outputs of a call that has a DTensor among its arguments."""
+    """The outputs of a call that has a DTensor among its arguments. `kept` is `spanning`'s."""
     named = _on_one_mesh(request, request.by_name(tensors))
-    call, sharding = checked(request, named), _Sharding(request, named["x"])
+    call = checked(request, named)
+    sharding = _Sharding(request, named["x"], may_span=spanning.serves(call, named))
+    if any(sharding.spans) and autograd.wants_gradient(tensors):
+        needs = tuple(None if tensor is None else tensor.requires_grad for tensor in tensors)
+        wiring, route = wiring_of(request, needs, False), functools.partial(compute, kept={})
+        return list(spanning.Node.apply(wiring, route, scalars, *request.by_slot(named)))  # type: ignore[no-untyped-call]
     if groups := request.num_groups:
         groups //= sharding.ranks_along(*sharding.slicing.parameter_axes)
         request = request._replace(num_groups=groups)
@@ -37,8 +42,15 @@ def compute(
     for name in call.recipe.accumulated:
         if not sharding.is_first_to_share(name, tuple(named[name].shape)):
             own[name] = torch.zeros_like(own[name])  # or each rank would add the buffer
-    outputs = zip(call.outputs, locally(request, request.by_slot(own), scalars), strict=True)
-    return [sharding.joined(call, name, shard) for name, shard in outputs]
+    if any(sharding.spans):
+        stages = Stages.of(call, request, scalars, spanning.on_shard)
+        kept = {} if kept is None else kept
+        outputs = spanning.outputs(stages, own, sharding.mesh, sharding.spans, kept)
+    else:
+        tensors = request.by_slot(own)
+        found = autograd.compute(request, tensors, scalars, routes.indirect(tensors))
+        outputs = dict(zip(call.outputs, found, strict=True))
+    return [sharding.joined(call, name, outputs[name]) for name in call.outputs]
 
 
 def _on_one_mesh(request: Request, named: dict[str, Tensor]) -> dict[str, DTensor]:
@@ -59,9 +71,9 @@ def _on_one_mesh(request: Request, named: dict[str, Tensor]) -> dict[str, DTenso
 
 
 class _Sharding:
-    """Placements of x that keep its slices whole, and those that follow for each other array."""
+    """The placements of x while the kernels run, and those that follow for each other array."""
 
-    def __init__(self, request: Request, x: DTensor) -> None:
+    def __init__(self, request: Request, x: DTensor, may_span: bool) -> None:
         self.x, self.mesh = x, x.device_mesh
         self.slicing = Slicing(request, tuple(x.shape))
         self.given = [p.dim % x.ndim if type(p) is Shard else None for p in x.placements]
@@ -69,18 +81,26 @@ class _Sharding:
         self.cuts = list(self.given)
         """The same, while the kernels run."""
         free = self._axes_between_slices(request.num_groups)
+        self.spanned = self._axes_within_slices() if may_span else []
         # An exchange for another axis leaves each rank its share of x, where a gather would not.
         spare = [axis for axis in free if axis not in self.given]
         for dimension, cut in enumerate(self.given):
-            if cut is not None and cut not in free:
+            if cut is not None and cut not in free + self.spanned:
                 long = [axis for axis in spare if x.shape[axis] >= self.mesh.size(dimension)]
                 self.cuts[dimension] = other = max(long, key=x.size, default=None)
                 spare = [axis for axis in spare if axis != other]
+        self.spans = [cut in self.spanned for cut in self.cuts]
+        """For each dimension of the mesh, whether its ranks hold pieces of the same slices."""
 
     def ranks_along(self, axis: int) -> int:
         return math.prod(
             n for n, cut in zip(self.mesh.shape, self.cuts, strict=True) if cut == axis
         )
+
+    def _axes_within_slices(self) -> list[int]:
+        if self.slicing.function.slices == "axes":
+            return list(self.slicing.reduced)
+        return [axis for axis in range(self.x.ndim) if axis not in self.slicing.stats_axes]
 
     def _axes_between_slices(self, num_groups: int | None) -> list[int]:
         slicing = self.slicing
@@ -109,7 +129,9 @@ class _Sharding:
     def joined(self, call: Call, name: str, local: Tensor) -> Tensor:
         shape = call.outputs[name].shape
         along = self._axes(name, shape)
-        parts = self._parts(along, shape).of_gradient()
+        parts = self._parts(along, shape)
+        if not (any(self.spans) and ROLES[name].span is Span.SLICES):
+            parts = parts.of_gradient()
         as_given = parts.values
         if self.cuts != self.given:
             as_given = tuple(
@@ -140,4 +162,6 @@ class _Sharding:
         elif span is Span.PARAMETER and slicing.lies_along_axes(shape):
             axes, full = slicing.parameter_axes, slicing.parameter_shape
         skipped = len(full) - len(shape)
-        return {axes[skipped + i]: i for i, size in enumerate(shape) if size == full[skipped + i]}
+        along = {axes[skipped + i]: i for i, size in enumerate(shape) if size == full[skipped + i]}
+        shared = self.spanned if span is Span.SLICES else []
+        return {axis: own for axis, own in along.items() if axis not in shared}

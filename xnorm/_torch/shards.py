@@ -47,6 +47,21 @@ def whole(shard: Tensor, parts: Parts, like: Tensor | None, placements: Placemen
     return tensor
 
 
+def moved_back(gradient: Any, given: Placements) -> Any:
+    """A gradient that has no derivative, placed as its tensor was given."""
+    if gradient is None or gradient.requires_grad:
+        return gradient
+    return _placed(gradient, _like(given, gradient.placements))
+
+
+def _like(given: Placements, found: Placements) -> Placements:
+    """Where a tensor was moved, its gradient moves back. Elsewhere it may stay a partial sum."""
+    return tuple(
+        Replicate() if own.is_partial() else now if own.is_replicate() and now.is_partial() else own
+        for own, now in zip(given, found, strict=True)
+    )
+
+
 def _placed(tensor: DTensor, placements: Placements) -> DTensor:
     return tensor if placements == tensor.placements else tensor.redistribute(placements=placements)
 
@@ -69,12 +84,8 @@ class _Local(Function):
     def backward(ctx: Any, gradient: Any) -> Any:
         if gradient is None:
             return None, None
-        # Where the tensor was moved, its gradient moves back. Elsewhere it may stay a partial sum.
-        placements = tuple(
-            found if given == used else Replicate() if given.is_partial() else given
-            for given, used, found in zip(ctx.placements, *ctx.parts[2:], strict=True)
-        )
-        return whole(gradient, ctx.parts.of_gradient(), gradient, placements), None
+        parts = ctx.parts.of_gradient()
+        return whole(gradient, parts, gradient, _like(ctx.placements, parts.values)), None
 
 
 class _Whole(Function):

@@ -29,7 +29,7 @@ DEVICE void differentiate(
     // Without steps, the upstream gradient is dy, which the lane holds anyway.
     constexpr bool KEEPS_UPSTREAM = POST && PROJECTS;
     real upstreams[PACKS][PACK];
-    ProjectionSums<UNITS> sums;
+    Sums<PROJECTION_SUMS> sums;
     if (PROJECTS) {
         held.repack();
         UNROLL for (int k = 0; k < PACKS; ++k) {
@@ -41,13 +41,13 @@ DEVICE void differentiate(
                 const Element at = element(a, e, held.fixed, held.early[k], late);
                 const real xhat = normalized(at, held.x(k, e), by[e % UNITS]);
                 upstreams[k][e] = upstream(at, xhat);
-                if (exists(t, place, e)) sums.add_element(e, weighted(at, upstreams[k][e]), xhat);
+                if (exists(t, place, e)) sums.set(e, with_projection_terms(sums[e], at, xhat, upstreams[k][e]));
             }
         }
         sums.sum_over_lanes();
     }
     Slice<real> slices[UNITS];
-    UNROLL for (int u = 0; u < UNITS; ++u) slices[u] = slice_of(by[u], slice_length(t), sums[u]);
+    UNROLL for (int u = 0; u < UNITS; ++u) slices[u] = slice_of(a, by[u], slice_length(t), sums[u]);
 
     held.repack();
     // The late inputs are loaded again, from the cache, to spare the registers.

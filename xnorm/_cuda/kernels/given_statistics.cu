@@ -4,5 +4,6 @@ KERNEL {
     const Place place = {0, 0, unit_in(blockIdx.x), 0};
     if (!exists(t, place)) return;
     const Single at = single(a, t, place);
-    store_statistics(a, t, place, {}, given_normalizer<decltype(at.var)>(at));
+    using T = decltype(at.var);
+    store_statistics<T>(a, t, place, {}, {given_normalizer<T>(at), {}});
 }

@@ -1,4 +1,17 @@
-// The moments of each unit of a team, at any magnitude and any mean.
+// The moments of each unit of a team, at any magnitude and any mean. The sums are taken in
+// the rounds that xnorm/_math/formulas.py describes.
+
+constexpr int LAST_ROUND = 1 + (CENTERED ? PIVOT_MOVES : 0);
+
+// Whether this round's sums call for another scale or pivot, which it then sets.
+DEVICE bool adjust(int round, const Moments<real>& moments, real sum_dd, real& scale, real& pivot) {
+    if (MASKED && moments.count == 0) return false;
+    const real wanted = scale_for(fma(pivot, pivot, sum_dd * (1 / moments.count)));
+    if (round == 0 && wanted != 1) scale = wanted, pivot = 0;
+    else if (CENTERED && pivot_is_far(moments)) pivot = recentered(moments).pivot;
+    else return false;
+    return true;
+}
 
 // The values to normalize. A residual add stores their sum, and goes on with what it has stored.
 DEVICE void read_source(
@@ -49,25 +62,20 @@ DEVICE void measure(
     UNROLL for (int u = 0; u < UNITS; ++u) scale[u] = 1, pivot[u] = moments[u].pivot;
 
     ROLLED for (int round = 0;; ++round) {
-        Sums<MEASURED_TERMS, CHAINS> sums;
+        Sums<1 + CENTERED + MASKED, CHAINS> sums;
         each_pack([&](Place place, const real (&x)[PACK], const Counted& counted) {
             UNROLL for (int e = 0; e < PACK; ++e) {
                 if (!exists(t, place, e) || !counted[e]) continue;
-                const real d = deviation(x[e], scale[e % UNITS], pivot[e % UNITS]);
-                sums.add_product(SQUARES, e, d, d);
-                sums.add(DEVIATIONS, e, d);
-                sums.add(COUNTS, e, 1);
+                sums.set(e, with_moment_terms(sums[e], x[e], scale[e % UNITS], pivot[e % UNITS]));
             }
         });
         sums.sum_over_lanes();
 
         bool again = false;
         UNROLL for (int u = 0; u < UNITS; ++u) {
-            const real sum_d = sums.of[DEVIATIONS][u], sum_dd = sums.of[SQUARES][u];
-            const real count = MASKED ? sums.of[COUNTS][u] : length;
-            moments[u] = moments_of(count, scale[u], pivot[u], sum_d, sum_dd);
+            moments[u] = moments_of(sums[u], length, scale[u], pivot[u]);
             if (!exists(t, head_of(first), u)) continue;
-            if (adjust(round, moments[u], sum_dd, scale[u], pivot[u])) again = true;
+            if (adjust(round, moments[u], sums[u].first, scale[u], pivot[u])) again = true;
         }
         if (round >= LAST_ROUND || !any_team(again)) break;
     }

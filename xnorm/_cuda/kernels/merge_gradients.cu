@@ -2,7 +2,7 @@
 //
 // A unit has an entry for each position and for each of the writer's pieces, which number t.steps.
 
-#define ADD_PARTIAL(name) sums.name.add(0, 0, early[k].partial_##name[0]);
+#define ADD_PARTIAL(name) sums.name.of[0][0] += early[k].partial_##name[0];
 
 KERNEL {
     const Index unit = unit_in(blockIdx.x);

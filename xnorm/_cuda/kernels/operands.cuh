@@ -95,11 +95,10 @@ DEVICE Single single(const Arguments& a, const Table& t, Place place) {
 }
 
 // Stores the statistics of one slice, which must exist. A running one replaces its input.
-#define STORE_STATISTIC(name) a.name.store_one(t, place, name(at, moments, by));
+#define STORE_STATISTIC(name) a.name.store_one(t, place, name(at, moments, found));
 template <class T>
 DEVICE void store_statistics(
-    const Arguments& a, const Table& t, Place place, const Moments<T>& moments,
-    const Normalizer<T>& by) {
+    const Arguments& a, const Table& t, Place place, const Moments<T>& moments, const Slice<T>& found) {
     const Single at = single(a, t, place);
     STATISTICS(STORE_STATISTIC)
 }

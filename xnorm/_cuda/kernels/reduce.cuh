@@ -7,7 +7,13 @@ constexpr int WARP = 32;
 constexpr unsigned WHOLE_WARP = 0xffffffff;
 
 template <class T>
-DEVICE T shuffled(T v, int distance) { return __shfl_xor_sync(WHOLE_WARP, v, distance, WARP); }
+DEVICE T shuffled(T v, int distance) {
+    unsigned words[sizeof v / 4];
+    memcpy(words, &v, sizeof v);
+    UNROLL for (unsigned& word : words) word = __shfl_xor_sync(WHOLE_WARP, word, distance, WARP);
+    memcpy(&v, words, sizeof v);
+    return v;
+}
 
 // These sum v[m][n] for each m < M and n < N.
 #define EACH_VALUE UNROLL for (int m = 0; m < M; ++m) UNROLL for (int n = 0; n < N; ++n)
@@ -110,12 +116,12 @@ template <int TERMS, int CHAINS = UNITS, class T = real>
 struct Sums {
     T of[3][CHAINS] = {};
 
-    DEVICE void add(int term, int e, T v) {
-        if (term < TERMS) of[term][e % CHAINS] += v;
+    DEVICE Totals<T> operator[](int e) const {
+        return {of[0][e % CHAINS], of[1][e % CHAINS], of[2][e % CHAINS]};
     }
 
-    DEVICE void add_product(int term, int e, T a, T b) {
-        if (term < TERMS) of[term][e % CHAINS] = fma(a, b, of[term][e % CHAINS]);
+    DEVICE void set(int e, Totals<T> sums) {
+        of[0][e % CHAINS] = sums.first, of[1][e % CHAINS] = sums.second, of[2][e % CHAINS] = sums.third;
     }
 
     DEVICE void join_chains() {
@@ -123,7 +129,7 @@ struct Sums {
             UNROLL for (int e = 1; e < CHAINS; ++e) of[term][0] += of[term][e];
     }
 
-    // Leaves the sums of the pack's unit u in of[term][u].
+    // Leaves the sums of the pack's unit u in (*this)[u].
     DEVICE void sum_over_lanes() {
         if constexpr (ACROSS) {
             sum_over_y<TERMS, UNITS>(of);

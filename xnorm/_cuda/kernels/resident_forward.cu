@@ -37,7 +37,7 @@ KERNEL {
     UNROLL for (int u = 0; u < UNITS; ++u) by[u] = normalizer(a, moments[u]);
     UNROLL for (int u = 0; u < UNITS; ++u)
         if (lane() == 0 && exists(t, head_of(first), u))
-            store_statistics(a, t, element_of(head_of(first), u), moments[u], by[u]);
+            store_statistics(a, t, element_of(head_of(first), u), moments[u], {by[u], {}});
 
     if (!MEASURES_OPERANDS) held.fixed.load(a, t, head_of(first));
     held.repack();

@@ -1,61 +1,41 @@
 // A split slice, from the entries that its pieces left in the scratch.
 
+// Moments join with +=, so that the sums of reduce.cuh serve. Only the first lane's result is used.
+template <class T>
+DEVICE void operator+=(Moments<T>& a, const Moments<T>& b) { a = merged(a, b); }
+
+template <class T>
+DEVICE void operator+=(Totals<T>& a, const Totals<T>& b) {
+    a = {a.first + b.first, a.second + b.second, a.third + b.third};
+}
+
 // The lanes that merge one slice. They are a team, or, in a block that merges for itself, a part of
 // a warp. For as many lanes, both sum in the same order.
 struct Mergers {
     int lane, lanes;
 
-    template <int M, class T>
-    DEVICE void sum(Sums<M, 1, T>& sums) const {
-        if constexpr (MOST_SLICES > 0) warp_sum<M, 1>(sums.of, 1, lanes);
-        else sum_over_x<M, 1>(sums.of);
-    }
-
     DEVICE bool any(bool condition) const {
         return MOST_SLICES > 0 ? __any_sync(WHOLE_WARP, condition) : any_team(condition);
     }
 
-    // Calls visit(entry) for this lane's share of a slice's entries, if it `wants` them.
-    template <class Entry, class Visit>
-    DEVICE void each(char* entries, const Table& t, Index slice, bool wants, Visit visit) const {
-        const Entry* const own = reinterpret_cast<const Entry*>(entries) + slice * t.entries;
-        for (Index i = lane; wants && i < Index(t.entries); i += lanes) visit(own[i]);
+    // A slice's entries, if it `wants` them, joined to `none`.
+    template <template <class> class Entry, class T>
+    DEVICE Entry<T> join(char* entries, const Table& t, Index slice, bool wants, Entry<T> none) const {
+        const auto own = reinterpret_cast<const Entry<real>*>(entries) + slice * t.entries;
+        Entry<T> all[1][1] = {{none}};
+        for (Index i = lane; wants && i < Index(t.entries); i += lanes) all[0][0] += own[i].template as<T>();
+        if constexpr (MOST_SLICES > 0) warp_sum<1, 1>(all, 1, lanes);
+        else sum_over_x<1, 1>(all);
+        return all[0][0];
     }
 };
-
-// An entry stands for `count` elements at its mean, and adds its own spread to their squares. So
-// entries are measured as elements are, in rounds, and their merge is a plain sum.
-template <class T>
-DEVICE Moments<T> merge_moments(
-    const Arguments& a, const Table& t, Mergers mergers, Index slice, bool wants) {
-    T scale = 1, pivot = 0;
-    ROLLED for (int round = 0;; ++round) {
-        Sums<MEASURED_TERMS, 1, T> sums;
-        mergers.each<Moments<real>>(a.scratch, t, slice, wants, [&](const Moments<real>& entry) {
-            const Moments<T> piece = entry.as<T>();
-            if (MASKED && piece.count == 0) return;
-            sums.add(COUNTS, 0, piece.count);
-            const T ratio = scale / piece.scale;
-            sums.add(SQUARES, 0, piece.m2 * ratio * ratio);
-            if (!CENTERED) return;
-            const T d = fma(piece.offset, ratio, deviation(piece.pivot, ratio, pivot));
-            sums.add_product(SQUARES, 0, piece.count * d, d);
-            sums.add_product(DEVIATIONS, 0, piece.count, d);
-        });
-        mergers.sum(sums);
-        const T sum_d = sums.of[DEVIATIONS][0], sum_dd = sums.of[SQUARES][0];
-        const T count = MASKED ? sums.of[COUNTS][0] : T(t.count);
-        const Moments<T> moments = moments_of(count, scale, pivot, sum_d, sum_dd);
-        const bool again = wants && adjust(round, moments, sum_dd, scale, pivot);
-        if (round == LAST_ROUND || !mergers.any(again)) return moments;
-    }
-}
 
 // All lanes call it, even for a slice that is not `present`. One that `reports` stores statistics.
 template <class T>
 DEVICE Slice<real> merge_slice(
     const Arguments& a, const Table& t, Mergers mergers, Index slice, bool present, bool reports) {
     const Place place = {0, 0, present ? slice * Index(t.slice_units) : Index(t.units), 0};
+    Moments<T> moments = {0, 1, 0, 0, 0};
     Slice<T> found = {};
     bool measures = present;
     const Single at = single(a, t, place);
@@ -63,21 +43,18 @@ DEVICE Slice<real> merge_slice(
     found.by = restored_normalizer(at, T(t.count));
     measures = present && !is_restorable(at);
 #endif
-    if (!SAVED || mergers.any(measures)) {
-        const Moments<T> moments = merge_moments<T>(a, t, mergers, slice, measures);
-        if (measures) found.by = normalizer(at, moments);
-        if (present && reports && mergers.lane == 0) store_statistics(a, t, place, moments, found.by);
-    }
-#if MERGES_PROJECTIONS
-    Sums<3, 1, T> sums;
-    mergers.each<Projected<real>>(a.scratch + t.projected, t, slice, present, [&](const auto& entry) {
-        sums.add(0, 0, entry.sum_g);
-        sums.add(1, 0, entry.sum_gx);
-        sums.add(2, 0, entry.sum_xhat);
-    });
-    mergers.sum(sums);
-    found = slice_of(found.by, T(t.count), Projected<T>{sums.of[0][0], sums.of[1][0], sums.of[2][0]});
+#if MEASURES
+    if (!SAVED || mergers.any(measures)) moments = mergers.join(a.scratch, t, slice, measures, moments);
+#else
+    moments = whole_moments<T>(at);
 #endif
+    if (measures) found.by = normalizer(at, moments);
+#if MERGES_PROJECTIONS
+    Totals<T> sums = {};
+    if (PROJECTION_SUMS) sums = mergers.join(a.scratch + t.projected, t, slice, present, sums);
+    found = slice_of(at, found.by, T(t.count), sums);
+#endif
+    if (present && reports && mergers.lane == 0) store_statistics(a, t, place, moments, found);
     return found.template as<real>();
 }
 

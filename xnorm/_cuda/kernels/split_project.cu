@@ -3,14 +3,14 @@
 DEVICE void project_piece(
     const Arguments& a, const Table& t, Place first, const Fixed& fixed,
     const Slice<real> (&slices)[UNITS]) {
-    ProjectionSums<PACK> sums;
+    Sums<PROJECTION_SUMS, PACK> sums;
     sweep(a, t, first, t.steps, [&](Place place, const Early& early) {
         Late late;
         late.load(a, t, place);
         UNROLL for (int e = 0; e < PACK; ++e) {
             const Element at = element(a, e, fixed, early, late);
             const real xhat = normalized(at, measured<real>(at), slices[e % UNITS].by);
-            if (exists(t, place, e)) sums.add_element(e, weighted(at, upstream(at, xhat)), xhat);
+            if (exists(t, place, e)) sums.set(e, with_projection_terms(sums[e], at, xhat, upstream(at, xhat)));
         }
     });
     sums.sum_over_lanes();

@@ -12,7 +12,7 @@ from xnorm._host.llvm import conversions
 from xnorm._host.llvm.code import Variable
 from xnorm._host.llvm.math import absolute, fma, from_bits, to_bits
 from xnorm._host.llvm.vector import Vector, VectorLike, gathered, maximum, minimum, select, totals
-from xnorm._math.recipe import Term
+from xnorm._math.measuring import Term
 
 SUM_WIDTHS = (32, 8, 1)
 """A line is covered by vectors of each width in turn, so nothing past its end is touched.

@@ -7,15 +7,14 @@ from dataclasses import replace
 from xnorm._core import dtypes, roles
 from xnorm._host.kernel.gradients import Cells
 from xnorm._host.kernel.lines import Elements, Line, Run
-from xnorm._host.kernel.scratch import KEPT_VALUES, MOST_SUMS, Record
+from xnorm._host.kernel.scratch import KEPT_VALUES, Record
 from xnorm._host.kernel.tiles import Piece, Tile
 from xnorm._host.kernel.variant import Stage
 from xnorm._host.llvm.math import VectorMath
 from xnorm._host.llvm.vector import Vector, select
 from xnorm._math import formulas
 from xnorm._math.formulas import Moments, Normalizer, Projection
-from xnorm._math.recipe import Term, product
-from xnorm._math.special import indicator
+from xnorm._math.measuring import Term, product
 
 _XHAT_FIELDS = ("scale", "pivot", "gain", "shift")
 _FIRST = {"scale": 1.0, "pivot": 0.0}
@@ -73,7 +72,7 @@ class Stages:
                 if recipe.given:
                     self._settle(at, None)
                     continue
-                slice_ = self._merged_moments(at, count)
+                slice_ = self._merged(at, count) if recipe.measures else recipe.whole_moments(at)
                 scaled = (slice_.scale != 1.0).any()
                 with self.code.when(scaled):
                     self._settle(at, slice_)
@@ -92,32 +91,27 @@ class Stages:
         """Summarize each piece by its sums of g * xhat, and as needed of g and xhat."""
 
         def terms(at: Elements) -> list[Term]:
-            xhat, _, g = self._backward_values(at)
-            every: list[Term] = [(g, xhat), (g,), (xhat,)]
-            return every[: self._gradient_sums]
+            return self.recipe.projection_terms(self.m, at, *self._backward_values(at))
 
         names = [name for name in self.element_names if name not in self.recipe.stored]
         with self._pieces("all", names) as (index, piece):
-            totals = self.record.summary(index)[: self._gradient_sums]
+            totals = self.record.summary(index)[: self.recipe.projection_sums]
             self.tile.sum(piece, self._settled(_XHAT_FIELDS), terms, totals)
 
     def merge_projections(self) -> None:
         """Find each slice's projection."""
         code, recipe = self.code, self.recipe
         for at in self.tile.slices(self.settled):
-            sums = [code.variable(code.constant("double", 0.0, at.lanes)) for _ in range(MOST_SUMS)]
+            zero = code.constant("double", 0.0, at.lanes)
+            totals = [code.variable(zero) for _ in range(recipe.projection_sums)]
             with code.loop(0, self.table["all.pieces"]) as index:
-                for total, run in zip(
-                    sums[: self._gradient_sums], self.record.summary(index), strict=False
-                ):
+                for total, run in zip(totals, self.record.summary(index), strict=False):
                     total.add(at.load(run))
-            sum_gx, sum_g, sum_xhat = (total.get() for total in sums)
-            by = _normalizer(at)
-            along = recipe.measuring.projection(by, self._slice_length(), sum_g, sum_gx)
+            sums = [total.get() for total in totals]
+            by, along = recipe.projection(at, _normalizer(at), self._slice_length(), sums)
             if recipe.corrects_mean:
-                by, along = formulas.corrected(by, along, sum_xhat)
                 at.store("shift", by.shift)
-            for name, v in along._asdict().items():
+            for name, v in (along._asdict() | recipe.of_piece(along)).items():
                 if v is not None:
                     at.store(name, v)
 
@@ -130,7 +124,7 @@ class Stages:
             return y
 
         def backward(at: Elements) -> list[Term]:
-            xhat, upstream, _ = self._backward_values(at)
+            xhat, upstream = self._backward_values(at)
             along = Projection(at["mean_g"], at["mean_g_xhat"]) if recipe.projects else None
             terms = recipe.gradients(m, at, xhat, upstream, along, _normalizer(at))
             for name in recipe.stored:
@@ -186,9 +180,7 @@ class Stages:
 
         def terms(at: Elements) -> list[Term]:
             scale, pivot = (at[name] if name in at.line.runs else v for name, v in _FIRST.items())
-            d = recipe.deviation(m, at, scale, pivot)
-            found: list[Term] = [(d, d), (d,)] if norm.centered else [(d, d)]
-            return [*found, (indicator(m, recipe.counted(m, at)),)] if recipe.masked else found
+            return recipe.moment_terms(m, at, scale, pivot)
 
         for at in tile.slices(trial):
             for name, v in _FIRST.items():
@@ -204,8 +196,7 @@ class Stages:
                 tile.sum(piece, trial, terms, totals)
             again.set(0)
             for at in tile.slices(trial):
-                sum_dd, sum_d = at.load(totals[0]), at.load(totals[norm.centered])
-                count = at.load(totals[-1]) if recipe.masked else length
+                count, sum_d, sum_dd = how.of_sums([*map(at.load, totals)], length)
                 found = how.moments(m, count, at["scale"], at["pivot"], sum_d, sum_dd)
                 for run, v in zip(summary, found, strict=True):
                     at.store(run, v)
@@ -237,7 +228,7 @@ class Stages:
         for name, v in {**settled, **recipe.statistics(m, at, slice_, by)}.items():
             at.store(name, v)
 
-    def _merged_moments(self, at: Elements, count: Vector) -> Moments:
+    def _merged(self, at: Elements, count: Vector) -> Moments:
         merged = [self.code.variable(at.load(run)) for run in self.record.summary(0)]
         with self.code.loop(1, self.table["measured.pieces"]) as index:
             so_far = Moments(*(variable.get() for variable in merged))
@@ -250,14 +241,9 @@ class Stages:
         # With one count for every slice, what depends on it alone is found once.
         return found if self.recipe.masked else found._replace(count=count.splat(at.lanes))
 
-    def _backward_values(self, at: Elements) -> tuple[Vector, Vector, Vector]:
+    def _backward_values(self, at: Elements) -> tuple[Vector, Vector]:
         xhat = self.recipe.normalized(self.m, at, _normalizer(at))
-        upstream = self.recipe.upstream(self.m, at, xhat)
-        return xhat, upstream, self.recipe.xhat_gradient(self.m, at, upstream)
-
-    @property
-    def _gradient_sums(self) -> int:
-        return 1 + self.recipe.norm.centered + self.recipe.corrects_mean
+        return xhat, self.recipe.upstream(self.m, at, xhat)
 
     def _slice_length(self) -> Vector:
         return self.table["slice_length"].to("double")

@@ -72,8 +72,10 @@ class Variant(NamedTuple):
             stages |= Stage.APPLY
         if recipe.source == "total":
             stages |= Stage.ADD
-        if not recipe.given:
+        if recipe.measures:
             stages |= Stage.MEASURE
+        if recipe.projection_sums:
+            stages |= Stage.PROJECT
         if recipe.projects:
-            stages |= Stage.PROJECT | Stage.MERGE_PROJECTIONS
+            stages |= Stage.MERGE_PROJECTIONS
         return stages

@@ -1,0 +1,104 @@
+"""A call whose slices lie in pieces, on several chunks or ranks.
+
+Each piece is measured, the moments of a slice's pieces are merged, and each piece applies them. A
+backward call projects in between, and adds its pieces' projections up. Moments and projections
+travel as float64 arrays, with their fields along a first axis.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+import array_api_compat as compat
+import numpy as np
+
+from xnorm._core import roles
+from xnorm._core.call import Array, Call, Scalars
+from xnorm._core.functions import FUNCTIONS
+from xnorm._core.request import Request
+from xnorm._generic.math import ArrayMath
+from xnorm._math.formulas import Moments
+from xnorm._math.measuring import merge
+from xnorm._math.recipe import Recipe
+
+Arrays: TypeAlias = Mapping[str, Array]
+Run: TypeAlias = Callable[[Request, Arrays, Scalars], dict[str, Array]]
+"""Gives the outputs of a call on one piece's arrays."""
+
+
+@dataclass(frozen=True)
+class Stages:
+    request: Request
+    recipe: Recipe
+    """That of the whole call."""
+    scalars: Scalars
+    run: Run
+
+    @classmethod
+    def of(cls, call: Call, request: Request, scalars: Scalars, run: Run) -> Self:
+        """`request` is the call's, as a piece sees it."""
+        dtype = call.outputs["out"].dtype if "out" in call.outputs else None
+        return cls(request._replace(dtype=dtype), call.recipe, scalars, run)
+
+    def together(self, arrays: Arrays) -> dict[str, Array]:
+        """The outputs of a piece that holds whole slices, or whose statistics are given."""
+        return self._run(self.request, arrays)
+
+    def measure(self, arrays: Arrays) -> dict[str, Array]:
+        """The piece's `moments`, and its `total` if the call adds one."""
+        forward = FUNCTIONS[self.request.function.name.removesuffix("_backward")]
+        request = self.request._replace(function=forward, post=(), stage="measure")
+        outputs = self._run(request, self.measured(arrays))
+        total = {"total": outputs.pop("total")} if forward.adds else {}
+        return {"moments": _stacked([*outputs.values()]), **total}
+
+    @np.errstate(all="ignore")
+    def merge(self, *moments: Array) -> Array:
+        """The moments of whole slices, from their pieces', of which any may be empty."""
+        m, pieces = self._math(moments[0]), _stacked(moments)
+        while half := len(pieces) // 2:
+            fields = m.xp.moveaxis(pieces, 1, 0)
+            a, b = Moments(*fields[:, :half]), Moments(*fields[:, half : 2 * half])
+            both = m.xp.stack(merge(m, self.recipe.norm, a, b), axis=1)
+            pieces = m.xp.concat([both, pieces[2 * half :]])
+        return pieces[0]
+
+    @np.errstate(all="ignore")
+    def statistics(self, _: Arrays, moments: Array) -> Arrays:
+        """Those that the call returns, in float64. No piece is read again for them."""
+        m, slice_ = self._math(moments), Moments(*moments)
+        at = dict(zip(self.recipe.scalars, map(m.value, self.scalars), strict=True))
+        return self.recipe.statistics(m, at, slice_, self.recipe.normalizer(m, at, slice_))
+
+    def project(self, arrays: Arrays, moments: Array) -> Array:
+        """The piece's share of the projection."""
+        outputs = self._run(self.request._replace(stage="project"), self.projected(arrays), moments)
+        return _stacked([*outputs.values()])
+
+    def apply(self, arrays: Arrays, moments: Array, projection: Array = ()) -> dict[str, Array]:
+        """The piece's outputs. If the call adds a total, that is to be passed as x."""
+        read = {name: a for name, a in arrays.items() if name not in ("residual", "total")}
+        return self._run(self.request._replace(stage="apply"), read, [*moments, *projection])
+
+    def measured(self, arrays: Arrays) -> Arrays:
+        """Those that `measure` needs."""
+        names = ("x", "residual", "total", *self.recipe.measured_arrays)
+        return {name: arrays[name] for name in names if name in arrays}
+
+    def projected(self, arrays: Arrays) -> Arrays:
+        """Those that `project` needs."""
+        return {name: arrays[name] for name in roles.inputs(arrays) if name != "dresidual"}
+
+    def _run(self, request: Request, arrays: Arrays, known: Array = ()) -> dict[str, Array]:
+        whole = dict(zip(roles.WHOLE, known, strict=False))
+        request = request._replace(further=(*request.further, *whole))
+        numbers = dict(zip(self.recipe.scalars, self.scalars, strict=True))
+        return self.run(request, {**arrays, **whole}, tuple(numbers[n] for n in request.scalars()))
+
+    def _math(self, like: Array) -> ArrayMath:
+        xp = compat.array_namespace(like)
+        return ArrayMath(xp, "float64", compat.device(like), self.recipe.arithmetic)
+
+
+def _stacked(fields: Sequence[Array]) -> Array:
+    return compat.array_namespace(*fields).stack(fields)

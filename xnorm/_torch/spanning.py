@@ -1,0 +1,74 @@
+"""Slices that span ranks. Only their moments and projections are exchanged, and never x."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from xnorm._core.call import Call, Scalars
+from xnorm._core.functions import BACKWARD_OF
+from xnorm._core.request import Request
+from xnorm._generic.stages import Arrays, Stages
+from xnorm._libraries.torch import DEVICES
+from xnorm._torch import autograd, routes, shards
+from xnorm._torch.wiring import Wiring
+
+
+def serves(call: Call, named: Mapping[str, Tensor]) -> bool:
+    """A dynamic scale needs all of its values, and the stages have only a norm's first gradient."""
+    if call.recipe.given or call.recipe.largest is not None or routes.transforming():
+        return False
+    differentiable = call.function in BACKWARD_OF and not call.request.return_stats
+    has_kernels = named["x"].device.type in DEVICES
+    return has_kernels and (differentiable or not autograd.wants_gradient([*named.values()]))
+
+
+def outputs(
+    stages: Stages, own: Arrays, mesh: DeviceMesh, spans: list[bool], kept: dict[str, Tensor]
+) -> Arrays:
+    """This rank's. `kept` takes the moments from a forward call to its backward call."""
+
+    def among_ranks(local: Tensor, how: Placement) -> Tensor:
+        placements = [how if spanned else Replicate() for spanned in spans]
+        return DTensor.from_local(local, mesh, placements).full_tensor()
+
+    measured = {}
+    if not kept:
+        measured = stages.measure(own)
+        kept["moments"] = stages.merge(*among_ranks(measured["moments"][None], Shard(0)))
+    if stages.recipe.backward:
+        projection = among_ranks(stages.project(own, kept["moments"]), Partial())
+        return stages.apply(own, kept["moments"], projection)
+    x = measured.get("total", own["x"])
+    return measured | stages.apply({**own, "x": x}, kept["moments"])
+
+
+def on_shard(request: Request, named: Arrays, scalars: Scalars) -> dict[str, Tensor]:
+    """No kernel runs on an empty shard, whose rank must still give the statistics."""
+    tensors = request.by_slot(named)
+    route = routes.indirect(tensors) if named["x"].numel() else routes.generic
+    return dict(zip(request.outputs(named), route(request, tensors, scalars), strict=True))
+
+
+class Node(autograd._Normalization):
+    """The usual node, but of DTensors, and with one route for both directions."""
+
+    @staticmethod
+    def forward(ctx: Any, wiring: Wiring, run: Any, scalars: Scalars, *tensors: Any) -> Any:
+        ctx.route, ctx.placements = run, [None if t is None else t.placements for t in tensors]
+
+        def saving(*arguments: Any) -> tuple[Tensor, ...]:
+            return tuple(run(wiring.saving, *arguments))
+
+        return autograd._Normalization.forward(ctx, wiring, saving, scalars, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        if incoming[0] is None:
+            return autograd._Normalization.backward(ctx, *incoming)
+        wiring: Wiring = ctx.wiring
+        tensors = wiring.pick_backward(ctx.saved_tensors + incoming)
+        gradients = wiring.pick_gradients(ctx.route(wiring.backward, tensors, ctx.scalars))
+        return *gradients[:3], *map(shards.moved_back, gradients[3:], ctx.placements)
