@@ -150,26 +150,98 @@ def partial_sums_are_added_first(mesh):
     assert_close(whole(y), xnorm.rms_norm(x.sum(0)))
 
 
+def collectives(traffic):
+    counts = traffic.get_comm_counts().items()
+    return {str(operator).rpartition(".")[2]: count for operator, count in counts if count}
+
+
+GATHER, SUM = {"all_gather_into_tensor": 1}, {"all_reduce": 1}
+
+
 def slices_that_span_ranks(mesh):
-    for function, shapes, cut in [
-        (xnorm.layer_norm, [(2, 6, 8), (8,)], 2),
-        (xnorm.rms_norm, [(3, 5, 7), (7,)], 2),
-        (xnorm.rms_norm, [(1, 8), (8,)], 1),
-        (xnorm.batch_norm, [(4, 3, 5), (3,)], 0),
-        (lambda x, w: xnorm.group_norm(x, 3, w), [(2, 6, 5), (6,)], 1),
-        (lambda x, w: xnorm.layer_norm(x, w, axis=(0, 1)), [(4, 6, 3), (4, 1)], 1),
+    """Moments are gathered and projections summed, and nothing else moves."""
+
+    def gated(x, w, z):
+        return xnorm.layer_norm(x, w, pre=post.gate(z), post="silu")
+
+    width, first = Shard(2), Shard(0)
+    for function, shapes, placements, gradients in [
+        (xnorm.layer_norm, [(2, 6, 8), (8,), (8,)], [width, first, first], None),
+        (xnorm.rms_norm, [(3, 5, 7), (7,)], [width, first], None),
+        (xnorm.l2_normalize, [(1, 8)], [Shard(1)], None),
+        (gated, [(2, 3, 7), (7,), (2, 3, 7)], [width, first, width], None),
+        (lambda *a: sum(xnorm.add_rms_norm(*a)), [(2, 3, 8)] * 2, [width, width], None),
+        (xnorm.batch_norm, [(5, 3, 5), (3,)], [first, R], [first, P]),
+        (lambda x, w: xnorm.group_norm(x, 3, w), [(2, 6, 5), (6,)], [width, R], [width, P]),
     ]:
         tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-        shards = [
-            distribute_tensor(t, mesh, [p]) for t, p in zip(tensors, [Shard(cut), R], strict=True)
-        ]
-        with OnKernels(2):
+        shards = [distribute_tensor(t, mesh, [p]) for t, p in zip(tensors, placements, strict=True)]
+        expected, dy = function(*tensors), torch.randn(shapes[0], dtype=torch.float64)
+        dy_shard = distribute_tensor(dy, mesh, placements[:1])
+        with OnKernels(2), CommDebugMode() as forward:
             y = function(*shards)
-            found = torch.autograd.grad(whole(y).sin().sum(), shards)
-        assert y.placements == (Shard(cut),)
-        expected = function(*tensors)
-        assert_close(whole(y), expected)
-        assert_close(list(map(whole, found)), torch.autograd.grad(expected.sin().sum(), tensors))
+        with OnKernels(2), CommDebugMode() as backward:
+            found = torch.autograd.grad(y, shards, dy_shard)
+        assert (collectives(forward), collectives(backward)) == (GATHER, SUM)
+        assert [t.placements[0] for t in (y, *found)] == [placements[0], *(gradients or placements)]
+        wanted = [expected, *torch.autograd.grad(expected, tensors, dy)]
+        assert_close(list(map(whole, (y, *found))), wanted)
+
+
+def slices_that_span_ranks_at_extremes(mesh):
+    x, dy = torch.randn(2, 5, 16)
+    x[0] += 1e6
+    x[1] *= 1e37
+    x[2] *= 1e-30
+    x[3, :8] = 0
+    where = torch.ones(5, 16, dtype=torch.bool)
+    where[3, 8:] = where[4, :8] = False
+    x_shard, dy_shard, mask = (distribute_tensor(t, mesh, [Shard(1)]) for t in (x, dy, where))
+    y = xnorm.layer_norm(x_shard, where=mask, eps=0.0)
+    dx = xnorm.layer_norm_backward(dy_shard, x_shard, where=mask, eps=0.0).dx
+    exact = xnorm.layer_norm_backward(dy.double(), x.double(), where=where, eps=0.0).dx
+    size = exact.abs().amax(1, keepdim=True).clamp_min(1e-300)
+    assert_close(whole(y), xnorm.layer_norm(x.double(), where=where, eps=0.0).float())
+    assert_close((whole(dx) / size).float(), (exact / size).float())
+
+
+def a_rank_with_no_samples(mesh):
+    x, weight = torch.randn(1, 3, 5, dtype=torch.float64), torch.randn(3, dtype=torch.float64)
+    arrays = [x.requires_grad_(), weight.requires_grad_(), torch.zeros(3), torch.ones(3)]
+    placements = [Shard(0), R, R, R]
+    shards = [distribute_tensor(t, mesh, [p]) for t, p in zip(arrays, placements, strict=True)]
+
+    def step(x, weight, *running):
+        y = whole(xnorm.batch_norm(x, weight, running=running))
+        return [y, *map(whole, (*torch.autograd.grad(y.sin().sum(), (x, weight)), *running))]
+
+    assert_close(step(*shards), step(*arrays))
+
+
+def slices_that_are_brought_together(mesh):
+    """The stages cannot take groups that ranks share unevenly, nor a scale over the cut."""
+    x, weight = torch.randn(2, 6, 64), torch.randn(6)
+    for cut, call in [
+        (1, lambda x, w: [xnorm.group_norm(x, 3, w)]),
+        (2, lambda x, _: xnorm.rms_norm(x, dtype=torch.int8, dynamic_scale=True)),
+    ]:
+        shards = distribute_tensor(x, mesh, [Shard(cut)]), distribute_tensor(weight, mesh, [R])
+        with OnKernels(1):
+            found = call(*shards)
+        assert found[0].placements == (Shard(cut),)
+        assert_close(list(map(whole, found)), list(call(x, weight)))
+
+
+def a_whole_weight_gets_a_whole_gradient(mesh):
+    x, weight = torch.randn(4, 6, 3), torch.randn(4, 1, requires_grad=True)
+    for cut, placement in [(0, R), (1, P)]:
+        shards = distribute_tensor(x, mesh, [Shard(cut)]), distribute_tensor(weight, mesh, [R])
+        found, expected = (
+            torch.autograd.grad(whole(xnorm.layer_norm(*a, axis=(0, 1))).sin().sum(), a[1])[0]
+            for a in (shards, (x, weight))
+        )
+        assert found.placements == (placement,)
+        assert_close(whole(found), expected)
 
 
 def modules_whose_width_is_sharded(mesh):
@@ -282,6 +354,7 @@ WAYS = {}
 for name, cut, derive in [
     ("cut by sample", 0, ways_torch.trained),
     ("cut by channel", 1, ways_torch.trained),
+    ("cut along the width", 2, ways_torch.trained),
     ("cut along the width, double backward", 2, ways_torch.twice),
 ]:
     product.way(WAYS, name)(functools.partial(on_shards, cut, derive))
@@ -302,6 +375,10 @@ SINGLE_CHECKS = [
     masks_statistics_and_scales,
     partial_sums_are_added_first,
     slices_that_span_ranks,
+    slices_that_span_ranks_at_extremes,
+    a_rank_with_no_samples,
+    slices_that_are_brought_together,
+    a_whole_weight_gets_a_whole_gradient,
     modules_whose_width_is_sharded,
     under_torch_func,
     a_buffer_is_added_to_once,
