@@ -62,13 +62,13 @@ def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def compare(mesh, function, shapes, placements, gradients, run=None):
+def compare(mesh, function, shapes, placements, gradients, run=None, plans=2):
     """Against whole tensors, with no communication, and with these placements of the gradients."""
     tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     shards = [distribute_tensor(t, mesh, [p]) for t, p in zip(tensors, placements, strict=True)]
     y, dy = function(*tensors), torch.randn(shapes[0], dtype=torch.float64)
     dy_shard = distribute_tensor(dy, mesh, placements[:1])
-    with OnKernels(2), CommDebugMode() if run is None else mock.MagicMock() as traffic:
+    with OnKernels(plans), CommDebugMode() if run is None else mock.MagicMock() as traffic:
         y_shard = (run or function)(*shards)
         found = torch.autograd.grad(y_shard, shards, dy_shard)
     assert run or traffic.get_total_counts() == 0
@@ -111,8 +111,9 @@ def a_weight_that_broadcasts(mesh):
 
 def compiled(mesh):
     run = torch.compile(lambda *a: xnorm.layer_norm(*a), fullgraph=True, backend="aot_eager")
-    for cut in (Shard(0), Shard(1)):
-        compare(mesh, xnorm.layer_norm, [(4, 8), (8,)], [cut, R], [cut, P], run)
+    compare(mesh, xnorm.layer_norm, [(4, 8), (8,)], [Shard(0), R], [Shard(0), P], run)
+    across = [Shard(1), Shard(0)]
+    compare(mesh, xnorm.layer_norm, [(4, 8), (8,)], across, across, run, plans=4)
 
 
 def statistics_and_backward_functions(mesh):
