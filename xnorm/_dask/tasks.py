@@ -33,7 +33,7 @@ def stages_of(call: Call, scalars: Scalars) -> Stages:
         dynamic_scale=None if call.request.dynamic_scale is None else LAST_AXIS,
         keepdims=True,
     )
-    return Stages.of(call, request, scalars, _kernel)
+    return Stages(call, request, scalars, _kernel)
 
 
 def on_blocks(

@@ -6,8 +6,7 @@ travel as float64 arrays, with their fields along a first axis.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 import array_api_compat as compat
 import numpy as np
@@ -26,19 +25,12 @@ Run: TypeAlias = Callable[[Request, Arrays, Scalars], dict[str, Array]]
 """Gives the outputs of a call on one piece's arrays."""
 
 
-@dataclass(frozen=True)
 class Stages:
-    request: Request
-    recipe: Recipe
-    """That of the whole call."""
-    scalars: Scalars
-    run: Run
-
-    @classmethod
-    def of(cls, call: Call, request: Request, scalars: Scalars, run: Run) -> Self:
+    def __init__(self, call: Call, request: Request, scalars: Scalars, run: Run) -> None:
         """`request` is the call's, as a piece sees it."""
         dtype = call.outputs["out"].dtype if "out" in call.outputs else None
-        return cls(request._replace(dtype=dtype), call.recipe, scalars, run)
+        self.request, self.recipe, self.run = request._replace(dtype=dtype), call.recipe, run
+        self.numbers = dict(zip(call.recipe.scalars, scalars, strict=True))
 
     def together(self, arrays: Arrays) -> dict[str, Array]:
         """The outputs of a piece that holds whole slices, or whose statistics are given."""
@@ -67,7 +59,7 @@ class Stages:
     def statistics(self, _: Arrays, moments: Array) -> Arrays:
         """Those that the call returns, in float64. No piece is read again for them."""
         m, slice_ = self._math(moments), Moments(*moments)
-        at = dict(zip(self.recipe.scalars, map(m.value, self.scalars), strict=True))
+        at = {name: m.value(number) for name, number in self.numbers.items()}
         return self.recipe.statistics(m, at, slice_, self.recipe.normalizer(m, at, slice_))
 
     def project(self, arrays: Arrays, moments: Array) -> Array:
@@ -92,8 +84,8 @@ class Stages:
     def _run(self, request: Request, arrays: Arrays, known: Array = ()) -> dict[str, Array]:
         whole = dict(zip(roles.WHOLE, known, strict=False))
         request = request._replace(further=(*request.further, *whole))
-        numbers = dict(zip(self.recipe.scalars, self.scalars, strict=True))
-        return self.run(request, {**arrays, **whole}, tuple(numbers[n] for n in request.scalars()))
+        scalars = tuple(self.numbers[name] for name in request.scalars())
+        return self.run(request, {**arrays, **whole}, scalars)
 
     def _math(self, like: Array) -> ArrayMath:
         xp = compat.array_namespace(like)

@@ -265,11 +265,6 @@ def normalized(m: Math, norm: Norm, x: Value, by: Normalizer) -> Value:
     return m.fma(d, by.gain, by.shift) if norm.centered else d * by.gain
 
 
-def projection(norm: Norm, by: Normalizer, count: Value, sum_g: Value, sum_gx: Value) -> Projection:
-    """The projection, from the sums of g and g * xhat. `sum_g` matters only to a centered norm."""
-    return Projection(sum_g / count if norm.centered else None, sum_gx * by.share)
-
-
 def corrected(by: Normalizer, along: Projection, sum_xhat: Value) -> tuple[Normalizer, Projection]:
     """Remove what the rounding of a saved mean left in xhat, whose true mean is 0."""
     error = sum_xhat * by.share

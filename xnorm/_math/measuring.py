@@ -79,10 +79,11 @@ class Measuring:
         return by._replace(gain=gain, slope=slope)
 
     def projection(self, by: Normalizer, count: Value, sum_g: Value, sum_gx: Value) -> Projection:
-        """A backward kernel need not count under a mask, since the share says the same."""
-        if not self.masked or self.corrected:
-            return formulas.projection(self.norm, by, count, sum_g, sum_gx)
-        return Projection(sum_g * by.share if self.norm.centered else None, sum_gx * by.share)
+        """From the sums of g and g * xhat. Under a mask, the share stands for the count."""
+        mean_g = None
+        if self.norm.centered:
+            mean_g = sum_g * by.share if self.masked and not self.corrected else sum_g / count
+        return Projection(mean_g, sum_gx * by.share)
 
     def mean(self, m: Math, slice_: Moments) -> Value:
         mean = formulas.mean(slice_)

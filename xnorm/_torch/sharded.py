@@ -43,7 +43,7 @@ def compute(
         if not sharding.is_first_to_share(name, tuple(named[name].shape)):
             own[name] = torch.zeros_like(own[name])  # or each rank would add the buffer
     if any(sharding.spans):
-        stages = Stages.of(call, request, scalars, spanning.on_shard)
+        stages = Stages(call, request, scalars, spanning.on_shard)
         kept = {} if kept is None else kept
         outputs = spanning.outputs(stages, own, sharding.mesh, sharding.spans, kept)
     else:

@@ -7,13 +7,7 @@ constexpr int WARP = 32;
 constexpr unsigned WHOLE_WARP = 0xffffffff;
 
 template <class T>
-DEVICE T shuffled(T v, int distance) {
-    unsigned words[sizeof v / 4];
-    memcpy(words, &v, sizeof v);
-    UNROLL for (unsigned& word : words) word = __shfl_xor_sync(WHOLE_WARP, word, distance, WARP);
-    memcpy(&v, words, sizeof v);
-    return v;
-}
+DEVICE T shuffled(T v, int distance) { return __shfl_xor_sync(WHOLE_WARP, v, distance, WARP); }
 
 // These sum v[m][n] for each m < M and n < N.
 #define EACH_VALUE UNROLL for (int m = 0; m < M; ++m) UNROLL for (int n = 0; n < N; ++n)

@@ -23,6 +23,8 @@ struct Biggest {
     }
 };
 
+DEVICE Biggest shuffled(Biggest v, int distance) { return {shuffled(v.bits, distance)}; }
+
 DEVICE void store_scaled(
     const Arguments& a, const Table& t, Place place, const real (&y)[PACK], real scale) {
     real quotients[PACK];

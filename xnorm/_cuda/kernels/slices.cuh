@@ -1,12 +1,21 @@
 // A split slice, from the entries that its pieces left in the scratch.
 
-// Moments join with +=, so that the sums of reduce.cuh serve. Only the first lane's result is used.
+// Entries join with +=, so that the sums of reduce.cuh serve. Only the first lane's result is used.
 template <class T>
 DEVICE void operator+=(Moments<T>& a, const Moments<T>& b) { a = merged(a, b); }
 
 template <class T>
 DEVICE void operator+=(Totals<T>& a, const Totals<T>& b) {
     a = {a.first + b.first, a.second + b.second, a.third + b.third};
+}
+
+template <template <class> class Entry, class T>
+DEVICE Entry<T> shuffled(Entry<T> entry, int distance) {
+    T fields[sizeof entry / sizeof(T)];
+    memcpy(fields, &entry, sizeof entry);
+    UNROLL for (T& field : fields) field = shuffled(field, distance);
+    memcpy(&entry, fields, sizeof entry);
+    return entry;
 }
 
 // The lanes that merge one slice. They are a team, or, in a block that merges for itself, a part of
@@ -45,7 +54,7 @@ DEVICE Slice<real> merge_slice(
 #endif
 #if MEASURES
     if (!SAVED || mergers.any(measures)) moments = mergers.join(a.scratch, t, slice, measures, moments);
-#else
+#elif !GIVEN
     moments = whole_moments<T>(at);
 #endif
     if (measures) found.by = normalizer(at, moments);
