@@ -18,7 +18,6 @@ from xnorm._core.request import Request
 from xnorm._generic.math import ArrayMath
 from xnorm._math.formulas import Moments
 from xnorm._math.measuring import merge
-from xnorm._math.recipe import Recipe
 
 Arrays: TypeAlias = Mapping[str, Array]
 Run: TypeAlias = Callable[[Request, Arrays, Scalars], dict[str, Array]]
