@@ -7,15 +7,24 @@ import functools
 import inspect
 from collections.abc import Callable
 from operator import index  # keeps torch.compile from taking a place in a list for a symbol
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
 from xnorm._api import arguments
-from xnorm._api.arguments import KNOWN_AS, NUMBERS, OPTIONS, TUPLES
+from xnorm._api.arguments import KNOWN_AS, NUMBERS, OPTIONS, TUPLES, entries
 from xnorm._api.dispatch import dispatch
+from xnorm._core.call import Scalars
 from xnorm._core.functions import Function
-from xnorm._core.request import Request
+from xnorm._core.interfaces import Arrays
+from xnorm._core.request import Options, Request
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Meaning(NamedTuple):
+    kind: Literal["array", "tuple", "number", "option", "steps"]
+    name: str
+    """Of its role, number, option or chain."""
+    default: Any
 
 
 def public(function: Function) -> Callable[[F], F]:
@@ -24,64 +33,59 @@ def public(function: Function) -> Callable[[F], F]:
 
 
 def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any]:
-    parameters = inspect.signature(declared).parameters
-    positional = [name for name, one in parameters.items() if one.kind is not one.KEYWORD_ONLY]
-    fewest, most = sum(one.default is one.empty for one in parameters.values()), len(positional)
+    parameters = inspect.signature(declared).parameters.values()
+    meanings = {one.name: _meaning(one) for one in parameters}
+    positional = [one.name for one in parameters if one.kind is not one.KEYWORD_ONLY]
+    fewest, most = sum(one.default is one.empty for one in parameters), len(positional)
     slots = {role: i for i, role in enumerate(function.standing_slots)}
-    meanings = {name: (*_meaning(function, name), one.default) for name, one in parameters.items()}
-    options_by_position = [(i, name) for i, name in enumerate(positional) if name in OPTIONS]
-    steps_come_last = positional[-1] == "steps"
-    usual_scalars = tuple(
-        float(meanings[n][-1]) if n in meanings else 0.0 for n in function.scalars
-    )
-    usual_options = tuple(
-        (place, check(function, name, default) if check else default)
-        for name, (kind, place, check, default) in meanings.items()
-        if kind == "option" and isinstance(default, int)
-    )
-    usual_options = tuple(
-        pair for pair in usual_options if pair not in Request._field_defaults.items()
-    )
+    required = [set(positional[n:fewest]) for n in range(fewest)]
+    absent: Arrays = (None,) * len(slots)
+    usual_options, usual_scalars = _usual(function, meanings)
 
-    # For each number of positional arguments: their slots, and the keywords that may follow.
+    # For each number of positional arguments: the arrays' slots, the others, and what may follow.
     forms = [
         (
             [(i, slots[name]) for i, name in enumerate(positional[:n]) if name in slots],
-            {name: meanings[name] for name in [*meanings][n:]},
+            [(i, name) for i, name in enumerate(positional[:n]) if name not in slots],
+            set(meanings) - set(positional[:n]),
         )
         for n in range(most + 1)
     ]
-    absent: tuple[Any, ...] = (None,) * len(slots)
 
     def body(*args: Any, **keywords: Any) -> Any:
-        if not fewest <= len(args) <= most:
-            declared(*args, **keywords)  # raises Python's own error, unless keywords make up for it
-        arrays, (places, allowed) = [*absent], forms[len(args)]
+        # A call of the bare signature raises Python's own error for the arguments.
+        if len(args) > most or (len(args) < fewest and not set(keywords) >= required[len(args)]):
+            declared(*args, **keywords)
+        arrays, (places, others, allowed) = [*absent], forms[len(args)]
         for i, slot in places:
             arrays[index(slot)] = args[i]
-        if not (keywords or options_by_position or steps_come_last):
+        if not (keywords or others):
             return dispatch(function, usual_options, tuple(arrays), usual_scalars)
+        for keyword in keywords:
+            if keyword not in allowed:
+                _refuse(declared, keyword, args, keywords)
+        for i, keyword in others:
+            keywords[keyword] = args[i]
 
-        scalars, options = [*usual_scalars], usual_options
+        options, scalars, steps = usual_options, [*usual_scalars], {}
         further: tuple[str, ...] = ()
-        for i, name in options_by_position:
-            if i < len(args):
-                options += ((name, OPTIONS[name](function, name, args[i])),)
-        steps = {"post": args[-1]} if steps_come_last and len(args) == most else {}
-        for name in keywords:
-            if name not in allowed:
-                _refuse(declared, name, args, keywords)
-            value, (kind, place, check, default) = keywords[name], allowed[name]
+        for keyword in keywords:
+            value, (kind, name, default) = keywords[keyword], meanings[keyword]
             if value is default:
                 continue
             if kind == "number":
-                scalars[index(place)] = check(function, name, value)
+                _, least, largest = NUMBERS[name]
+                if type(value) is not float or not least <= value <= largest:
+                    value = arguments.number(function, name, value)
+                scalars[function.scalars.index(name)] = value
             elif kind == "option":
-                options += ((place, check(function, name, value) if check else bool(value)),)
+                check = OPTIONS.get(keyword)
+                options += ((name, check(function, keyword, value) if check else bool(value)),)
             elif kind == "steps":
-                steps[place] = value
+                steps[name] = value
             else:
-                for role, array in check(function, name, value) if check else ((place, value),):
+                one = kind == "array"
+                for role, array in ((name, value),) if one else entries(function, name, value):
                     if role in slots:
                         arrays[index(slots[role])] = array
                     else:
@@ -98,24 +102,35 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
     return body
 
 
-def _meaning(function: Function, name: str) -> tuple[str, Any, Any]:
-    """An argument's kind, where its value goes, and its check if it has one."""
-    known = KNOWN_AS.get(name, name)
+def _meaning(parameter: inspect.Parameter) -> _Meaning:
+    name, default = KNOWN_AS.get(parameter.name, parameter.name), parameter.default
     if name in ("pre", "post", "steps"):
-        return "steps", "pre" if name == "pre" else "post", None
+        return _Meaning("steps", "pre" if name == "pre" else "post", default)
+    if name in Request._fields:
+        return _Meaning("option", name, default)
     if name in NUMBERS:
-        return "number", function.scalars.index(name), arguments.number
-    if known in Request._fields:
-        return "option", known, OPTIONS.get(name)
-    return "arrays", known, arguments.entries if name in TUPLES else None
+        return _Meaning("number", name, default)
+    return _Meaning("tuple" if name in TUPLES else "array", name, default)
 
 
-def _refuse(declared: Callable[..., Any], name: str, args: Any, keywords: Any) -> NoReturn:
-    fixed = [n for n in inspect.signature(declared).parameters if n.startswith("fixed_")]
-    if f"fixed_{name}" not in fixed:
+def _usual(function: Function, meanings: dict[str, _Meaning]) -> tuple[Options, Scalars]:
+    """What the signature's defaults say. A number that it lacks is 0."""
+    options: Options = ()
+    for keyword, (kind, name, default) in meanings.items():
+        if kind == "option" and isinstance(default, int):
+            value = OPTIONS[keyword](function, keyword, default) if keyword in OPTIONS else default
+            if value != Request._field_defaults[name]:
+                options += ((name, value),)
+    scalars = (meanings[name].default if name in meanings else 0 for name in function.scalars)
+    return options, tuple(map(float, scalars))
+
+
+def _refuse(declared: Callable[..., Any], keyword: str, args: Any, keywords: Any) -> NoReturn:
+    fixed = [f"{n}=" for n in inspect.signature(declared).parameters if n.startswith("fixed_")]
+    if not (fixed and keyword in ("mean", "var")):
         declared(*args, **keywords)
     raise TypeError(
-        f"{declared.__name__}() got an unexpected keyword argument {name!r}: pass statistics that "
-        "the forward call returned as stats=, and those that it was given as "
-        + " and ".join(f"{keyword}=" for keyword in fixed)
+        f"{declared.__name__}() got an unexpected keyword argument {keyword!r}: pass statistics "
+        "that the forward call returned as stats=, and those that it was given as "
+        + " and ".join(fixed)
     )
