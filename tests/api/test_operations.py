@@ -12,6 +12,7 @@ import pytest
 import xnorm
 from tests.support import backends, bounds, cpus
 from tests.support.steps import sweep
+from xnorm import post
 from xnorm._core import plan
 from xnorm._generic.math import ArrayMath
 from xnorm._host.kernel import build
@@ -158,7 +159,9 @@ def domain(name, dtype):
     ordinary = rng.normal(0, 3, (count, 2000))
     special = np.transpose(list(itertools.product(SPECIAL, repeat=count)))
     shuffled = [v, *(rng.permutation(v) for _ in range(count - 1))]
-    return np.concatenate([shuffled, ordinary, special], axis=1, dtype=dtype)
+    every = np.concatenate([shuffled, ordinary, special], axis=1, dtype=dtype)
+    # A bound that is NaN never reaches the operation alone.
+    return every[:, ~np.isnan(every[1:]).any(axis=0)] if name == "clip" else every
 
 
 def exactly(name, arguments):
@@ -204,6 +207,14 @@ def test_other_cpus(cpu, dtype):
     with cpus.forced(cpu):
         for name in REFERENCE:
             check(backends.get("host"), name, dtype)
+
+
+@pytest.mark.parametrize("high", [2, nan])
+def test_a_bound_that_is_nan_gives_nan(backend, high):
+    v, low = np.array([0.0, 0.0, 3.0]), np.array([nan, 1, 1])
+    step = post.function(lambda v, low: np.clip(v, low, high), backend.from_numpy(low))
+    actual = backend.call("rms_norm", v, var=1, eps=0, post=step)
+    np.testing.assert_array_equal(actual, np.clip(v, low, high))
 
 
 @wide

@@ -93,7 +93,7 @@ OPERATIONS: dict[str, Operation] = {
     "maximum": _choice(lambda m, a, b: m.maximum(a, b), lambda a, b: a < b),
     "minimum": _choice(lambda m, a, b: m.minimum(a, b), lambda a, b: a > b),
     "clip": _function(
-        standard.clip,
+        special.clip,
         lambda m, y, v, low, high: Only((v >= low) & (v <= high)),
         lambda m, y, v, low, high: Only((v < low) & (low <= high)),
         lambda m, y, v, low, high: Only((v > high) | (low > high)),

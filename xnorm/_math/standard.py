@@ -52,15 +52,6 @@ def minimum(m: Math, a: Value, b: Value) -> Value:
     return m.where((a > b) | (b != b), b, a)
 
 
-def clip(m: Math, v: Value, low: Value, high: Value) -> Value:
-    """NaN if a bound is. A Python float is a constant of the expression, and so is finite."""
-    v = special.clip(m, v, low, high)
-    for bound in (low, high):
-        if not isinstance(bound, float):
-            v = m.where(bound != bound, bound, v)
-    return v
-
-
 def logaddexp(m: Math, a: Value, b: Value) -> Value:
     gap = _gap(m, a, b)
     return m.where(gap < 0.0, b, a) + m.log1p(m.exp(-_size(m, gap)))
