@@ -8,7 +8,7 @@ from tests.support import backends
 from tests.support.bounds import TOLERANCE, assert_same_bits, assert_within, check
 from tests.support.float8 import assert_same_numbers, float8, roundings
 from tests.support.libraries import backend_for, every_way
-from tests.support.reference import Elementwise, sum_to
+from tests.support.reference import Backward, Elementwise, Forward, sum_to
 from tests.support.samples import laid_out, normal
 from xnorm import post
 
@@ -180,6 +180,48 @@ def test_a_number_is_summed_beside_a_constant_row(rng):
     terms = dy.astype(float) * x * weight
     slack = TOLERANCE["float32"] * abs(terms).sum()
     assert_within("dalpha", dalpha, terms.sum()[None], slack, "float32")
+
+
+@backends.on_kernels
+def test_a_folded_gradient_of_a_norm_accumulates(backend, rng):
+    """dweight and dbias are further sums of the embedding's gradient."""
+    weight, bias = normal(rng, (2, 8))
+    for batch in (2, 5):
+        (dy, x), embedding = normal(rng, (2, batch, 8, 40)), normal(rng, (batch, 8, 1))
+        buffers = tuple(np.ones((2, 8), "float32"))
+        options = {"grads_out": buffers, "accumulate": True, "return_operand_grads": True}
+        backend.call(
+            "group_norm_backward", dy, x, 2, weight, bias, pre=[("add", embedding)], **options
+        )
+        total = x + embedding.astype(float)
+        b = Backward(Forward("group_norm", total, num_groups=2, weight=weight, bias=bias), dy)
+        slack = TOLERANCE["float32"] * 4 * abs(dy).sum((0, 2))
+        for actual, exact in zip(buffers, (b.dweight, b.dbias), strict=True):
+            assert_within("a sum", actual, 1 + exact.ravel(), slack, "float32")
+
+
+def test_a_dask_chunk_needs_no_other(rng):
+    da = pytest.importorskip("dask.array")
+    x = normal(rng, (4, 6))
+
+    def only_the_first(chunk, block_id):
+        assert block_id == (0, 0)
+        return chunk
+
+    lazy = da.from_array(x, (3, 4)).map_blocks(only_the_first, meta=x[:0])
+    y = xnorm.elementwise(lazy, post.gate(lazy))
+    assert y.chunks == lazy.chunks
+    first = y.blocks[0, 0].compute(scheduler="synchronous")
+    assert_same_bits(first, xnorm.elementwise(x, post.gate(x))[:3, :4])
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3)])
+def test_autograd_of_one_element_or_none(shape):
+    torch = pytest.importorskip("torch")
+    x, alpha = (torch.full(each, 0.5, requires_grad=True) for each in (shape, ()))
+    ours, theirs = xnorm.elementwise(x, [post.multiply(alpha), "tanh"]), torch.tanh(alpha * x)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, alpha)) for y in (ours, theirs)))
 
 
 def test_a_callable(backend, rng):

@@ -122,6 +122,12 @@ def _elementwise_in_place(n, x, w):
     return h
 
 
+def _guarded(v, divisor, mask):
+    """The branch that is not taken divides by zero."""
+    xp = v.__array_namespace__()
+    return xp.where(mask, xp.sin(v / divisor) ** 2, 0.5 * v)
+
+
 _IMMUTABLE = {"jax": "cannot be written in place"}
 _WRITES = {
     **_IMMUTABLE,
@@ -167,6 +173,14 @@ ROWS = {
             holed, w, where=mask, post=n.post.divide(divisor)
         )
     ),
+    "function": Row(
+        lambda n, x, w, divisor, mask: n.layer_norm(
+            x, w, post=n.post.function(_guarded, divisor, mask)
+        )
+    ),
+    "callable": Row(
+        lambda n, x, scale, b: n.rms_norm(x, pre=lambda v: scale * v - b / (2 + v * v))
+    ),
     "out": Row(_into_out, errors=_WRITES),
     "in place": Row(_in_place, errors=_OVERWRITTEN | _WRITES),
     "beside scales": Row(_scaled, (0, 4)),
@@ -188,6 +202,9 @@ ROWS = {
 
 
 class _Steps:
+    def function(self, f, *operands):
+        return np.errstate(all="ignore")(lambda v: f(v, *operands))
+
     def __getattr__(self, name):
         return lambda *arguments: (name, *arguments)
 
@@ -211,7 +228,9 @@ class Reference:
         own = ("return_stats", "return_norm", "momentum", "dtype", "dynamic_scale")
         stats, norm, momentum, _, scaled = (options.pop(one, None) for one in own)
         total = None if residual is None else (x := x + residual)
-        x = reference.apply_steps([pre], x)[0] if pre else x
+        x = pre(x) if callable(pre) else reference.apply_steps([pre], x)[0] if pre else x
+        if callable(post):
+            return post(reference.Forward(name, x, **options).y)
         f = reference.Forward(name, x, post=[post] if type(post) is tuple else post, **options)
         y, scales = f.y, abs(f.y).max(-1, keepdims=True) / 127 if scaled else None
         if out is not None:

@@ -49,9 +49,9 @@ def layer_norm(
         Statistics to use instead of x's own: both or neither. They broadcast to `Stats`' shape.
     where : array of bool, optional
         It broadcasts to x. Elements where it is false are in no statistic, and their y is 0.
-    pre, post : step, name or sequence of them, optional
-        Steps from `xnorm.post`, up to 32 in all. `pre` runs on x before the statistics, and `post`
-        on the result before the one rounding to `dtype`.
+    pre, post : step, function, name or sequence of them, optional
+        Steps from `xnorm.post` or functions of v, up to 32 in all. `pre` runs on x before the
+        statistics, and `post` on the result before the one rounding to `dtype`.
     dtype : dtype, optional
         A float dtype, or int8, uint8 or a float8, which round half to even and saturate. By default
         x's, float32 for those 8-bit dtypes, and float64 for other integers.
