@@ -54,6 +54,11 @@ BLOCKS = [
 ]
 
 
+def headed(heading, row):
+    """The row, in a table of its own."""
+    return {heading: row.pop("Case"), **row}
+
+
 def spelled_out(bench):
     """Each ratio is the user's function's time over the built-in step's."""
     shape = (2, *WIDTH) if bench.small else SHAPE
@@ -63,12 +68,13 @@ def spelled_out(bench):
         "backward": partial(xnorm.layer_norm_backward, torch.randn_like(x), x, w, w),
     }
     for passes, call in calls.items():
-        yield from bench.compare(
-            f"LayerNorm + built-in SiLU {passes} float32 {shape[0]}×{shape[1]}",
+        rows = bench.compare(
+            f"LayerNorm {passes} float32 {shape[0]}×{shape[1]}",
             partial(call, post="silu"),
             {name: partial(call, post=post.function(f)) for name, f in SILUS.items()},
             partial(torch.testing.assert_close, rtol=1e-4, atol=1e-3),
         )
+        yield from (headed("The built-in SiLU", row) for row in rows)
 
 
 def making(bench):
@@ -77,8 +83,9 @@ def making(bench):
         "call": partial(xnorm.layer_norm, x, w, w),
         "Making a step of ten operations": partial(post.function, ten_operations),
     }
-    if bench.wants(case := f"A small call, LayerNorm 8×{WIDTH[0]}"):
-        yield report.ratios(case, timing.medians(runs, Host(), bench.seconds))
+    if bench.wants(case := f"LayerNorm float32 8×{WIDTH[0]}"):
+        times = timing.medians(runs, Host(), bench.seconds)
+        yield headed("A small call", report.ratios(case, times))
 
 
 def run(bench):

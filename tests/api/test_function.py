@@ -315,13 +315,15 @@ def test_a_call_has_256_operations_and_no_more():
 @pytest.mark.thorough
 @backends.on_kernels
 def test_the_kernels_take_the_most_numbers(backend):
-    def f(v):
-        for i in range(256):
+    def f(v, count=192):
+        for i in range(count):
             v = np.clip(v, -i - 1, i + 1)
         return v
 
     y, dv = alone(backend, "post", f, V)
     np.testing.assert_array_equal([y, dv], [V.clip(-1, 1), abs(V) <= 1])
+    with pytest.raises(ValueError, match="at most 384 numbers and operands, got 386"):
+        backend.call("rms_norm", V, post=lambda v: f(v, 193))
 
 
 def test_a_step_pickles_without_its_function():

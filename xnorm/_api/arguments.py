@@ -18,7 +18,7 @@ from xnorm._core.call import Array, complaint
 from xnorm._core.functions import L2_NORM, MOMENTS, STANDARDIZE, Function
 from xnorm._core.request import WHOLE_SLICE, Options
 from xnorm._math.expressions import MAX_OPERATIONS, OUTSIDE, parameters
-from xnorm._math.steps import ACTIVATIONS, MAX_STEPS, Chain, Step, argument_name
+from xnorm._math.steps import ACTIVATIONS, MAX_ARGUMENTS, MAX_STEPS, Chain, Step, argument_name
 
 Axis: TypeAlias = int | tuple[int, ...]
 Post: TypeAlias = Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
@@ -149,6 +149,7 @@ def chains(
     """The options `pre` and `post`. Their steps' arrays and numbers are appended, in order."""
     options: Options = ()
     before = operations = 0
+    own = len(arrays) + len(scalars)
     outside: tuple[str, ...] = ()
     for side in ("pre", "post"):
         if (steps := keywords.get(side)) is None:
@@ -173,6 +174,9 @@ def chains(
     if operations > MAX_OPERATIONS:
         need = f"have at most {MAX_OPERATIONS} operations" + ", with pre's" * (len(options) > 1)
         raise ValueError(complaint(function, "post", need, operations))
+    if (count := len(arrays) + len(scalars) - own) > MAX_ARGUMENTS:
+        need = f"have at most {MAX_ARGUMENTS} numbers and operands"
+        raise ValueError(complaint(function, "post", need, count))
     return (*options, ("constants", outside)) if outside else options
 
 

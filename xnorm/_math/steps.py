@@ -9,6 +9,8 @@ from xnorm._math.tracing import StandIn, Trace
 
 MAX_STEPS = 32
 """In `pre` and `post` together."""
+MAX_ARGUMENTS = 384
+"""Of all those steps. A CUDA kernel's parameters have 4 KiB."""
 
 Side: TypeAlias = Literal["pre", "post"]
 
