@@ -87,7 +87,7 @@ WRONG_ARGUMENTS = [
     ("post", [("add", ones(2, *SHAPE))], ValueError, ["(2, 4, 6, 8)"]),
     ("post", [("multiply", ones(8, dtype="complex64"))], TypeError, ["complex64"]),
     ("post", post.relu, TypeError, ["function"]),
-    ("post", np.tanh, TypeError, ["ufunc"]),
+    ("post", 3, TypeError, ["functions of v", "int"]),
     ("dtype", "int32", TypeError, ["int32"]),
     ("dtype", "complex64", TypeError, ["complex64"]),
     ("dtype", "float64", TypeError, ["out", "float32", "float64"]),
