@@ -11,7 +11,7 @@ import pytest
 import xnorm
 from tests.support import backends
 from xnorm._core import plan
-from xnorm._host.kernel.variant import Traffic
+from xnorm._host.kernel.variant import CachePolicy
 from xnorm._host.planning import caching
 
 NEEDS_GPU = "needs a GPU"
@@ -46,7 +46,7 @@ def set_threads():
 def always_bypassing(monkeypatch):
     """Host outputs are stored past the caches, at any size and on any CPU."""
     monkeypatch.setattr(caching, "BYPASS_BYTES", 0)
-    monkeypatch.setattr(caching.Trial, "traffic", lambda self: Traffic.BYPASSING)
+    monkeypatch.setattr(caching.Trial, "policy", lambda self: CachePolicy.BYPASSING)
     plan.forget_all()
 
 

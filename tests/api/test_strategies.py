@@ -56,7 +56,7 @@ def test_cuda_s(rng, monkeypatch):
     from tests.support.cuda_tools import emulating, with_settings
 
     with emulating() as machine:
-        with_settings(monkeypatch, block_entries=32)
+        with_settings(monkeypatch, block_summaries=32)
         check_all(backends.get("cuda"), rng)
         names = [launch.name for launch in machine.launches]
     taken = {re.search(r"norm(?:_backward)?_(\w+)_float32", name)[1] for name in names}

@@ -406,7 +406,7 @@ def test_cuda_s_own_rounding_to_float8(narrow, tmp_path):
 
 
 def test_the_table_of_slices_is_read_in_wide_loads(dry_run):
-    """This kernel's inner loop loads an entry beside each pack."""
+    """This kernel's inner loop loads a summary beside each pack."""
     rows("layer_norm_backward", 2**18, "float32")
     (launch,) = (each for each in dry_run.launches if "apply" in each.name)
     sass = compiled(launch, 90).sass

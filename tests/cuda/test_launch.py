@@ -388,13 +388,13 @@ def test_a_merge_gives_the_same_bits_in_a_launch_of_its_own(
 ):
     x = normal(rng, case.shape, mean=100)
     within = case.check(backends.get("cuda"), np.random.default_rng(1), x)
-    with_settings(monkeypatch, block_entries=0)
+    with_settings(monkeypatch, block_summaries=0)
     bounds.assert_same_bits(case.check(backends.get("cuda"), np.random.default_rng(1), x), within)
     assert any("merge_projections" in each.name for each in emulated.launches)
 
 
-def test_many_entries_are_merged_in_float64(emulated, rng, monkeypatch):
-    with_settings(monkeypatch, warp_entries=4)
+def test_many_summaries_are_merged_in_float64(emulated, rng, monkeypatch):
+    with_settings(monkeypatch, warp_summaries=4)
     STRADDLING.check(backends.get("cuda"), rng, normal(rng, STRADDLING.shape, mean=1000))
     assert any("#define MERGES_WIDE 1" in each.source for each in emulated.launches)
 

@@ -5,10 +5,10 @@ import pytest
 
 import xnorm
 from xnorm._core import plan
-from xnorm._host.kernel.variant import Traffic
+from xnorm._host.kernel.variant import CachePolicy
 from xnorm._host.planning import caching, tables
 
-PLAIN, LATE, PREFETCHING, BYPASSING = Traffic
+PLAIN, LATE, PREFETCHING, BYPASSING = CachePolicy
 WAYS = (PREFETCHING, PLAIN, BYPASSING)
 
 
@@ -16,7 +16,7 @@ def choices(trial, *seconds):
     """What a round of calls does, if each way takes this time."""
     made = []
     for _ in range(caching.ROUND):
-        made.append(trial.traffic())
+        made.append(trial.policy())
         trial.record(made[-1], seconds[WAYS.index(made[-1])])
     return made
 
@@ -43,7 +43,7 @@ def test_every_way_gives_the_same_bits(monkeypatch):
     plan.forget_all()
     x = np.random.default_rng(0).standard_normal((2100, 1003), np.float32)
     assert len({xnorm.layer_norm(x).tobytes() for _ in range(5 * caching.RUN)}) == 1
-    assert seen == set(Traffic)
+    assert seen == set(CachePolicy)
 
 
 def test_a_new_batch_size_makes_no_table(monkeypatch):

@@ -28,10 +28,10 @@ class Grid(NamedTuple):
     cluster: int = 1
     ahead: int = 0
     """The tiles that the device runs at once, if a block prefetches for the one after it."""
-    cohort_lanes: int = 0
+    segment_lanes: int = 0
     scale_lanes: int = 0
     """The lanes whose packs share a dynamic scale, if a slice has several."""
-    entries: int = 0
+    summaries: int = 0
     """The partial results that make one result."""
     slice_units: int = 1
     """The units that make one slice."""
@@ -58,8 +58,8 @@ def _row_lanes(job: Job, packs: int, each: int) -> int:
 
 
 def resident(job: Job, walk: Walk, bounds: Resident, block: Block) -> Grid | None:
-    """The grid in which a team of this block holds all positions of its cohorts, if it can."""
-    cohorts, _, packs = walk.in_packs(job.problem.outer_size)
+    """The grid in which a team of this block holds all positions of its segments, if it can."""
+    segments, _, packs = walk.in_packs(job.problem.outer_size)
     if walk.across:
         each = ceil_div(packs, bounds.packs)
     else:
@@ -67,17 +67,17 @@ def resident(job: Job, walk: Walk, bounds: Resident, block: Block) -> Grid | Non
         each = max(_row_lanes(job, packs, bounds.packs), job.scale_lanes)
         each = _round_up(each, WARP) if each > WARP else power_above(each)
     lanes, teams, cluster = block
-    if cohorts * each > lanes * cluster:
+    if segments * each > lanes * cluster:
         return None
     if walk.across or lanes > WARP:  # leave out the warps that would have nothing
         warp_lanes = max(1, WARP // teams) if walk.across else WARP
-        lanes = _round_up(ceil_div(cohorts * each, cluster), warp_lanes)
+        lanes = _round_up(ceil_div(segments * each, cluster), warp_lanes)
     if lanes * teams > bounds.max_threads or lanes * teams % WARP:
         return None
     if cluster > 1 and not job.has_room_for_cluster(cluster):
         return None
     return Grid(
-        bounds, lanes, teams, cluster=cluster, cohort_lanes=each, scale_lanes=job.scale_lanes
+        bounds, lanes, teams, cluster=cluster, segment_lanes=each, scale_lanes=job.scale_lanes
     )
 
 
@@ -135,18 +135,20 @@ def _in_pieces(grid: Grid, packs: int, pieces: int) -> Grid:
     return grid._replace(pieces=ceil_div(packs, grid.lanes * steps), steps=steps)
 
 
-def merging_slices(job: Job, size: int, entries: int) -> Grid:
-    """A team for each slice. Up to `warp_entries`, it has the lanes that slices.cuh gives one."""
+def merging_slices(job: Job, size: int, summaries: int) -> Grid:
+    """A team for each slice. Up to `warp_summaries`, it has the lanes that slices.cuh gives one."""
     bounds = job.settings.merge_slices
-    few = entries <= job.settings.warp_entries
-    lanes = min(power_above(entries), WARP) if few else bounds.max_threads
+    few = summaries <= job.settings.warp_summaries
+    lanes = min(power_above(summaries), WARP) if few else bounds.max_threads
     teams = bounds.max_threads // lanes
-    return Grid(bounds, lanes, teams, ceil_div(job.size_of(job.kept, size), teams), entries=entries)
+    return Grid(
+        bounds, lanes, teams, ceil_div(job.size_of(job.kept, size), teams), summaries=summaries
+    )
 
 
-def merging_gradients(job: Job, size: int, entries: int, pieces: int) -> Grid:
+def merging_gradients(job: Job, size: int, summaries: int, pieces: int) -> Grid:
     """A team for each parameter, with no lane idle. `steps` tells it of the pieces before it."""
     bounds, units = job.settings.merge_gradients, job.size_of(without(job.loops, job.shared), size)
-    lanes = min(power_below(entries), bounds.max_threads // min(WARP, power_above(units)))
+    lanes = min(power_below(summaries), bounds.max_threads // min(WARP, power_above(units)))
     teams = bounds.max_threads // lanes
-    return Grid(bounds, lanes, teams, ceil_div(units, teams), steps=pieces, entries=entries)
+    return Grid(bounds, lanes, teams, ceil_div(units, teams), steps=pieces, summaries=summaries)

@@ -10,7 +10,7 @@ from xnorm._core import dtypes, roles
 from xnorm._core.geometry import Problem
 from xnorm._core.roles import ROLES, Span
 from xnorm._cuda import functions, runtime, settings, source
-from xnorm._cuda.layouts import WIDEST_ACCESS, Array
+from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray
 from xnorm._cuda.walks import Loops, Walk, without
 
 _MOST_THREADS = 1024
@@ -65,20 +65,20 @@ class Job:
         shared_bytes = self.limits.shared_bytes
         return runtime.occupancy(kernel, (_MOST_THREADS, 1), shared_bytes, blocks, self.device) > 0
 
-    def walk(self, position: Loops, cohort: Loops = ()) -> Walk:
+    def walk(self, position: Loops, segment: Loops = ()) -> Walk:
         """The walk whose units are all other loops. Its packs lie along the innermost loop.
 
         Only rows find dynamic scales, as any other order of x is rare where they are used.
         """
         across = bool(self.loops) and self.loops[-1] not in position and not self.scaled
-        unit = without(self.loops, position + cohort)
-        return Walk(self.sizes, unit, position, across, self.pack, cohort)
+        unit = without(self.loops, position + segment)
+        return Walk(self.sizes, unit, position, across, self.pack, segment)
 
     def innermost(self, loops: Loops) -> Loops:
         """Those of the loops that no other lies inside."""
         return self.loops[max(without(self.loops, loops), default=-1) + 1 :]
 
-    def named(self, names: Iterable[str]) -> dict[str, Array]:
+    def named(self, names: Iterable[str]) -> dict[str, DeviceArray]:
         return {name: self.arrays[name] for name in names}
 
     def operands_spanning_slices(self) -> tuple[str, ...]:
@@ -86,7 +86,9 @@ class Job:
         operands = (name for name in self.element_inputs if ROLES[name].span is Span.OPERAND)
         return tuple(n for n in operands if all(self.arrays[n].strides[i] for i in self.reduced))
 
-    def in_scratch(self, kind: Any, loops: Loops, offset: str, piece_stride: str = "") -> Array:
+    def in_scratch(
+        self, kind: Any, loops: Loops, offset: str, piece_stride: str = ""
+    ) -> DeviceArray:
         """A dense array of floats, or of a printed struct, with an item along these loops."""
         c_type = "real" if kind is float else f"{kind.__name__}<real>"
         size = functions.size(kind, self.real.itemsize)
@@ -95,15 +97,17 @@ class Job:
             for i in self.loops
         )
         start = f"p.scratch + {offset}"
-        return Array(c_type, size, WIDEST_ACCESS, c_type, strides, start, piece_stride)
+        return DeviceArray(c_type, size, WIDEST_ACCESS, c_type, strides, start, piece_stride)
 
-    def _argument(self, index: int, name: str) -> Array:
+    def _argument(self, index: int, name: str) -> DeviceArray:
         _, dtype, alignment = self.problem.arguments[name]
         strides = tuple(dim.strides[name] for dim in self.problem.dims)
         c_type, start = source.C_TYPES[dtype.name], f"p.addresses[{index}]"
         accumulates = name in self.recipe.accumulated
         value = "double" if accumulates else source.C_TYPES[self._read_as(name)]
-        return Array(c_type, dtype.itemsize, alignment, value, strides, start, "", accumulates)
+        return DeviceArray(
+            c_type, dtype.itemsize, alignment, value, strides, start, "", accumulates
+        )
 
     def _read_as(self, name: str) -> str:
         """A residual's add, and the caller's own statistics, keep the digits of a float64."""

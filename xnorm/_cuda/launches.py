@@ -10,7 +10,7 @@ from xnorm._core.roles import ROLES, Span
 from xnorm._cuda import runtime, source
 from xnorm._cuda.grids import Grid
 from xnorm._cuda.job import Job
-from xnorm._cuda.layouts import WIDEST_ACCESS, Array, Layouts
+from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray, Layouts
 from xnorm._cuda.settings import Bounds, Sweeping
 from xnorm._cuda.variant import Variant
 from xnorm._cuda.walks import Walk
@@ -26,7 +26,7 @@ SLICES = "slices"
 """The scratch array with all that is known of each slice."""
 
 
-class Scratch(NamedTuple):
+class ScratchLayout(NamedTuple):
     """The offsets of what launches hand to each other. The pieces' moments come first."""
 
     projected: int = 0
@@ -50,7 +50,7 @@ class Launch(NamedTuple):
     """The end of the kernel's parameter, which is the same at every call."""
 
 
-Planner: TypeAlias = Callable[[int], tuple[Sequence[Launch], Scratch]]
+Planner: TypeAlias = Callable[[int], tuple[Sequence[Launch], ScratchLayout]]
 """Takes the size of the outermost loop."""
 
 _TABLE = struct.Struct("15q")
@@ -67,7 +67,7 @@ class Kernel:
         strategy: str,
         walk: Walk,
         bounds: Bounds,
-        arrays: Mapping[str, Array],
+        arrays: Mapping[str, DeviceArray],
         *,
         held: Iterable[str] = (),
         single: Iterable[str] = (),
@@ -93,7 +93,7 @@ class Kernel:
             self._at_once[key] = max(1, found)
         return self._at_once[key]
 
-    def launch(self, size: int, grid: Grid, scratch: Scratch) -> Launch:
+    def launch(self, size: int, grid: Grid, scratch: ScratchLayout) -> Launch:
         kernel, padding, numbers = self._built_for(size, grid)
         extent = self.walk.extent(size)
         _, _, _, tiles, pieces, steps, cluster, *others = grid
@@ -108,7 +108,7 @@ class Kernel:
         """All that the source takes from the size: the grain, and whether indices are wide."""
         walk, extent = self.walk, self.walk.extent(size)
         grain = math.gcd(walk.pack, extent.units if walk.across else extent.positions)
-        return grain, max(*extent, grid.entries) > _MOST_32_BIT
+        return grain, max(*extent, grid.summaries) > _MOST_32_BIT
 
     def _built_for(self, size: int, grid: Grid) -> tuple[Any, bytes, bytes]:
         key = self._key(size, grid)
@@ -194,7 +194,7 @@ class Kernel:
             "late_ahead": self._late_ahead([arrays[name] for name in late], grain),
         }
 
-    def _late_ahead(self, late: Sequence[Array], grain: int) -> int:
+    def _late_ahead(self, late: Sequence[DeviceArray], grain: int) -> int:
         """Ragged packs, a divided index or a second gradient's sums take the spare registers."""
         walk, late_bytes = self.walk, self.walk.pack * sum(array.itemsize for array in late)
         divides = any(len(walk.loops("position", array.strides)) > 1 for array in late)

@@ -14,7 +14,7 @@ from xnorm._cuda.walks import AXES, Walk
 WIDEST_ACCESS = 16
 
 
-class Array(NamedTuple):
+class DeviceArray(NamedTuple):
     """An argument of the problem, or a part of the scratch."""
 
     c_type: str
@@ -43,7 +43,7 @@ class Layouts:
     def numbers(self) -> list[int]:
         return [number for _, number in self._slots]
 
-    def printed(self, name: str, array: Array) -> str:
+    def printed(self, name: str, array: DeviceArray) -> str:
         run, repeats, aligned = self._access(array)
         terms = [f"at.piece * {array.piece_stride}"] if array.piece_stride else []
         terms += [term for axis in AXES for term in self._terms(axis, array)]
@@ -64,7 +64,7 @@ class Layouts:
             )
         )
 
-    def _access(self, array: Array) -> tuple[int, bool, bool]:
+    def _access(self, array: DeviceArray) -> tuple[int, bool, bool]:
         """The longest run, whether it repeats one element, and whether elements are aligned."""
         walk, itemsize, strides = self._walk, array.itemsize, array.strides
         (size, stride), *outer = walk.loops(walk.pack_axis, strides) or [(1, 0)]
@@ -81,7 +81,7 @@ class Layouts:
             return math.gcd(walk.pack, size, alignment // itemsize), False, True
         return 1, False, aligned
 
-    def _terms(self, axis: str, array: Array) -> Iterable[str]:
+    def _terms(self, axis: str, array: DeviceArray) -> Iterable[str]:
         loops, inner = self._walk.loops(axis, array.strides), 1
         for depth, (size, stride) in enumerate(loops):
             if stride:

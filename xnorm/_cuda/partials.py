@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from xnorm._cuda import grids
 from xnorm._cuda.grids import Grid
 from xnorm._cuda.job import Job
-from xnorm._cuda.launches import Kernel, Launch, Scratch, padded
-from xnorm._cuda.layouts import Array
+from xnorm._cuda.launches import Kernel, Launch, ScratchLayout, padded
+from xnorm._cuda.layouts import DeviceArray
 from xnorm._cuda.walks import Loops, Walk, without
 
 
@@ -18,7 +18,7 @@ class Writer:
     """
 
     def __init__(
-        self, job: Job, summed: Loops, kernel: Callable[[Mapping[str, Array]], Kernel]
+        self, job: Job, summed: Loops, kernel: Callable[[Mapping[str, DeviceArray]], Kernel]
     ) -> None:
         """`kernel` makes it, from the arrays that it is to write."""
         self._job, self._kernel = job, kernel
@@ -29,30 +29,30 @@ class Writer:
         """Of one piece's sums of one gradient."""
         return padded(self._job.size_of(self._spanned, size) * self._job.real.itemsize)
 
-    def with_partials(self, scratch: Scratch, size: int, pieces: int) -> Scratch:
+    def with_partials(self, scratch: ScratchLayout, size: int, pieces: int) -> ScratchLayout:
         gradients = len(self._job.recipe.summed)
         if not gradients or (pieces == 1 and not self._left_over):
             return scratch
         each, start = self.partial_bytes(size), scratch.size
-        return Scratch(*scratch[:2], start, each, start + pieces * gradients * each)
+        return ScratchLayout(*scratch[:2], start, each, start + pieces * gradients * each)
 
     def at_once(self, size: int, grid: Grid) -> int:
         """The tiles that the device runs together, if there are several pieces."""
         return self._partial.at_once(size, grid)
 
-    def kernel(self, scratch: Scratch) -> Kernel:
+    def kernel(self, scratch: ScratchLayout) -> Kernel:
         return self._partial if scratch.partial_bytes else self._direct
 
-    def launches(self, size: int, grid: Grid, scratch: Scratch, pieces: int) -> list[Launch]:
+    def launches(self, size: int, grid: Grid, scratch: ScratchLayout, pieces: int) -> list[Launch]:
         launch = self.kernel(scratch).launch(size, grid, scratch)
         if not scratch.partial_bytes:
             return [launch]
-        entries = pieces * self._job.size_of(self._left_over, size)
-        merging = grids.merging_gradients(self._job, size, entries, pieces)
+        summaries = pieces * self._job.size_of(self._left_over, size)
+        merging = grids.merging_gradients(self._job, size, summaries, pieces)
         return [launch, self._merge.launch(size, merging, scratch)]
 
     @functools.cached_property
-    def _partials(self) -> dict[str, Array]:
+    def _partials(self) -> dict[str, DeviceArray]:
         job, names = self._job, self._job.recipe.summed
         piece_stride = f"({len(names)} * t.partial_bytes)"
         offsets = (f"p.table.partials + {i} * p.table.partial_bytes" for i in range(len(names)))

@@ -9,8 +9,8 @@ from typing import Any
 from xnorm._cuda import grids
 from xnorm._cuda.grids import WARP, Grid, ceil_div
 from xnorm._cuda.job import Job
-from xnorm._cuda.launches import REGISTER, Kernel, Launch, Planner, Scratch
-from xnorm._cuda.layouts import Array
+from xnorm._cuda.launches import REGISTER, Kernel, Launch, Planner, ScratchLayout
+from xnorm._cuda.layouts import DeviceArray
 from xnorm._cuda.partials import Writer
 from xnorm._cuda.settings import Resident
 from xnorm._cuda.walks import Walk, among, without
@@ -31,21 +31,21 @@ def planner(job: Job) -> Planner | None:
         return _forward(job)
     if not job.recipe.summed:
         return _backward(job, job.walk(job.reduced))
-    if walk := _by_cohorts(job):
+    if walk := _by_segments(job):
         return _backward(job, walk)
     # A sum for each position is a waste where many positions share a parameter.
     wasteful = among(job.reduced, job.shared) and job.slice_length > 2 * job.settings.long_run
     return None if wasteful else _persistent(job)
 
 
-def _by_cohorts(job: Job) -> Walk | None:
+def _by_segments(job: Job) -> Walk | None:
     """The walk whose positions share a parameter, as a channel's pixels do, if it pays."""
-    position, cohort = among(job.reduced, job.shared), without(job.reduced, job.shared)
-    if not position or (cohort and job.loops[-1] not in position):
+    position, segment = among(job.reduced, job.shared), without(job.reduced, job.shared)
+    if not position or (segment and job.loops[-1] not in position):
         return None
-    needs_no_partials = not cohort and position == job.shared
-    long = job.size_of(position) >= job.settings.least_cohort
-    return job.walk(position, cohort) if long or needs_no_partials else None
+    needs_no_partials = not segment and position == job.shared
+    long = job.size_of(position) >= job.settings.least_segment
+    return job.walk(position, segment) if long or needs_no_partials else None
 
 
 def _candidates(job: Job, walk: Walk) -> Iterator[tuple[Resident, Grid]]:
@@ -94,7 +94,7 @@ def _held_bytes(job: Job, walk: Walk, bounds: Resident) -> int:
 
 
 def _kernel(
-    job: Job, file: str, walk: Walk, grid: Grid, outputs: Mapping[str, Array], **options: Any
+    job: Job, file: str, walk: Walk, grid: Grid, outputs: Mapping[str, DeviceArray], **options: Any
 ) -> Kernel:
     bounds, recipe = grid.bounds, job.recipe
     assert isinstance(bounds, Resident)
@@ -138,21 +138,21 @@ def _forward(job: Job) -> Planner | None:
     kernel = _kernel(
         job, "resident_forward", walk, grid, outputs, scales_blocks=job.scale_lanes > 0
     )
-    scratch = Scratch()
+    scratch = ScratchLayout()
     return lambda size: ([kernel.launch(size, _tiled(kernel, grid, size), scratch)], scratch)
 
 
 def _backward(job: Job, walk: Walk) -> Planner | None:
-    """A team has one slice, and sums any gradients over the positions of each cohort."""
+    """A team has one slice, and sums any gradients over the positions of each segment."""
     if not (grid := _first_grid(job, walk)):
         return None
     shares_lanes = bool(job.recipe.summed) and not walk.across
-    pieces = ceil_div(grid.cohort_lanes, WARP) if shares_lanes else 1
+    pieces = ceil_div(grid.segment_lanes, WARP) if shares_lanes else 1
     make = functools.partial(_kernel, job, "resident_backward", walk, grid)
     writer = Writer(job, walk.position, functools.partial(make, shares_lanes=shares_lanes))
 
-    def plan(size: int) -> tuple[list[Launch], Scratch]:
-        scratch = writer.with_partials(Scratch(), size, pieces)
+    def plan(size: int) -> tuple[list[Launch], ScratchLayout]:
+        scratch = writer.with_partials(ScratchLayout(), size, pieces)
         tiled = _tiled(writer.kernel(scratch), grid, size)
         return writer.launches(size, tiled, scratch, pieces), scratch
 
@@ -188,29 +188,29 @@ def _persistent(job: Job) -> Planner | None:
 
     @functools.cache
     def arranged(pooled: bool) -> tuple[Walk, Writer]:
-        """If `pooled`, the units share their parameters. Otherwise the cohorts do."""
+        """If `pooled`, the units share their parameters. Otherwise the segments do."""
         walk = job.walk(job.reduced, own if pooled else shared)
         make = functools.partial(
             _kernel,
             *(job, "persistent_backward", walk, grid),
             shared_bytes=shared_bytes,
             register_packs=bounds.packs - shared_packs,
-            steps_cohorts=not pooled,
+            steps_segments=not pooled,
             pools_teams=pooled and grid.teams > 1,
         )
         return walk, Writer(job, shared, make)
 
-    def plan(size: int) -> tuple[list[Launch], Scratch]:
+    def plan(size: int) -> tuple[list[Launch], ScratchLayout]:
         pooled = must_pool if flat.across else job.size_of(shared, size) >= job.size_of(own, size)
         walk, writer = arranged(pooled)
-        cohorts, units, _ = walk.in_packs(size)
+        segments, units, _ = walk.in_packs(size)
         unit_tiles = ceil_div(units, grid.teams)
-        tiles, steps = (cohorts, unit_tiles) if pooled else (unit_tiles, cohorts)
+        tiles, steps = (segments, unit_tiles) if pooled else (unit_tiles, segments)
         allowed = _FREE_SCRATCH + job.size_of(job.loops, size) * job.itemsize // 12
         most_pieces = allowed // (gradients * writer.partial_bytes(size))
         at_once = functools.partial(writer.at_once, size, grid)
         sized = grids.persistent(job, grid, tiles, steps, most_pieces, at_once)
-        scratch = writer.with_partials(Scratch(), size, sized.pieces)
+        scratch = writer.with_partials(ScratchLayout(), size, sized.pieces)
         return writer.launches(size, sized, scratch, sized.pieces), scratch
 
     return plan

@@ -129,17 +129,17 @@ class Settings:
     small_image: int = 4096
     """Up to this many pixels, a channels-last tile is half as wide, so that there are more."""
     long_run: int = 256
-    """From this many elements on, an entry of their own in the scratch costs little beside them."""
+    """From this many elements on, a summary of their own costs little beside them."""
     long_line: int = 2048
     """From this many elements on, the innermost loop alone gives a block's lanes enough to do."""
-    least_cohort: int = 64
+    least_segment: int = 64
     """The fewest elements of a slice that get lanes of their own for sharing a parameter."""
     wide_group_bytes: int = 256
     """Channels-last groups of this width are read as rows, which they fill whole cache lines of."""
-    warp_entries: int = 2048
-    """A warp merges a slice of up to this many entries, in the arithmetic dtype."""
-    block_entries: int = 5120
-    """A block merges its own slices if they have no more entries. Beyond, a launch is cheaper."""
+    warp_summaries: int = 2048
+    """A warp merges a slice of up to this many summaries, in the arithmetic dtype."""
+    block_summaries: int = 5120
+    """A block merges its own slices if they have no more summaries. Beyond, a launch is cheaper."""
 
 
 SETTINGS = Settings()

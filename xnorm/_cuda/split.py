@@ -1,7 +1,7 @@
 """Plans that sweep a slice in pieces: to measure it, to project, and to apply what they found.
 
-Each piece leaves an entry in the scratch. The next pass merges a slice's entries for itself if they
-are few. Otherwise a launch in between does. Both give the same bits.
+Each piece leaves a summary in the scratch. The next pass merges a slice's summaries for itself if
+they are few. Otherwise a launch in between does. Both give the same bits.
 """
 
 import dataclasses
@@ -12,8 +12,8 @@ from typing import Any
 from xnorm._cuda import functions, grids
 from xnorm._cuda.grids import Grid
 from xnorm._cuda.job import Job
-from xnorm._cuda.launches import SLICES, Kernel, Launch, Planner, Scratch, padded
-from xnorm._cuda.layouts import Array
+from xnorm._cuda.launches import SLICES, Kernel, Launch, Planner, ScratchLayout, padded
+from xnorm._cuda.layouts import DeviceArray
 from xnorm._cuda.partials import Writer
 from xnorm._cuda.walks import Loops, Walk, among, without
 from xnorm._math.formulas import Moments
@@ -53,14 +53,16 @@ def _applying_walk(job: Job) -> Walk:
     )
 
 
-def _sweep(job: Job, stage: str, walk: Walk, arrays: Mapping[str, Array], **options: Any) -> Kernel:
+def _sweep(
+    job: Job, stage: str, walk: Walk, arrays: Mapping[str, DeviceArray], **options: Any
+) -> Kernel:
     strategy = f"{'given' if job.recipe.given else 'split'}_{walk.orientation}_{stage}"
     bounds, steady = grids.sweeping_bounds(job, walk), not among(walk.position, job.kept)
     return Kernel(job, f"split_{stage}", strategy, walk, bounds, arrays, steady=steady, **options)
 
 
 def _by_slice(
-    job: Job, file: str, strategy: str, arrays: Mapping[str, Array], **options: Any
+    job: Job, file: str, strategy: str, arrays: Mapping[str, DeviceArray], **options: Any
 ) -> Kernel:
     walk, bounds = Walk(job.sizes, job.kept, (), False, 1), job.settings.merge_slices
     arrays = job.named(job.slice_inputs + job.statistics) | dict(arrays)
@@ -78,9 +80,9 @@ class _Given:
         )
         self.statistics = _by_slice(job, "given_statistics", "given_statistics", {})
 
-    def plan(self, size: int) -> tuple[list[Launch], Scratch]:
+    def plan(self, size: int) -> tuple[list[Launch], ScratchLayout]:
         job, grid = self.job, grids.applying(self.job, self.walk, size)
-        scratch = self.writer.with_partials(Scratch(), size, grid.pieces)
+        scratch = self.writer.with_partials(ScratchLayout(), size, grid.pieces)
         launches = self.writer.launches(size, grid, scratch, grid.pieces)
         if job.statistics:
             launches.insert(
@@ -93,7 +95,7 @@ class _Split:
     def __init__(self, job: Job) -> None:
         self.job, recipe, stand_in = job, job.recipe, job.problem.outer_size
         self.summing, self.applying = _summing_walk(job, _swept(job)), _applying_walk(job)
-        self.entries = grids.sweeping(job, self.summing, stand_in).pieces * job.size_of(
+        self.summaries = grids.sweeping(job, self.summing, stand_in).pieces * job.size_of(
             job.channels
         )
         self.slices = {SLICES: job.in_scratch(functions.Slice, job.kept, "p.table.slices")}
@@ -116,7 +118,7 @@ class _Split:
         apply = functools.partial(self._pass, "apply", self.applying, inputs)
         self.writer = Writer(job, self.applying.position, apply)
 
-    def plan(self, size: int) -> tuple[list[Launch], Scratch]:
+    def plan(self, size: int) -> tuple[list[Launch], ScratchLayout]:
         job = self.job
         summing, applying = self._grid(self.summing, size), self._grid(self.applying, size)
         scratch = self.writer.with_partials(self._scratch(size), size, applying.pieces)
@@ -125,7 +127,7 @@ class _Split:
                 size,
                 summing
                 if kernel.walk is self.summing
-                else grids.merging_slices(job, size, self.entries),
+                else grids.merging_slices(job, size, self.summaries),
                 scratch,
             )
             for kernel in self.kernels
@@ -134,21 +136,21 @@ class _Split:
             launches += self.writer.launches(size, applying, scratch, applying.pieces)
         return launches, scratch
 
-    def _scratch(self, size: int) -> Scratch:
+    def _scratch(self, size: int) -> ScratchLayout:
         job, real = self.job, self.job.real.itemsize
         count = job.size_of(job.kept, size)
-        projected = padded(count * self.entries * functions.size(Moments, real))
-        projections = count * self.entries * bool(job.recipe.projection_sums)
+        projected = padded(count * self.summaries * functions.size(Moments, real))
+        projections = count * self.summaries * bool(job.recipe.projection_sums)
         slices = projected + padded(projections * functions.size(functions.Totals, real))
-        return Scratch(projected, slices, size=slices + count * self.slices[SLICES].itemsize)
+        return ScratchLayout(projected, slices, size=slices + count * self.slices[SLICES].itemsize)
 
     def _grid(self, walk: Walk, size: int) -> Grid:
         slice_units = self.job.size_of(among(walk.unit, self.job.reduced))
         grid = (grids.applying if walk is self.applying else grids.sweeping)(self.job, walk, size)
-        return grid._replace(entries=self.entries, slice_units=slice_units)
+        return grid._replace(summaries=self.summaries, slice_units=slice_units)
 
     def _can_merge(self, walk: Walk) -> bool:
-        """Whether a block's units are those of a few neighbouring slices, with few entries."""
+        """Whether a block's units are those of a few neighbouring slices, with few summaries."""
         job, settings = self.job, self.job.settings
         if not job.recipe.measures or walk.unit[: len(job.kept)] != job.kept:
             return False
@@ -156,8 +158,8 @@ class _Split:
         units = grid.teams * (walk.pack if walk.across else 1)
         slices = (units + 2 * grid.slice_units - 2) // grid.slice_units
         few = (
-            self.entries <= settings.warp_entries
-            and slices * self.entries <= settings.block_entries
+            self.summaries <= settings.warp_summaries
+            and slices * self.summaries <= settings.block_summaries
         )
         return few and slices <= _MOST_SLICES
 
@@ -174,11 +176,11 @@ class _Split:
             "merge_projections" if projections else "merge_moments",
             self.slices,
             merges_projections=projections,
-            merges_wide=self.entries > job.settings.warp_entries or not job.recipe.measures,
+            merges_wide=self.summaries > job.settings.warp_summaries or not job.recipe.measures,
         )
 
     def _pass(
-        self, stage: str, walk: Walk, inputs: Iterable[str], outputs: Mapping[str, Array]
+        self, stage: str, walk: Walk, inputs: Iterable[str], outputs: Mapping[str, DeviceArray]
     ) -> Kernel:
         """A sweep that needs to know the slices."""
         job = self.job

@@ -83,9 +83,9 @@ class Variant:
     scales_blocks: bool = False
     """Whether a dynamic scale belongs to a part of the slice."""
     shares_lanes: bool = False
-    """Whether a team's lanes are shared out among the cohorts of its slice."""
-    steps_cohorts: bool = False
-    """Whether a persistent block steps through the cohorts, and not through the units."""
+    """Whether a team's lanes are shared out among the segments of its slice."""
+    steps_segments: bool = False
+    """Whether a persistent block steps through the segments, and not through the units."""
     pools_teams: bool = False
     """Whether a persistent block's teams share their parameters, and add their sums up."""
     register_packs: int = 0

@@ -10,7 +10,7 @@ from xnorm._core.call import Shape
 Loops: TypeAlias = tuple[int, ...]
 """Indices into `Problem.dims`, outermost first. Only loop 0 may change its size, with the batch."""
 
-AXES = ("cohort", "unit", "position")
+AXES = ("segment", "unit", "position")
 
 
 def without(loops: Loops, others: Loops) -> Loops:
@@ -24,7 +24,7 @@ def among(loops: Loops, others: Loops) -> Loops:
 class Extent(NamedTuple):
     """The lengths of a walk's axes."""
 
-    cohorts: int
+    segments: int
     units: int
     positions: int
 
@@ -39,7 +39,7 @@ class Walk:
     position: Loops
     across: bool
     pack: int
-    cohort: Loops = ()
+    segment: Loops = ()
 
     @property
     def pack_axis(self) -> str:
@@ -63,10 +63,10 @@ class Walk:
 
     def in_packs(self, size: int) -> Extent:
         """The extent, in the steps that a thread takes."""
-        cohorts, units, positions = self.extent(size)
+        segments, units, positions = self.extent(size)
         if self.across:
-            return Extent(cohorts, -(-units // self.pack), positions)
-        return Extent(cohorts, units, -(-positions // self.pack))
+            return Extent(segments, -(-units // self.pack), positions)
+        return Extent(segments, units, -(-positions // self.pack))
 
     def loops(self, axis: str, strides: Shape) -> list[tuple[int, int]]:
         """The fewest sizes and strides with which an array follows an axis, innermost first."""

@@ -10,7 +10,7 @@ from xnorm._core.geometry import Problem
 from xnorm._core.interfaces import Program, Stream
 from xnorm._host import launcher, pool, profiling
 from xnorm._host.kernel import build
-from xnorm._host.kernel.variant import Stage, Traffic
+from xnorm._host.kernel.variant import CachePolicy, Stage
 from xnorm._host.llvm import compiler
 from xnorm._host.planning import caching, tasks
 from xnorm._host.planning.schedule import Schedule, Scheduler
@@ -71,10 +71,10 @@ class _Part:
                 launch((kernel, alone, (), tuple(scalars), tuple(addresses)))
 
             return run_alone
-        schedules: dict[tuple[int, Traffic], Schedule] = {}
+        schedules: dict[tuple[int, CachePolicy], Schedule] = {}
 
-        def run(traffic: Traffic, addresses: Sequence[int], scalars: Scalars, _: Stream) -> None:
-            key = threads.own_or(self.num_threads), traffic
+        def run(policy: CachePolicy, addresses: Sequence[int], scalars: Scalars, _: Stream) -> None:
+            key = threads.own_or(self.num_threads), policy
             if key not in schedules:
                 resized = self.tiling.scaled(size, self.outer_size)
                 schedules[key] = self.scheduler.schedule(resized, *key)
@@ -87,6 +87,6 @@ class _Part:
 
 
 def _timed(trial: caching.Trial, run: Callable[..., None], *arguments: object) -> None:
-    traffic, start = trial.traffic(), time.perf_counter()
-    run(traffic, *arguments)
-    trial.record(traffic, time.perf_counter() - start)
+    policy, start = trial.policy(), time.perf_counter()
+    run(policy, *arguments)
+    trial.record(policy, time.perf_counter() - start)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xnorm._host import pool
-from xnorm._host.kernel.build import Job
+from xnorm._host.kernel.build import Arguments
 from xnorm._host.kernel.lines import CACHE_LINE
 from xnorm._host.kernel.table import Counts
 from xnorm._host.llvm import cache, objects
@@ -44,8 +44,8 @@ def generate(target: Target) -> str:
             threads = Counts.at(counts).threads
             with code.loop(0, threads) as thread:
                 code.store(claims + CACHE_LINE * thread, code.integer(0))
-            job = Job(table, counts, numbers, scratch, claims)
-            pool.share(function, job.stored(), threads, workers)
+            arguments = Arguments(table, counts, numbers, scratch, claims)
+            pool.share(function, arguments.stored(), threads, workers)
         result.set(objects.new_integer(code.integer(0)).cast("ptrtoint", "i64"))
     return code.returning(result.get())
 

@@ -1,8 +1,8 @@
 """The threads that help a caller with a launch.
 
 A worker lives in generated code, and never needs the GIL. It watches one word, in which a caller
-offers it a ticket. After a job it polls for a moment, since waking takes longer than a small kernel
-does, and then sleeps on its lock.
+offers it a ticket. After a launch it polls for a moment, since waking takes longer than a small
+kernel does, and then sleeps on its lock.
 """
 
 import os
@@ -48,17 +48,17 @@ def _float_mode(code: Code) -> Vector:
     """This thread's rounding, and whether it flushes subnormals, as PyTorch can make it do."""
     if not code.target.is_x86:
         return code.value("i64", 1, code.call("i64", "llvm.aarch64.get.fpcr"))
-    cell = code.stack("i32")
-    code.emit(code.call("void", "llvm.x86.sse.stmxcsr", cell))
-    return code.load(cell, "i32").cast("zext", "i64")
+    address = code.stack("i32")
+    code.emit(code.call("void", "llvm.x86.sse.stmxcsr", address))
+    return code.load(address, "i32").cast("zext", "i64")
 
 
 def _set_float_mode(mode: Vector) -> None:
     code = mode.code
     if code.target.is_x86:
-        cell = code.stack("i32")
-        code.store(cell, mode.cast("trunc", "i32"))
-        code.emit(code.call("void", "llvm.x86.sse.ldmxcsr", cell))
+        address = code.stack("i32")
+        code.store(address, mode.cast("trunc", "i32"))
+        code.emit(code.call("void", "llvm.x86.sse.ldmxcsr", address))
     else:
         code.emit(code.call("void", "llvm.aarch64.set.fpcr", mode))
 
@@ -73,9 +73,9 @@ def generate_serve(target: Target) -> str:
         word = code.load_atomic(worker.word)
         with code.when(word > _ASLEEP), code.when(code.swap_if(worker.word, word, word + _TAKEN)):
             ticket = word.cast("inttoptr", "ptr")
-            kernel, job = code.load(ticket, "ptr"), code.load(ticket + 8, "ptr")
+            kernel, arguments = code.load(ticket, "ptr"), code.load(ticket + 8, "ptr")
             _set_float_mode(code.load(ticket + 24, "i64"))
-            code.call_address("i64", kernel, job, code.fetch_add(ticket + 16, 1))
+            code.call_address("i64", kernel, arguments, code.fetch_add(ticket + 16, 1))
             code.swap_if(worker.word, word + _TAKEN, _POLLING)
             polls.set(0)
         with (
@@ -87,13 +87,13 @@ def generate_serve(target: Target) -> str:
     return code.returning(code.integer(0))
 
 
-def share(kernel: Vector, job: Vector, threads: Vector, workers: Vector) -> None:
-    """Code that runs a job on up to so many threads, of which the caller is the first."""
+def share(kernel: Vector, arguments: Vector, threads: Vector, workers: Vector) -> None:
+    """Code that runs a kernel on up to so many threads, of which the caller is the first."""
     code = kernel.code
-    # The ticket holds the kernel, its job, the number of the next thread to join, and the mode in
-    # which all must compute, lest the bits depend on which thread took a task.
+    # The ticket holds the kernel, its arguments, the number of the next thread to join, and the
+    # mode in which all must compute, lest the bits depend on which thread took a task.
     ticket = code.stack("[4 x i64]")
-    for i, v in enumerate((kernel, job, code.integer(1), _float_mode(code))):
+    for i, v in enumerate((kernel, arguments, code.integer(1), _float_mode(code))):
         code.store(ticket + 8 * i, v)
     offer = ticket.cast("ptrtoint", "i64")
 
@@ -112,7 +112,7 @@ def share(kernel: Vector, job: Vector, threads: Vector, workers: Vector) -> None
             objects.release(worker.lock)
             wanted.add(-1)
 
-    code.call_address("i64", kernel, job, code.integer(0))
+    code.call_address("i64", kernel, arguments, code.integer(0))
 
     # An offer that was not taken is withdrawn, so a thread that is late holds no one up.
     polls = code.variable(0)

@@ -1,4 +1,4 @@
-// Each slice, from its entries, for a pass whose blocks cannot merge them for themselves.
+// Each slice, from its summaries, for a pass whose blocks cannot merge them for themselves.
 
 KERNEL {
     using T = Choice<MERGES_WIDE, double, real>::Type;

@@ -1,6 +1,6 @@
 // A kernel's arguments, and the values of one element by the names that the formulas use.
 
-#define ARRAY_MEMBER(name) Array<name##_layout> name;
+#define ARRAY_MEMBER(name) DeviceArray<name##_layout> name;
 struct Arguments : Scalars {
     char* scratch;
     ARRAYS(ARRAY_MEMBER)

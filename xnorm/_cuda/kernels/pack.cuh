@@ -58,7 +58,7 @@ DEVICE void round_all(Item (&items)[N], const T* values) {
 }
 
 template <class ItsLayout>
-struct Array {
+struct DeviceArray {
     using Layout = ItsLayout;
 
     char* data;
@@ -118,7 +118,7 @@ struct Pack {
     Stored runs[PACK / Layout::run];
 
     // Elements that do not exist are 0.
-    DEVICE void load(const Array<Layout>& array, const Table& t, Place place) {
+    DEVICE void load(const DeviceArray<Layout>& array, const Table& t, Place place) {
         UNROLL for (int e = 0; e < PACK; e += Layout::run) {
             Stored run = {};
             if (exists(t, place, e)) {

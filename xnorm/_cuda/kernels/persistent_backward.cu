@@ -1,10 +1,10 @@
 // The gradients in one pass, for slices that fit in a team's registers and share their parameters.
 //
 // A block is persistent: a lane keeps its positions from slice to slice, and sums their gradients.
-// It steps through the units, which share the parameters of their cohort, and pools its teams' sums
-// at the end. Or, if STEPS_COHORTS, each unit has parameters of its own.
+// It steps through the units, which share the parameters of their segment, and pools its teams'
+// sums at the end. Or, if STEPS_SEGMENTS, each unit has parameters of its own.
 
-constexpr int CHAINS = STEPS_COHORTS ? PACK : SPAN;
+constexpr int CHAINS = STEPS_SEGMENTS ? PACK : SPAN;
 using PackSums = GradientSums<CHAINS>;
 
 // The sums of a lane's first REGISTER_PACKS packs lie in registers, and the rest in shared memory.
@@ -49,10 +49,10 @@ struct LaneSums {
     }
 };
 
-// A lane's first pack in a tile of units or, if STEPS_COHORTS, in a cohort.
+// A lane's first pack in a tile of units or, if STEPS_SEGMENTS, in a segment.
 DEVICE Place place_in(const Table& t, Index turn) {
     const Index other = quotient(block_number(), t.pieces);
-    if (STEPS_COHORTS) return {0, turn, unit_in(other), lane() * SPAN};
+    if (STEPS_SEGMENTS) return {0, turn, unit_in(other), lane() * SPAN};
     return {0, other, unit_in(turn), lane() * SPAN};
 }
 

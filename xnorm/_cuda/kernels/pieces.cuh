@@ -1,11 +1,11 @@
-// What one piece of each unit leaves in the scratch: an entry, beside those of its slice.
+// What one piece of each unit leaves in the scratch: a summary, beside those of its slice.
 
-// Has a team's first lane write entry_of(u) for each of its units.
-template <class EntryOf>
-DEVICE void store_entries(char* entries, const Table& t, Place first, EntryOf entry_of) {
-    const auto own = reinterpret_cast<decltype(entry_of(0))*>(entries) + first.piece;
+// Has a team's first lane write summary_of(u) for each of its units.
+template <class SummaryOf>
+DEVICE void store_summaries(char* summaries, const Table& t, Place first, SummaryOf summary_of) {
+    const auto own = reinterpret_cast<decltype(summary_of(0))*>(summaries) + first.piece;
     UNROLL for (int u = 0; u < UNITS; ++u)
-        if (lane() == 0 && exists(t, first, u)) own[(first.unit + u) * t.pieces] = entry_of(u);
+        if (lane() == 0 && exists(t, first, u)) own[(first.unit + u) * t.pieces] = summary_of(u);
 }
 
 // Whether a unit of this block lies in a slice that must be measured.
@@ -53,5 +53,5 @@ DEVICE void measure_piece(const Arguments& a, const Table& t, Place first) {
         if (steps == t.steps) break;
         UNROLL for (int u = 0; u < UNITS; ++u) moments[u].pivot = mean_of(moments[u]);
     }
-    store_entries(a.scratch, t, first, [&](int u) { return moments[u]; });
+    store_summaries(a.scratch, t, first, [&](int u) { return moments[u]; });
 }

@@ -1,6 +1,6 @@
-// A split slice, from the entries that its pieces left in the scratch.
+// A split slice, from the summaries that its pieces left in the scratch.
 
-// Entries join with +=, so that the sums of reduce.cuh serve. Only the first lane's result is used.
+// Summaries join with +=, so that the sums of reduce.cuh serve. Only the first lane's result is used.
 template <class T>
 DEVICE void operator+=(Moments<T>& a, const Moments<T>& b) { a = merged(a, b); }
 
@@ -9,13 +9,13 @@ DEVICE void operator+=(Totals<T>& a, const Totals<T>& b) {
     a = {a.first + b.first, a.second + b.second, a.third + b.third};
 }
 
-template <template <class> class Entry, class T>
-DEVICE Entry<T> shuffled(Entry<T> entry, int distance) {
-    T fields[sizeof entry / sizeof(T)];
-    memcpy(fields, &entry, sizeof entry);
+template <template <class> class Summary, class T>
+DEVICE Summary<T> shuffled(Summary<T> summary, int distance) {
+    T fields[sizeof summary / sizeof(T)];
+    memcpy(fields, &summary, sizeof summary);
     UNROLL for (T& field : fields) field = shuffled(field, distance);
-    memcpy(&entry, fields, sizeof entry);
-    return entry;
+    memcpy(&summary, fields, sizeof summary);
+    return summary;
 }
 
 // The lanes that merge one slice. They are a team, or, in a block that merges for itself, a part of
@@ -27,12 +27,12 @@ struct Mergers {
         return MOST_SLICES > 0 ? __any_sync(WHOLE_WARP, condition) : any_team(condition);
     }
 
-    // A slice's entries, if it `wants` them, joined to `none`.
-    template <template <class> class Entry, class T>
-    DEVICE Entry<T> join(char* entries, const Table& t, Index slice, bool wants, Entry<T> none) const {
-        const auto own = reinterpret_cast<const Entry<real>*>(entries) + slice * t.entries;
-        Entry<T> all[1][1] = {{none}};
-        for (Index i = lane; wants && i < Index(t.entries); i += lanes) all[0][0] += own[i].template as<T>();
+    // A slice's summaries, if it `wants` them, joined to `none`.
+    template <template <class> class Summary, class T>
+    DEVICE Summary<T> join(char* summaries, const Table& t, Index slice, bool wants, Summary<T> none) const {
+        const auto own = reinterpret_cast<const Summary<real>*>(summaries) + slice * t.summaries;
+        Summary<T> all[1][1] = {{none}};
+        for (Index i = lane; wants && i < Index(t.summaries); i += lanes) all[0][0] += own[i].template as<T>();
         if constexpr (MOST_SLICES > 0) warp_sum<1, 1>(all, 1, lanes);
         else sum_over_x<1, 1>(all);
         return all[0][0];
@@ -85,7 +85,7 @@ DEVICE void merge_tile(
     const Arguments& a, const Table& t, Index tile, Index piece, Slice<real> (&slices)[UNITS]) {
     __shared__ Slice<real> of_tile[MOST_SLICES];
     const TileSlices own(t, tile);
-    const int shift = 32 - __clz(min(int(t.entries), WARP) - 1), thread = thread_number();
+    const int shift = 32 - __clz(min(int(t.summaries), WARP) - 1), thread = thread_number();
     const Mergers mergers = {thread & ((1 << shift) - 1), 1 << shift};
     ROLLED for (int start = thread / WARP * WARP; start >> shift < own.count; start += MAX_THREADS) {
         const int i = (start + thread % WARP) >> shift;

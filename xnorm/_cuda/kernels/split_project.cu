@@ -14,19 +14,19 @@ DEVICE void project_piece(
         }
     });
     sums.sum_over_lanes();
-    store_entries(a.scratch + t.projected, t, first, [&](int u) { return sums[u]; });
+    store_summaries(a.scratch + t.projected, t, first, [&](int u) { return sums[u]; });
 }
 
 #if MOST_SLICES && SAVED
 // Measures every piece of a tile's slices. Where a slice reaches into another tile, both blocks
-// measure all of it and write the very same entries, since neither may wait for the other.
+// measure all of it and write the very same summaries, since neither may wait for the other.
 DEVICE void measure_slices(const Arguments& a, const Table& t, Index tile) {
     const TileSlices own(t, tile);
     const Index tile_units = teams() * UNITS, end = (own.first + own.count) * Index(t.slice_units);
     ROLLED for (tile = own.first * Index(t.slice_units) / tile_units; tile * tile_units < end; ++tile)
         ROLLED for (Index piece = 0; piece < Index(t.pieces); ++piece)
             measure_piece(a, t, first_place(t, tile, piece));
-    __syncthreads();  // all entries are written
+    __syncthreads();  // all summaries are written
 }
 #endif
 

@@ -17,18 +17,18 @@ using Unsigned = unsigned;
 constexpr int UNITS = ACROSS ? PACK : 1;  // in a pack
 constexpr int SPAN = ACROSS ? 1 : PACK;   // the positions in a pack
 
-// A kernel that shares its positions or units among blocks gives each block a piece. The cohorts
+// A kernel that shares its positions or units among blocks gives each block a piece. The segments
 // are a third loop, for the kernels that sum gradients.
 struct Place {
-    Index piece, cohort, unit, position;
+    Index piece, segment, unit, position;
 };
 
 // The sizes and strides of a launch, as xnorm/_cuda/launches.py packs them.
 struct Table {
-    long long cohorts, units, positions;
+    long long segments, units, positions;
     long long count;  // the elements of a slice
-    long long pieces, steps, ahead, cohort_lanes, scale_lanes, entries, slice_units;  // see `Grid`
-    long long projected, slices, partials, partial_bytes;                             // see `Scratch`
+    long long pieces, steps, ahead, segment_lanes, scale_lanes, summaries, slice_units;  // see `Grid`
+    long long projected, slices, partials, partial_bytes;  // see `ScratchLayout`
     long long numbers[NUMBERS];  // those that the layouts refer to
 };
 
@@ -63,7 +63,7 @@ DEVICE Index unit_in(Index tile) { return (tile * teams() + team()) * UNITS; }
 
 // The place of a lane's pack, `steps` after the one at `place`.
 DEVICE Place after(const Table& t, Place place, int steps) {
-    place.position += steps * (SHARES_LANES ? int(t.cohort_lanes) : lanes()) * SPAN;
+    place.position += steps * (SHARES_LANES ? int(t.segment_lanes) : lanes()) * SPAN;
     if (GRAIN < SPAN) forget(place.position);  // or each element's test is kept from pass to pass
     return place;
 }
@@ -85,7 +85,7 @@ DEVICE bool exists(const Table& t, Place pack, int e = 0) {
     // The ends move, which all lanes share. A lane would keep a register for each element's place.
     const Place beyond = element_of({}, e / GRAIN * GRAIN);
     return pack.unit < Index(t.units) - beyond.unit && pack.position < Index(t.positions) - beyond.position &&
-           (!STEPS_COHORTS || pack.cohort < Index(t.cohorts));
+           (!STEPS_SEGMENTS || pack.segment < Index(t.segments));
 }
 
 DEVICE Index quotient(Index i, long long divisor) { return Unsigned(i) / Unsigned(divisor); }

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from xnorm._host.kernel.gradients import Cells
+from xnorm._host.kernel.gradients import Accumulators
 from xnorm._host.kernel.lines import CACHE_LINE
 from xnorm._host.kernel.scratch import Scratch
-from xnorm._host.kernel.stages import Stages
+from xnorm._host.kernel.stages import TileStages
 from xnorm._host.kernel.table import Table, TableLayout
 from xnorm._host.kernel.tiles import TILES
 from xnorm._host.kernel.variant import Stage, Variant
@@ -18,7 +18,7 @@ from xnorm._host.llvm.compiler import Target
 from xnorm._host.llvm.vector import Vector, minimum, select
 
 
-class Job(NamedTuple):
+class Arguments(NamedTuple):
     """The addresses that a kernel is given, beside the number of its thread."""
 
     table: Vector
@@ -55,10 +55,11 @@ def generate(variant: Variant, target: Target) -> tuple[str, TableLayout]:
     """The kernel's LLVM text, and the layout of its table."""
     code = Code(name_of(variant), target, "ptr", "i64")
     items, thread = code.parameters
-    job = Job(*(code.load_invariant(items + 8 * i, "ptr") for i in range(len(Job._fields))))
-    table = Table(job.table, job.counts)
-    with _claimed_tasks(table, job.claims, thread) as task:
-        _run_task(variant, table, job, thread, task)
+    count = len(Arguments._fields)
+    arguments = Arguments(*(code.load_invariant(items + 8 * i, "ptr") for i in range(count)))
+    table = Table(arguments.table, arguments.counts)
+    with _claimed_tasks(table, arguments.claims, thread) as task:
+        _run_task(variant, table, arguments, thread, task)
     code.fence()
     return code.returning(code.integer(0)), table.layout
 
@@ -74,7 +75,7 @@ def _claimed_tasks(table: Table, claims: Vector, thread: Vector) -> Iterator[Vec
     code, threads, tasks = (
         thread.code,
         table.counts.threads,
-        table.counts.cohorts * table.counts.blocks,
+        table.counts.segments * table.counts.blocks,
     )
     with code.loop(thread, thread + threads) as turn:
         share = turn % threads
@@ -94,11 +95,13 @@ def _claimed_tasks(table: Table, claims: Vector, thread: Vector) -> Iterator[Vec
             yield select(backwards, first + stop - 1 - task.get(), task.get())
 
 
-def _run_task(variant: Variant, table: Table, job: Job, thread: Vector, task: Vector) -> None:
-    """A task is a block of one cohort's visits."""
+def _run_task(
+    variant: Variant, table: Table, arguments: Arguments, thread: Vector, task: Vector
+) -> None:
+    """A task is a block of one segment's iterations."""
     code, recipe, counts = task.code, variant.recipe, table.counts
-    scratch = Scratch(variant, table, job.scratch, thread)
-    numbers = job.numbers
+    scratch = Scratch(variant, table, arguments.scratch, thread)
+    numbers = arguments.numbers
     scalars = {
         n: code.load_invariant(numbers + 8 * i, "double") for i, n in enumerate(recipe.scalars)
     }
@@ -108,31 +111,31 @@ def _run_task(variant: Variant, table: Table, job: Job, thread: Vector, task: Ve
         for name, _, _ in variant.arrays
     }
     partitions = ("measured", "all", *["summed"] * bool(recipe.summed))
-    indices = ("first_slice", "record", *(f"first.{name}" for name in partitions))
+    indices = ("first_slice", "state", *(f"first.{name}" for name in partitions))
     origin |= dict.fromkeys(indices, code.integer(0))
 
-    cohort, block = task // counts.blocks, task % counts.blocks
-    first, stop = (i * counts.visits // counts.blocks for i in (block, block + 1))
-    cells = Cells(variant, scratch) if recipe.summed else None
-    if cells is not None:
-        origin = table.visited(origin, "cohort", cohort) | {"cell": code.integer(0)}
+    segment, block = task // counts.blocks, task % counts.blocks
+    first, stop = (i * counts.iterations // counts.blocks for i in (block, block + 1))
+    accumulators = Accumulators(variant, scratch) if recipe.summed else None
+    if accumulators is not None:
+        origin = table.reached(origin, "segment", segment) | {"accumulator": code.integer(0)}
         sums, alone = table.runs(Stage.APPLY | Stage.MERGE_GRADIENTS), counts.blocks == 1
         with code.when(sums):
-            cells.clear()
-            cells.merge(cohort * counts.merged, (cohort + 1) * counts.merged)
+            accumulators.clear()
+            accumulators.merge(segment * counts.merged, (segment + 1) * counts.merged)
 
-    with code.loop(first, stop) as visit:
-        position = table.visited(origin, "visit", visit)
+    with code.loop(first, stop) as iteration:
+        position = table.reached(origin, "iteration", iteration)
         size = minimum(counts.slices - position.pop("first_slice"), table["tile_size"])
         first_pieces = {name: position.pop(f"first.{name}") for name in partitions}
-        record = scratch.record(position.pop("record"))
+        state = scratch.state(position.pop("state"))
         tile = TILES[variant.family](variant, table, position, size, scratch, scalars)
-        stages = Stages(tile, first_pieces, record)
-        stages.run(cells)
-        if cells is not None:
-            with code.when(sums & alone & (visit == stop - 1)):
-                stages.store_gradients(cells)
+        stages = TileStages(tile, first_pieces, state)
+        stages.run(accumulators)
+        if accumulators is not None:
+            with code.when(sums & alone & (iteration == stop - 1)):
+                stages.store_gradients(accumulators)
 
-    if cells is not None:
+    if accumulators is not None:
         with code.when(sums & ~alone):
-            cells.set_aside(task)
+            accumulators.set_aside(task)

@@ -7,33 +7,34 @@ from xnorm._host.kernel.variant import Variant
 from xnorm._host.llvm.vector import Vector
 
 
-class Cells:
+class Accumulators:
     """A sum for each element of the gradients that the task's tiles meet.
 
-    A position's "cell" is its index here. The tasks of one cohort meet the same elements.
+    A position's "accumulator" is its index here. The tasks of one segment meet the same elements.
     """
 
     def __init__(self, variant: Variant, scratch: Scratch) -> None:
-        self.scratch, self.recipe, self.code = scratch, variant.recipe, scratch.cell_count.code
+        self.scratch, self.recipe = scratch, variant.recipe
+        self.code = scratch.accumulator_count.code
         access = next(access for name, _, access in variant.arrays if name in self.recipe.summed)
         self.one_per_line = access is Access.FIXED
 
     def clear(self) -> None:
         code, scratch = self.code, self.scratch
-        scratch.cells(0).clear(scratch.cell_count)
-        with code.loop(0, scratch.cell_count, CACHE_LINE) as cell:
-            code.store(scratch.counter(cell), code.constant("i8", 0, CACHE_LINE))
+        scratch.accumulators(0).clear(scratch.accumulator_count)
+        with code.loop(0, scratch.accumulator_count, CACHE_LINE) as accumulator:
+            code.store(scratch.counter(accumulator), code.constant("i8", 0, CACHE_LINE))
 
     def add(self, site: Site, line: Line, terms: Terms) -> None:
-        """Walk a line, and add its elements' terms to their cells."""
-        code, sums = self.code, self.scratch.cells(site.position["cell"])
+        """Walk a line, and add its elements' terms to their accumulators."""
+        code, sums = self.code, self.scratch.accumulators(site.position["accumulator"])
         if self.one_per_line:
             for total, v in zip(sums.totals, line.sums(len(sums.totals), terms), strict=True):
                 total.store(0, total.load(0, 1, "double") + v)
             return
         for at in line.steps((16, 8, 1)):
             sums.add(at, terms(at))
-        counter = self.scratch.counter(site.position["cell"])
+        counter = self.scratch.counter(site.position["accumulator"])
         lines = code.load(counter, "i8") + 1
         code.store(counter, lines % TERMS)
         with code.when(lines == TERMS):
@@ -41,23 +42,23 @@ class Cells:
 
     def set_aside(self, task: Vector) -> None:
         """Leave the sums for `merge`."""
-        sums, partials = self.scratch.cells(0), self.scratch.partials(task)
-        for at in plain_steps(self.scratch.cell_count, (8,)):
+        sums, partials = self.scratch.accumulators(0), self.scratch.partials(task)
+        for at in plain_steps(self.scratch.accumulator_count, (8,)):
             for partial, v in zip(partials, sums.values(at), strict=True):
                 at.store(partial, v)
 
     def merge(self, first: Vector, stop: Vector) -> None:
         """Add up, in their order, what these tasks have set aside."""
-        totals = self.scratch.cells(0).totals
+        totals = self.scratch.accumulators(0).totals
         with self.code.loop(first, stop) as task:
             partials = self.scratch.partials(task)
-            for at in plain_steps(self.scratch.cell_count, (8,)):
+            for at in plain_steps(self.scratch.accumulator_count, (8,)):
                 for total, partial in zip(totals, partials, strict=True):
                     at.store(total, at.load(total) + at.load(partial))
 
     def store(self, tile: Tile, site: Site) -> None:
         """Write a line's sums to the gradients."""
-        sums = self.scratch.cells(site.position["cell"])
+        sums = self.scratch.accumulators(site.position["accumulator"])
         if self.one_per_line:
             site = site._replace(length=self.code.integer(1))
         for at in tile.line(site, "double").steps((1,) if self.one_per_line else (4, 1)):

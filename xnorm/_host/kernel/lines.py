@@ -43,7 +43,7 @@ class Access(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class View:
     """One array's elements along a line."""
 
     address: Vector
@@ -59,7 +59,7 @@ class Run:
             self.dtype.itemsize if self.access is Access.DENSE else self.stride
         )
 
-    def fixed_at(self, i: VectorLike) -> "Run":
+    def fixed_at(self, i: VectorLike) -> "View":
         return replace(self, address=self.at(i), access=Access.FIXED)
 
     def load(self, i: VectorLike, lanes: int, kind: str, count: Vector | None = None) -> Vector:
@@ -108,35 +108,37 @@ class Elements(dict[str, Vector]):
 
     def __missing__(self, name: str) -> Vector:
         fixed = self.line.fixed.get(name)
-        v = self.load(self.line.runs[name]) if fixed is None else fixed.splat(self.lanes)
+        v = self.load(self.line.views[name]) if fixed is None else fixed.splat(self.lanes)
         self[name] = v
         return v
 
-    def load(self, run: Run, kind: str | None = None) -> Vector:
-        return run.load(self.index, self.lanes, kind or self.line.kind, self.count)
+    def load(self, view: View, kind: str | None = None) -> Vector:
+        return view.load(self.index, self.lanes, kind or self.line.kind, self.count)
 
-    def store(self, run: Run | str, v: VectorLike) -> None:
+    def store(self, view: View | str, v: VectorLike) -> None:
         if not isinstance(v, Vector):
             v = self.index.code.constant(self.line.kind, v)
-        run = self.line.runs[run] if isinstance(run, str) else run
-        run.store(self.index, v.splat(self.lanes), self.count)
+        view = self.line.views[view] if isinstance(view, str) else view
+        view.store(self.index, v.splat(self.lanes), self.count)
 
 
 class Line:
-    """`length` elements of each run, seen as floats of one kind, beside some scalars."""
+    """`length` elements of each view, seen as floats of one kind, beside some scalars."""
 
     def __init__(
         self,
         length: Vector,
         kind: str,
-        runs: Mapping[str, Run],
+        views: Mapping[str, View],
         scalars: Mapping[str, Vector],
         prefetches: Vector | None = None,
     ) -> None:
         self.prefetches = prefetches
-        self.code, self.length, self.kind, self.runs = length.code, length, kind, runs
+        self.code, self.length, self.kind, self.views = length.code, length, kind, views
         self.fixed = {name: v.to(kind) for name, v in scalars.items()} | {
-            name: run.load(0, 1, kind) for name, run in runs.items() if run.access is Access.FIXED
+            name: view.load(0, 1, kind)
+            for name, view in views.items()
+            if view.access is Access.FIXED
         }
 
     def steps(self, widths: Sequence[int]) -> Iterator[Elements]:
@@ -150,29 +152,29 @@ class Line:
 
         Such a store is a loss unless it fills its line at once, so the two ends are stored plainly.
         """
-        code, run, position = self.code, self.runs[name], self.code.variable(0)
-        itemsize, lanes = run.dtype.itemsize, CACHE_LINE // run.dtype.itemsize
-        if run.access is Access.DENSE and lanes <= widths[0]:
-            gap = -run.address.cast("ptrtoint", "i64") & (CACHE_LINE - 1)
+        code, view, position = self.code, self.views[name], self.code.variable(0)
+        itemsize, lanes = view.dtype.itemsize, CACHE_LINE // view.dtype.itemsize
+        if view.access is Access.DENSE and lanes <= widths[0]:
+            gap = -view.address.cast("ptrtoint", "i64") & (CACHE_LINE - 1)
             aligns = bypass | (self.length * itemsize >= ALIGNED_BYTES)
             with code.when(aligns), code.when(gap % itemsize == 0):
                 for at in self._steps(position, minimum(gap // itemsize, self.length), (4, 1)):
-                    at.store(run, value(at))
-                inputs = [other for other in self.runs.values() if other is not run]
+                    at.store(view, value(at))
+                inputs = [other for other in self.views.values() if other is not view]
                 with code.when(bypass), self._loop(position, self.length, lanes, inputs) as at:
-                    bits = conversions.encode(value(at), run.dtype)
-                    code.store_past_caches(run.at(at.index), bits)
+                    bits = conversions.encode(value(at), view.dtype)
+                    code.store_past_caches(view.at(at.index), bits)
         for at in self._steps(position, self.length, widths):
-            at.store(run, value(at))
+            at.store(view, value(at))
 
-    def prefetch(self, runs: Iterable[Run], i: Vector, lanes: int) -> None:
+    def prefetch(self, views: Iterable[View], i: Vector, lanes: int) -> None:
         """A prefetch takes the place of a load, so a branch around several costs less than they."""
         if self.prefetches is not None and (
-            ahead := [run for run in runs if run.ahead is not None]
+            ahead := [view for view in views if view.ahead is not None]
         ):
             with self.code.when(self.prefetches):
-                for run in ahead:
-                    run.prefetch(i, lanes)
+                for view in ahead:
+                    view.prefetch(i, lanes)
 
     def _steps(self, position: Variable, stop: Vector, widths: Sequence[int]) -> Iterator[Elements]:
         for lanes in widths:
@@ -180,7 +182,7 @@ class Line:
                 with self._rest(position, stop, 8) as at:
                     yield at
             else:
-                prefetched = self.runs.values() if lanes == widths[0] else ()
+                prefetched = self.views.values() if lanes == widths[0] else ()
                 with self._loop(position, stop, lanes, prefetched) as at:
                     yield at
 
@@ -218,7 +220,7 @@ class Line:
         self, position: Variable, stop: Vector
     ) -> Sequence[tuple[int, AbstractContextManager[Elements]]]:
         widest, *narrower = SUM_WIDTHS
-        steps = [(widest, self._loop(position, stop, widest, self.runs.values()))]
+        steps = [(widest, self._loop(position, stop, widest, self.views.values()))]
         if self.code.target.has_masks:
             return [*steps, (widest, self._rest(position, stop, widest))]
         return steps + [(n, self._loop(position, stop, n, ())) for n in narrower]
@@ -227,12 +229,12 @@ class Line:
     def _rest(self, position: Variable, stop: Vector, lanes: int) -> Iterator[Elements]:
         start = position.get()
         with self.code.when(start < stop):
-            self.prefetch(self.runs.values(), start, lanes)
+            self.prefetch(self.views.values(), start, lanes)
             yield Elements(self, start, lanes, stop - start)
 
     @contextmanager
     def _loop(
-        self, position: Variable, stop: Vector, lanes: int, prefetched: Iterable[Run]
+        self, position: Variable, stop: Vector, lanes: int, prefetched: Iterable[View]
     ) -> Iterator[Elements]:
         start = position.get()
         end = start + ((stop - start) & -lanes)
@@ -248,7 +250,7 @@ def sums_side_by_side(lines: Sequence[Line], count: int, terms: Terms) -> list[V
     running = [[code.variable(zeros) for _ in range(count)] for _ in lines]
     with code.hoisting(), code.loop(0, lines[0].length, 8) as i:
         for line, sums in zip(lines, running, strict=True):
-            line.prefetch(line.runs.values(), i, 8)
+            line.prefetch(line.views.values(), i, 8)
             for variable, term in zip(sums, terms(Elements(line, i, 8)), strict=True):
                 variable.set(_plus(variable.get(), term))
     return [totals(*(sums[k].get() for sums in running)).to("double") for k in range(count)]
@@ -258,9 +260,9 @@ def sums_side_by_side(lines: Sequence[Line], count: int, terms: Terms) -> list[V
 class CrossSums:
     """Sums across lines, one for each element of a line. `flush` them every `TERMS` lines."""
 
-    recent: Sequence[Run]
+    recent: Sequence[View]
     """In the arithmetic dtype."""
-    totals: Sequence[Run]
+    totals: Sequence[View]
     """In float64."""
 
     def add(self, at: Elements, terms: Sequence[Term]) -> None:
@@ -272,8 +274,8 @@ class CrossSums:
 
     def clear(self, length: Vector) -> None:
         for at in plain_steps(length):
-            for run in (*self.recent, *self.totals):
-                at.store(run, 0.0)
+            for view in (*self.recent, *self.totals):
+                at.store(view, 0.0)
 
     def flush(self, length: Vector) -> None:
         for at in plain_steps(length):

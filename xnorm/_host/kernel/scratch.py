@@ -1,10 +1,10 @@
 """Where everything lies in a call's scratch memory. The planner and the kernel both ask here.
 
-    each thread's    working fields, values, cells, and a tile's record unless those are shared
-    each tile's      its record, if a later launch goes on from it
+    each thread's    working fields, values, accumulators, and a tile's state unless it is shared
+    each tile's      its state, if a later launch goes on from it
     each task's      its partial sums, if a later launch merges them
 
-A field has a number for each slice of a tile. A record is the settled fields, and then each piece's
+A field has a number for each slice of a tile. A state is the settled fields, and then each piece's
 summary.
 """
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from xnorm._host.kernel.lines import CACHE_LINE, SIDE_BY_SIDE, CrossSums, Run
+from xnorm._host.kernel.lines import CACHE_LINE, SIDE_BY_SIDE, CrossSums, View
 from xnorm._host.kernel.table import Table
 from xnorm._host.kernel.variant import Variant
 from xnorm._host.llvm.vector import Vector, VectorLike
@@ -29,7 +29,7 @@ MOST_SUMS = 3
 KEPT_VALUES = 16384
 """The most that wait in the scratch for their dynamic scale. More are computed twice."""
 
-Fields: TypeAlias = Mapping[str, Run]
+Fields: TypeAlias = Mapping[str, View]
 
 
 class Sizes(NamedTuple):
@@ -43,38 +43,38 @@ class Sizes(NamedTuple):
 
     def starts(self, threads: int, tiles: int, tasks: int) -> tuple[int, int, int]:
         """Where the tiles' and the tasks' parts start, and how many bytes to allocate."""
-        records = threads * self.thread
-        partials = records + tiles * self.tile
-        return records, partials, partials + tasks * self.task + CACHE_LINE
+        states = threads * self.thread
+        partials = states + tiles * self.tile
+        return states, partials, partials + tasks * self.task + CACHE_LINE
 
 
-def sizes(variant: Variant, cells: int, pieces: int, tile_size: int, shared: bool) -> Sizes:
-    """`shared` says that the tiles' records outlast a launch."""
+def sizes(variant: Variant, accumulators: int, pieces: int, tile_size: int, shared: bool) -> Sizes:
+    """`shared` says that the tiles' states outlast a launch."""
     summed, itemsize = variant.recipe.summed, variant.arithmetic.itemsize
-    cells = _padded(cells) if summed else 0
+    accumulators = _padded(accumulators) if summed else 0
     summary = (tile_size + -tile_size % SIDE_BY_SIDE) * FLOAT64.itemsize
-    record = _padded(_settled(variant).size + pieces * len(Moments._fields) * summary)
+    state = _padded(_settled(variant).size + pieces * len(Moments._fields) * summary)
     thread = _laid_out(
         {
             "working": _working(variant).size,
             "values": 0 if variant.recipe.largest is None else _padded(KEPT_VALUES * itemsize),
-            "counters": cells,
-            **{f"totals.{name}": cells * FLOAT64.itemsize for name in summed},
-            **{f"recent.{name}": cells * itemsize for name in summed},
-            "record": 0 if shared else record,
+            "counters": accumulators,
+            **{f"totals.{name}": accumulators * FLOAT64.itemsize for name in summed},
+            **{f"recent.{name}": accumulators * itemsize for name in summed},
+            "state": 0 if shared else state,
         }
     )
-    task = _laid_out({f"partial.{name}": cells * itemsize for name in summed})
+    task = _laid_out({f"partial.{name}": accumulators * itemsize for name in summed})
     entries = {
         **thread.offsets,
         **task.offsets,
-        "cells": cells,
+        "accumulators": accumulators,
         "summary": summary,
         "thread": thread.size,
         "task": task.size,
     }
     entries = {f"scratch.{name}": number for name, number in entries.items()}
-    return Sizes(entries, thread.size, record if shared else 0, task.size)
+    return Sizes(entries, thread.size, state if shared else 0, task.size)
 
 
 class Scratch:
@@ -85,46 +85,46 @@ class Scratch:
         self._start = memory + (-memory.cast("ptrtoint", "i64") & (CACHE_LINE - 1))
         self._own = self._start + thread * self._entry("thread")
 
-    def working(self, kind: str) -> dict[str, Run]:
+    def working(self, kind: str) -> dict[str, View]:
         offsets = _working(self._variant).offsets
         return {
-            name: Run(self._own + offsets[f"{kind}.{name}"], dtype)
+            name: View(self._own + offsets[f"{kind}.{name}"], dtype)
             for name, dtype in _working_fields(self._variant)[kind].items()
         }
 
-    def values(self) -> Run:
-        return Run(self._own + self._entry("values"), self._variant.arithmetic)
+    def values(self) -> View:
+        return View(self._own + self._entry("values"), self._variant.arithmetic)
 
-    def record(self, offset: Vector) -> "Record":
-        """Of the tile at this offset among the shared records, if they are shared."""
+    def state(self, offset: Vector) -> "TileState":
+        """Of the tile at this offset among the shared states, if they are shared."""
         code = offset.code
-        address = code.variable(self._own + self._entry("record"))
-        with code.when(self._table["shares_records"] != 0):
-            address.set(self._start + self._table.counts.records_start + offset)
-        return Record(self._variant, address.get(), self._entry("summary"))
+        address = code.variable(self._own + self._entry("state"))
+        with code.when(self._table["shares_states"] != 0):
+            address.set(self._start + self._table.counts.states_start + offset)
+        return TileState(self._variant, address.get(), self._entry("summary"))
 
     @property
-    def cell_count(self) -> Vector:
-        return self._entry("cells")
+    def accumulator_count(self) -> Vector:
+        return self._entry("accumulators")
 
-    def cells(self, first: VectorLike) -> CrossSums:
-        """The sums of each summed output, from this cell on."""
+    def accumulators(self, first: VectorLike) -> CrossSums:
+        """The sums of each summed output, from this accumulator on."""
         summed = self._variant.recipe.summed
 
-        def runs(kind: str, dtype: np.dtype[Any]) -> list[Run]:
+        def views(kind: str, dtype: np.dtype[Any]) -> list[View]:
             start = self._own + first * dtype.itemsize
-            return [Run(start + self._entry(f"{kind}.{name}"), dtype) for name in summed]
+            return [View(start + self._entry(f"{kind}.{name}"), dtype) for name in summed]
 
-        return CrossSums(runs("recent", self._variant.arithmetic), runs("totals", FLOAT64))
+        return CrossSums(views("recent", self._variant.arithmetic), views("totals", FLOAT64))
 
-    def counter(self, cell: VectorLike) -> Vector:
-        """The address of a byte that counts the lines that have started at this cell."""
-        return self._own + self._entry("counters") + cell
+    def counter(self, accumulator: VectorLike) -> Vector:
+        """The address of a byte that counts the lines that have started at this accumulator."""
+        return self._own + self._entry("counters") + accumulator
 
-    def partials(self, task: Vector) -> list[Run]:
+    def partials(self, task: Vector) -> list[View]:
         start = self._start + self._table.counts.partials_start + task * self._entry("task")
         return [
-            Run(start + self._entry(f"partial.{name}"), self._variant.arithmetic)
+            View(start + self._entry(f"partial.{name}"), self._variant.arithmetic)
             for name in self._variant.recipe.summed
         ]
 
@@ -132,19 +132,21 @@ class Scratch:
         return self._table[f"scratch.{name}"]
 
 
-class Record:
+class TileState:
     """What a tile's stages leave for each other."""
 
     def __init__(self, variant: Variant, address: Vector, summary_bytes: Vector) -> None:
         offsets, size = _settled(variant)
-        self.settled = {name: Run(address + at, variant.arithmetic) for name, at in offsets.items()}
+        self.settled = {
+            name: View(address + at, variant.arithmetic) for name, at in offsets.items()
+        }
         self._summaries, self._summary_bytes = address + size, summary_bytes
 
-    def summary(self, piece: VectorLike) -> list[Run]:
+    def summary(self, piece: VectorLike) -> list[View]:
         """The fields in which a piece leaves its moments or sums."""
         count = len(Moments._fields)
         return [
-            Run(self._summaries + (piece * count + i) * self._summary_bytes, FLOAT64)
+            View(self._summaries + (piece * count + i) * self._summary_bytes, FLOAT64)
             for i in range(count)
         ]
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from xnorm._core import dtypes, roles
-from xnorm._host.kernel.gradients import Cells
-from xnorm._host.kernel.lines import Elements, Line, Run
-from xnorm._host.kernel.scratch import KEPT_VALUES, Record
+from xnorm._host.kernel.gradients import Accumulators
+from xnorm._host.kernel.lines import Elements, Line, View
+from xnorm._host.kernel.scratch import KEPT_VALUES, TileState
 from xnorm._host.kernel.tiles import Piece, Tile
 from xnorm._host.kernel.variant import Stage
 from xnorm._host.llvm.math import VectorMath
@@ -21,25 +21,25 @@ _FIRST = {"scale": 1.0, "pivot": 0.0}
 """What a slice is first measured with."""
 
 
-class Stages:
-    def __init__(self, tile: Tile, first_pieces: Mapping[str, Vector], record: Record) -> None:
+class TileStages:
+    def __init__(self, tile: Tile, first_pieces: Mapping[str, Vector], state: TileState) -> None:
         self.tile, self.code, self.table = tile, tile.code, tile.table
         self.recipe = tile.variant.recipe
         self.m = VectorMath(self.recipe.arithmetic)
-        self.first_pieces, self.record, self.settled = first_pieces, record, record.settled
+        self.first_pieces, self.state, self.settled = first_pieces, state, state.settled
         if not self.recipe.backward:
             self.settled = self._settled(_XHAT_FIELDS)
         by_slice = roles.by_slice(self.recipe.arrays)
         self.element_names = [name for name in tile.position if name not in by_slice]
 
-    def run(self, cells: Cells | None) -> None:
+    def run(self, accumulators: Accumulators | None) -> None:
         work: dict[Stage, Callable[[], None]] = {
             Stage.ADD: self.add,
             Stage.MEASURE: self.measure,
             Stage.MERGE_MOMENTS: self.merge_moments,
             Stage.PROJECT: self.project,
             Stage.MERGE_PROJECTIONS: self.merge_projections,
-            Stage.APPLY: lambda: self.apply(cells),
+            Stage.APPLY: lambda: self.apply(accumulators),
         }
         for stage in self.tile.variant.stages:
             with self.code.when(self.table.runs(stage)):
@@ -62,7 +62,7 @@ class Stages:
             self._unless_restored(),
             self._pieces("measured", self.recipe.measured_arrays) as (index, piece),
         ):
-            self._measure_piece(piece, self.record.summary(index))
+            self._measure_piece(piece, self.state.summary(index))
 
     def merge_moments(self) -> None:
         """Find each slice's normalizer, and store the statistics that the call returns."""
@@ -95,7 +95,7 @@ class Stages:
 
         names = [name for name in self.element_names if name not in self.recipe.stored]
         with self._pieces("all", names) as (index, piece):
-            totals = self.record.summary(index)[: self.recipe.projection_sums]
+            totals = self.state.summary(index)[: self.recipe.projection_sums]
             self.tile.sum(piece, self._settled(_XHAT_FIELDS), terms, totals)
 
     def merge_projections(self) -> None:
@@ -105,8 +105,8 @@ class Stages:
             zero = code.constant("double", 0.0, at.lanes)
             totals = [code.variable(zero) for _ in range(recipe.projection_sums)]
             with code.loop(0, self.table["all.pieces"]) as index:
-                for total, run in zip(totals, self.record.summary(index), strict=False):
-                    total.add(at.load(run))
+                for total, view in zip(totals, self.state.summary(index), strict=False):
+                    total.add(at.load(view))
             sums = [total.get() for total in totals]
             by, along = recipe.projection(at, _normalizer(at), self._slice_length(), sums)
             if recipe.corrects_mean:
@@ -115,7 +115,7 @@ class Stages:
                 if v is not None:
                     at.store(name, v)
 
-    def apply(self, cells: Cells | None) -> None:
+    def apply(self, accumulators: Accumulators | None) -> None:
         """Store y or dx, and the operands' gradients, and add to the summed ones."""
         m, recipe, tile = self.m, self.recipe, self.tile
 
@@ -139,11 +139,11 @@ class Stages:
                 line = tile.line(site, ahead="all.ahead")
                 if recipe.largest is not None:
                     self._store_scaled(line, forward)
-                elif cells is None:
+                elif accumulators is None:
                     for at in line.steps((16, 8, 1)):
                         backward(at)
                 else:
-                    cells.add(site, line, backward)
+                    accumulators.add(site, line, backward)
 
     def _store_scaled(self, line: Line, value: Callable[[Elements], Vector]) -> None:
         """The line is all that shares a dynamic scale."""
@@ -159,27 +159,28 @@ class Stages:
         ):
             with self.code.when(condition):
                 scale = self.recipe.scale(self.m, line.biggest(first))
-                line.runs["scale_out"].store(0, scale)
+                line.views["scale_out"].store(0, scale)
                 for at in line.steps((32, 8, 1)):
                     at.store("out", formulas.scaled(self.m, again(at), scale))
 
-    def store_gradients(self, cells: Cells) -> None:
-        """Write out the cells that this tile meets, which are all of its task's, each once."""
-        tile = replace(self.tile, size=select(self.table["slice.cell"] == 0, 1, self.tile.size))
+    def store_gradients(self, accumulators: Accumulators) -> None:
+        """Write out the accumulators that this tile meets, which are all its task's, each once."""
+        shared = self.table["slice.accumulator"] == 0
+        tile = replace(self.tile, size=select(shared, 1, self.tile.size))
         with (
-            self._pieces("summed", [*self.recipe.summed, "cell"]) as (_, piece),
+            self._pieces("summed", [*self.recipe.summed, "accumulator"]) as (_, piece),
             tile.sites(piece, {}) as site,
         ):
-            cells.store(tile, site)
+            accumulators.store(tile, site)
 
-    def _measure_piece(self, piece: Piece, summary: Sequence[Run]) -> None:
+    def _measure_piece(self, piece: Piece, summary: Sequence[View]) -> None:
         code, tile, m, norm = self.code, self.tile, self.m, self.recipe.norm
         recipe, how = self.recipe, self.recipe.measuring
         length, trial = tile.count(piece).to("double"), tile.scratch.working("trial")
         totals = summary[: 1 + norm.centered + recipe.masked]
 
         def terms(at: Elements) -> list[Term]:
-            scale, pivot = (at[name] if name in at.line.runs else v for name, v in _FIRST.items())
+            scale, pivot = (at[name] if name in at.line.views else v for name, v in _FIRST.items())
             return recipe.moment_terms(m, at, scale, pivot)
 
         for at in tile.slices(trial):
@@ -198,8 +199,8 @@ class Stages:
             for at in tile.slices(trial):
                 count, sum_d, sum_dd = how.of_sums([*map(at.load, totals)], length)
                 found = how.moments(m, count, at["scale"], at["pivot"], sum_d, sum_dd)
-                for run, v in zip(summary, found, strict=True):
-                    at.store(run, v)
+                for view, v in zip(summary, found, strict=True):
+                    at.store(view, v)
                 # A slice that needs no change repeats its sums exactly, whatever its neighbours do.
                 doubtful, scale, pivot = (
                     formulas.may_need_scale(m, count, sum_dd),
@@ -229,10 +230,10 @@ class Stages:
             at.store(name, v)
 
     def _merged(self, at: Elements, count: Vector) -> Moments:
-        merged = [self.code.variable(at.load(run)) for run in self.record.summary(0)]
+        merged = [self.code.variable(at.load(view)) for view in self.state.summary(0)]
         with self.code.loop(1, self.table["measured.pieces"]) as index:
             so_far = Moments(*(variable.get() for variable in merged))
-            piece = Moments(*map(at.load, self.record.summary(index)))
+            piece = Moments(*map(at.load, self.state.summary(index)))
             for variable, v in zip(
                 merged, self.recipe.measuring.merge(self.m, so_far, piece), strict=True
             ):
@@ -248,7 +249,7 @@ class Stages:
     def _slice_length(self) -> Vector:
         return self.table["slice_length"].to("double")
 
-    def _settled(self, names: Sequence[str]) -> dict[str, Run]:
+    def _settled(self, names: Sequence[str]) -> dict[str, View]:
         return {name: self.settled[name] for name in names}
 
     @contextmanager
@@ -270,4 +271,4 @@ class Stages:
 
 
 def _normalizer(at: Elements) -> Normalizer:
-    return Normalizer(*(at[name] if name in at.line.runs else None for name in Normalizer._fields))
+    return Normalizer(*(at[name] if name in at.line.views else None for name in Normalizer._fields))

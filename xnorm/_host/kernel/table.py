@@ -23,17 +23,17 @@ class Counts(NamedTuple):
 
     stages: Any
     threads: Any
-    cohorts: Any
+    segments: Any
     blocks: Any
-    """Of each cohort. A block is one task."""
-    visits: Any
-    """Of each cohort."""
+    """Of each segment. A block is one task."""
+    iterations: Any
+    """Of each segment."""
     merged: Any
-    """How many blocks of each cohort have set their sums aside."""
+    """How many blocks of each segment have set their sums aside."""
     slices: Any
     """Along the axis that is cut into tiles."""
-    traffic: Any
-    records_start: Any
+    policy: Any
+    states_start: Any
     partials_start: Any
 
     @classmethod
@@ -41,9 +41,9 @@ class Counts(NamedTuple):
         return cls(*(_read(address + 8 * i) for i in range(len(cls._fields))))
 
     def merging(self, threads: int) -> "Counts":
-        """For the launch that merges this one's gradients, with one visit for each cohort."""
+        """For the launch that merges this one's gradients, with one iteration for each segment."""
         stages = Stage.MERGE_GRADIENTS.value
-        return Counts(stages, threads, self.cohorts, 1, 1, self.blocks, *self[6:])
+        return Counts(stages, threads, self.segments, 1, 1, self.blocks, *self[6:])
 
     def packed(self) -> bytes:
         return _COUNTS.pack(*self)
@@ -94,7 +94,7 @@ class Table:
             for name, variable in moving.items():
                 variable.add(self[f"{axis}.{name}"])
 
-    def visited(self, position: Position, nest: str, index: Vector) -> Position:
+    def reached(self, position: Position, nest: str, index: Vector) -> Position:
         """The position that a nest of loops, of any depth, reaches in this iteration."""
         code, names = index.code, self.layout.nests.setdefault(nest, [])
         names += [name for name in position if name not in names]

@@ -15,13 +15,13 @@ from xnorm._host.kernel.lines import (
     CrossSums,
     Elements,
     Line,
-    Run,
     Terms,
+    View,
     sums_side_by_side,
 )
 from xnorm._host.kernel.scratch import Fields, Scratch
 from xnorm._host.kernel.table import Position, Table
-from xnorm._host.kernel.variant import Family, Traffic, Variant
+from xnorm._host.kernel.variant import CachePolicy, Family, Variant
 from xnorm._host.llvm.math import VectorMath
 from xnorm._host.llvm.vector import Vector, minimum
 
@@ -64,18 +64,18 @@ class Tile(ABC):
     def slices(self, fields: Fields) -> Iterator[Elements]:
         """Loops over the slices, with these fields and the call's statistics in float64."""
         by_slice = roles.by_slice(self.variant.recipe.arrays)
-        runs = {
-            name: Run(self.position[name], dtype, Access.STRIDED, self.table[f"slice.{name}"])
+        views = {
+            name: View(self.position[name], dtype, Access.STRIDED, self.table[f"slice.{name}"])
             for name, dtype, _ in self.variant.arrays
             if name in by_slice
         }
-        return Line(self.size, "double", {**runs, **fields}, self.scalars).steps((4, 1))
+        return Line(self.size, "double", {**views, **fields}, self.scalars).steps((4, 1))
 
     def piece(self, partition: str, index: Vector, names: Sequence[str]) -> Piece:
         """One piece of the slices, in the arrays of these names."""
         table, zero = self.table, self.code.integer(0)
         start = {name: self.position[name] for name in names} | {"outer": zero, "inner": zero}
-        position = table.visited(start, partition, index)
+        position = table.reached(start, partition, index)
         outer, inner = (
             minimum(
                 table[f"{partition}.{axis}_size"] - position.pop(axis),
@@ -91,27 +91,27 @@ class Tile(ABC):
 
     def line(self, site: Site, kind: str | None = None, ahead: str | None = None) -> Line:
         """The arrays along a line. `ahead` names the table's distances to prefetch at."""
-        runs = dict(site.fields)
+        views = dict(site.fields)
         for name, dtype, access in self.variant.arrays:
             if name not in site.position:
                 continue
             stride = self.table[f"{site.axis}.{name}"] if access is Access.STRIDED else 0
-            run = Run(site.position[name], dtype, access, stride)
+            view = View(site.position[name], dtype, access, stride)
             if access is Access.DENSE and ahead and self._may_be_large(name):
-                run = replace(run, ahead=self.table[f"{ahead}.{name}"])
-            runs[name] = run
-        writes = any(name in runs for name in self.variant.recipe.stored)
-        prefetches = self._uses(Traffic.LATE if writes else Traffic.PREFETCHING)
-        return Line(site.length, kind or self.kind, runs, self.scalars, prefetches)
+                view = replace(view, ahead=self.table[f"{ahead}.{name}"])
+            views[name] = view
+        writes = any(name in views for name in self.variant.recipe.stored)
+        prefetches = self._uses(CachePolicy.LATE if writes else CachePolicy.PREFETCHING)
+        return Line(site.length, kind or self.kind, views, self.scalars, prefetches)
 
     def fill(self, piece: Piece, fields: Fields, value: Callable[[Elements], Vector]) -> None:
         """Store each element's value in `out`."""
         with self.sites(piece, fields) as site:
-            bypass = self._uses(Traffic.BYPASSING)
+            bypass = self._uses(CachePolicy.BYPASSING)
             self.line(site, ahead="all.ahead").fill("out", value, (32, 8, 1), bypass)
 
-    def _uses(self, traffic: Traffic) -> Vector:
-        uses: Vector = self.table.counts.traffic >= traffic.value
+    def _uses(self, policy: CachePolicy) -> Vector:
+        uses: Vector = self.table.counts.policy >= policy.value
         return uses
 
     def _may_be_large(self, name: str) -> bool:
@@ -124,7 +124,7 @@ class Tile(ABC):
         """A loop over the piece's lines, with the fields of each element's slice."""
 
     @abstractmethod
-    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[Run]) -> None:
+    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
         """Store in `totals` each slice's sums of the elements' terms, over the piece."""
 
 
@@ -145,7 +145,7 @@ class Rows(Tile):
         with self.code.when(~short):
             super().fill(piece, fields, value)
 
-    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[Run]) -> None:
+    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
         if self.variant.recipe.backward:
             self._sum_in_turn(piece, fields, terms, totals)
             return
@@ -156,7 +156,7 @@ class Rows(Tile):
             self._sum_in_turn(piece, fields, terms, totals)
 
     def _sum_side_by_side(
-        self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[Run]
+        self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]
     ) -> None:
         # The pass that writes the rows fetches the next ones, if there is such a pass.
         alone = not self.variant.recipe.stored
@@ -175,14 +175,14 @@ class Rows(Tile):
     def _short_line(
         self, row: Vector, position: Position, piece: Piece, fields: Fields, prefetches: bool
     ) -> Line:
-        own = {name: run.fixed_at(row) for name, run in fields.items()}
+        own = {name: view.fixed_at(row) for name, view in fields.items()}
         site = Site(position, piece.inner, f"{piece.partition}.inner", own)
         line = self.line(site, ahead=f"{piece.partition}.ahead" if prefetches else None)
         line.prefetches = self.code.constant("i1", 1)  # To ask would cost as much.
         return line
 
     def _sum_in_turn(
-        self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[Run]
+        self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]
     ) -> None:
         code = self.code
         with code.loop(0, self.size) as row:
@@ -197,7 +197,7 @@ class Rows(Tile):
     @contextmanager
     def _runs_of(self, row: Vector, piece: Piece, fields: Fields) -> Iterator[Site]:
         start = self.table.moved(piece.position, "slice", row)
-        own = {name: run.fixed_at(row) for name, run in fields.items()}
+        own = {name: view.fixed_at(row) for name, view in fields.items()}
         with self.code.loop(0, piece.outer) as i:
             position = self.table.moved(start, f"{piece.partition}.outer", i)
             yield Site(position, piece.inner, f"{piece.partition}.inner", own)
@@ -216,7 +216,7 @@ class Columns(Tile):
                 position = self.table.moved(start, f"{piece.partition}.inner", j)
                 yield Site(position, self.width, "column", fields)
 
-    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[Run]) -> None:
+    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
         code = self.code
         sums = CrossSums([*self.scratch.working("recent").values()][: len(totals)], totals)
         sums.clear(self.width)
@@ -243,10 +243,10 @@ class Groups(Columns):
     def sites(self, piece: Piece, fields: Fields) -> Iterator[Site]:
         group = self.table["group"]
         spread = {
-            name: run for name, run in self.scratch.working("spread").items() if name in fields
+            name: view for name, view in self.scratch.working("spread").items() if name in fields
         }
         with self.code.loop(0, self.size) as i:
-            values = {name: run.load(i, 1, self.kind).splat(8) for name, run in fields.items()}
+            values = {name: view.load(i, 1, self.kind).splat(8) for name, view in fields.items()}
             # What spills past a group is overwritten by the next, or lands in the padding.
             with self.code.loop(0, group, 8) as column:
                 for name, v in values.items():
@@ -254,15 +254,15 @@ class Groups(Columns):
         with super().sites(piece, spread) as site:
             yield site
 
-    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[Run]) -> None:
+    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
         code, group = self.code, self.table["group"]
         by_column = [*self.scratch.working("by_column").values()][: len(totals)]
         super().sum(piece, fields, terms, by_column)
         with code.loop(0, self.size) as i:
             running = [code.variable(code.constant("double", 0.0)) for _ in totals]
             with code.loop(i * group, (i + 1) * group) as column:
-                for variable, run in zip(running, by_column, strict=True):
-                    variable.add(run.load(column, 1, "double"))
+                for variable, view in zip(running, by_column, strict=True):
+                    variable.add(view.load(column, 1, "double"))
             for total, variable in zip(totals, running, strict=True):
                 total.store(i, variable.get())
 

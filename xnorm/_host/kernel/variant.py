@@ -25,7 +25,7 @@ class Family(Enum):
         return 64 if self is Family.ROWS else 512
 
 
-class Traffic(IntEnum):
+class CachePolicy(IntEnum):
     """How a launch treats the caches. Each way adds to the one before."""
 
     PLAIN = 0
@@ -45,7 +45,7 @@ class Stage(IntFlag):
     MERGE_PROJECTIONS = auto()
     APPLY = auto()
     MERGE_GRADIENTS = auto()
-    """Always a launch of its own, and only where several tasks have summed the same cells."""
+    """Always a launch of its own, and only where several tasks have shared a segment."""
 
 
 class ArrayKind(NamedTuple):

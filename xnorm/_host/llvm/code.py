@@ -153,9 +153,9 @@ class Code:
 
     def stack(self, llvm_type: str) -> Vector:
         """The address of room for one value, which lasts until the function returns."""
-        cell = Vector(self, "ptr", 1, f"%v{next(self._numbers)}")
-        self._variables.append(f"{cell.name} = alloca {llvm_type}, align 8")
-        return cell
+        address = Vector(self, "ptr", 1, f"%v{next(self._numbers)}")
+        self._variables.append(f"{address.name} = alloca {llvm_type}, align 8")
+        return address
 
     def variable(self, initial: VectorLike) -> "Variable":
         initial = self.integer(initial)
@@ -208,15 +208,15 @@ class Code:
 class Variable:
     """A value that loops and branches may change. LLVM keeps it in a register."""
 
-    def __init__(self, cell: Vector, initial: Vector) -> None:
-        self._cell, self._initial = cell, initial
+    def __init__(self, address: Vector, initial: Vector) -> None:
+        self._address, self._initial = address, initial
         self.set(initial)
 
     def get(self) -> Vector:
-        return self._cell.code.load(self._cell, self._initial.kind, self._initial.lanes)
+        return self._address.code.load(self._address, self._initial.kind, self._initial.lanes)
 
     def set(self, v: VectorLike) -> None:
-        self._cell.code.store(self._cell, matched(self._initial, v)[1])
+        self._address.code.store(self._address, matched(self._initial, v)[1])
 
     def add(self, v: VectorLike) -> None:
         self.set(self.get() + v)

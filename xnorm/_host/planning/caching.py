@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xnorm._core.geometry import Dim
-from xnorm._host.kernel.variant import Family, Traffic
+from xnorm._host.kernel.variant import CachePolicy, Family
 from xnorm._host.planning.tiling import Partition, Tiling
 
 PREFETCH_BYTES = 2 << 20
@@ -38,20 +38,20 @@ def _steps(dim: Dim, count: int) -> dict[str, int]:
     return {name: stride * count for name, stride in dim.strides.items()}
 
 
-def candidates(tiling: Tiling) -> tuple[Traffic, ...]:
+def candidates(tiling: Tiling) -> tuple[CachePolicy, ...]:
     """The ways worth trying. The first serves until the others have been timed."""
     recipe, family, arrays = tiling.variant
     # Only y bypasses the caches, since its loop stores nothing beside it.
     itemsize = 0 if recipe.backward else sum(a.dtype.itemsize for a in arrays if a.name == "out")
     bypassing = tiling.x_bytes // tiling.itemsize * itemsize >= BYPASS_BYTES
     if tiling.x_bytes < PREFETCH_BYTES and not bypassing:
-        return (Traffic.PLAIN if family is Family.ROWS else Traffic.PREFETCHING,)
-    late = [Traffic.LATE] * bool(recipe.stored)
-    return (Traffic.PREFETCHING, *late, Traffic.PLAIN, *[Traffic.BYPASSING] * bypassing)
+        return (CachePolicy.PLAIN if family is Family.ROWS else CachePolicy.PREFETCHING,)
+    late = [CachePolicy.LATE] * bool(recipe.stored)
+    return (CachePolicy.PREFETCHING, *late, CachePolicy.PLAIN, *[CachePolicy.BYPASSING] * bypassing)
 
 
 class Trial:
-    """Chooses a repeated call's traffic, by timing it each way. The bits are the same.
+    """Chooses a repeated call's cache policy, by timing it each way. The bits are the same.
 
     Nothing else tells. The CPU, the dtype, the caches' share of the arrays and whether the output's
     pages are new each turn a gain of a third into a loss as large.
@@ -59,19 +59,19 @@ class Trial:
 
     __slots__ = ("_calls", "_chosen", "_quickest", "_turns")
 
-    def __init__(self, ways: Sequence[Traffic]) -> None:
+    def __init__(self, ways: Sequence[CachePolicy]) -> None:
         # The first way is timed again at the end, as a process's first calls are slow.
         self._turns = [way for way in (*ways, ways[0]) for _ in range(RUN)]
-        self._calls, self._chosen, self._quickest = 0, ways[0], dict[Traffic, float]()
+        self._calls, self._chosen, self._quickest = 0, ways[0], dict[CachePolicy, float]()
 
-    def traffic(self) -> Traffic:
+    def policy(self) -> CachePolicy:
         calls = self._calls
         return self._turns[calls] if calls < len(self._turns) else self._chosen
 
-    def record(self, traffic: Traffic, seconds: float) -> None:
+    def record(self, policy: CachePolicy, seconds: float) -> None:
         if self._calls < len(self._turns):
-            counted = seconds * (MARGIN if traffic is self._turns[0] else 1)
-            self._quickest[traffic] = min(self._quickest.get(traffic, counted), counted)
+            counted = seconds * (MARGIN if policy is self._turns[0] else 1)
+            self._quickest[policy] = min(self._quickest.get(policy, counted), counted)
             self._chosen = min([*self._quickest.items()], key=lambda item: item[1])[0]
         self._calls = (self._calls + 1) % ROUND
         if not self._calls:

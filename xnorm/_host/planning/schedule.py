@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from xnorm._host.kernel.table import Counts, TableLayout
-from xnorm._host.kernel.variant import Stage, Traffic
+from xnorm._host.kernel.variant import CachePolicy, Stage
 from xnorm._host.planning import tasks
 from xnorm._host.planning.tables import BY_PIECE, Tables
 from xnorm._host.planning.tiling import Tiling
@@ -29,8 +29,8 @@ class _Step(NamedTuple):
     """A launch, as far as the size has no say in it."""
 
     stages: int
-    visited: str | None
-    """The partition whose pieces it visits, if it does not visit whole tiles."""
+    by_piece: str | None
+    """The partition whose pieces it loops over, if not over whole tiles."""
     sums: bool
     table: bytes
 
@@ -43,7 +43,7 @@ class Scheduler:
         self._has_pieces = tiling.partitions["all"].pieces > 1
         self._steps = functools.cache(self._find_steps)
 
-    def schedule(self, tiling: Tiling, threads: int, traffic: Traffic) -> Schedule:
+    def schedule(self, tiling: Tiling, threads: int, policy: CachePolicy) -> Schedule:
         """For this scheduler's tiling, resized. The bits are the same for any number of threads."""
         x_bytes, slices = tiling.x_bytes, tiling.slices.dim.size
         split = self._has_pieces and tasks.splits(tiling, x_bytes, threads)
@@ -51,23 +51,23 @@ class Scheduler:
         threads = tasks.worth(threads, x_bytes, tables.scratch.thread)
         tiles = tiling.tiles if split else 0
         launches = []
-        for stages, visited, sums, table in steps:
-            cuts = tiling.cuts + tiling.partitions[visited].cuts if visited else tiling.cuts
-            cohorts, visits, blocks = tasks.tasks(tiling, cuts, x_bytes, sums)
+        for stages, by_piece, sums, table in steps:
+            cuts = tiling.cuts + tiling.partitions[by_piece].cuts if by_piece else tiling.cuts
+            segments, iterations, blocks = tasks.tasks(tiling, cuts, x_bytes, sums)
             merges = sums and blocks > 1
-            *starts, size = tables.scratch.starts(threads, tiles, cohorts * blocks * merges)
+            *starts, size = tables.scratch.starts(threads, tiles, segments * blocks * merges)
             # To merge a few tiles' summaries is not worth a second thread.
-            used = 1 if split and not visited else min(threads, cohorts * blocks)
-            counts = Counts(stages, used, cohorts, blocks, visits, 0, slices, traffic, *starts)
+            used = 1 if split and not by_piece else min(threads, segments * blocks)
+            counts = Counts(stages, used, segments, blocks, iterations, 0, slices, policy, *starts)
             launches.append(Launch(table, counts.packed()))
             if merges:
-                launches.append(Launch(table, counts.merging(min(threads, cohorts)).packed()))
+                launches.append(Launch(table, counts.merging(min(threads, segments)).packed()))
         return Schedule(tuple(launches), threads, size)
 
     def _find_steps(self, split: bool) -> tuple[Tables, list[_Step]]:
         tables, steps = Tables(self._tiling, self._layout, self._slots, split), []
         for stages in self._stages if split else [self._stages]:
-            visited = BY_PIECE.get(stages) if split else None
+            by_piece = BY_PIECE.get(stages) if split else None
             sums = Stage.APPLY in stages and bool(self._tiling.variant.recipe.summed)
-            steps.append(_Step(stages.value, visited, sums, tables.packed(visited, sums)))
+            steps.append(_Step(stages.value, by_piece, sums, tables.packed(by_piece, sums)))
         return tables, steps

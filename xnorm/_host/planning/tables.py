@@ -11,7 +11,7 @@ from xnorm._host.planning import caching
 from xnorm._host.planning.tiling import Cut, Tiling
 
 BY_PIECE = {Stage.ADD: "all", Stage.MEASURE: "measured", Stage.PROJECT: "all", Stage.APPLY: "all"}
-"""The partition whose pieces a stage visits, where it has a launch of its own."""
+"""The partition whose pieces a stage loops over, where it has a launch of its own."""
 
 
 class Tables:
@@ -24,28 +24,28 @@ class Tables:
     ) -> None:
         self._tiling, self._layout, self._slots = tiling, layout, slots
         self._split = split
-        self._cells = tiling.cells(by_piece=split)
+        self._accumulators = tiling.accumulators(by_piece=split)
         given = tiling.variant.recipe.given
         pieces = 0 if given else max(one.pieces for one in tiling.partitions.values())
         self.scratch = scratch.sizes(
-            tiling.variant, self._cells.number, pieces, tiling.slices.most, shared=split
+            tiling.variant, self._accumulators.number, pieces, tiling.slices.most, shared=split
         )
 
-    def packed(self, visited: str | None, sums: bool) -> bytes:
-        """For a launch that visits tiles, or else the pieces of the partition of this name."""
+    def packed(self, by_piece: str | None, sums: bool) -> bytes:
+        """For a launch over the tiles, or else over the pieces of the partition of this name."""
         tiling, entries = self._tiling, self._entries()
         cuts, levels = tiling.cuts, self._tile_levels()
-        if visited:
-            cuts += tiling.partitions[visited].cuts
-            levels += self._piece_levels(visited)
-        nests: dict[str, list[Level]] = {"cohort": [], "visit": []}
+        if by_piece:
+            cuts += tiling.partitions[by_piece].cuts
+            levels += self._piece_levels(by_piece)
+        nests: dict[str, list[Level]] = {"segment": [], "iteration": []}
         for cut, level in zip(cuts, levels, strict=True):
-            nests["cohort" if sums and tiling.varies(cut.dim) else "visit"].append(level)
+            nests["segment" if sums and tiling.varies(cut.dim) else "iteration"].append(level)
         for name, partition in tiling.partitions.items():
             *sections, outer, inner = partition.cuts
             nests[name] = [*map(self._level, sections)]
             nests[name] += [self._level(outer, "outer"), self._level(inner, "inner")]
-            entries[f"{name}.span"] = 1 if visited else partition.pieces
+            entries[f"{name}.span"] = 1 if by_piece else partition.pieces
         return self._layout.packed(entries, nests)
 
     def _entries(self) -> dict[str, int]:
@@ -53,7 +53,7 @@ class Tables:
         entries = {
             **self.scratch.entries,
             **{f"slot.{name}": slot for name, slot in self._slots.items()},
-            "shares_records": int(self._split),
+            "shares_states": int(self._split),
             "tile_size": tiling.slices.most,
             "group": tiling.columns.size,
             "slice_length": tiling.slice_length,
@@ -74,33 +74,33 @@ class Tables:
     def _tile_levels(self) -> list[Level]:
         *batches, slices = cuts = self._tiling.cuts
         levels = [*map(self._level, batches), self._level(slices, "first_slice")]
-        # Every tile that a task visits has the same cells.
+        # Every tile of a task has the same accumulators.
         levels = [
-            Level(turns, {**steps, "record": number * self.scratch.tile, "cell": 0})
+            Level(turns, {**steps, "state": number * self.scratch.tile, "accumulator": 0})
             for (turns, steps), number in zip(levels, _numbering(cuts), strict=True)
         ]
         return [levels[0]._replace(turns=ENDLESS), *levels[1:]]
 
-    def _piece_levels(self, visited: str) -> list[Level]:
+    def _piece_levels(self, by_piece: str) -> list[Level]:
         """They number the pieces. A piece of "all" also lies in a piece of "summed"."""
         partitions = self._tiling.partitions
-        steps = [{f"first.{visited}": number} for number in _numbering(partitions[visited].cuts)]
-        if visited == "all" and "summed" in partitions:
+        steps = [{f"first.{by_piece}": number} for number in _numbering(partitions[by_piece].cuts)]
+        if by_piece == "all" and "summed" in partitions:
             summed = partitions["summed"].cuts
             for step, cut, number in zip(steps, summed, _numbering(summed), strict=True):
                 step["first.summed"] = number if cut.parts > 1 else 0
-        return [Level(c.parts, s) for c, s in zip(partitions[visited].cuts, steps, strict=True)]
+        return [Level(c.parts, s) for c, s in zip(partitions[by_piece].cuts, steps, strict=True)]
 
     def _level(self, cut: Cut, index: str | None = None) -> Level:
         """The loop over a cut's parts. `index` names the index of a part's first element."""
         steps = {name: step * cut.most for name, step in self._steps(cut.dim).items()}
         if self._split:
-            steps["cell"] = 0
+            steps["accumulator"] = 0
         return Level(cut.parts, steps | ({index: cut.most} if index else {}))
 
     def _steps(self, dim: Dim) -> dict[str, int]:
-        cell = self._cells.steps.get(self._tiling.summed_stride(dim), 0)
-        return {**dict.fromkeys(self._slots, 0), **dim.strides, "cell": cell}
+        accumulator = self._accumulators.steps.get(self._tiling.summed_stride(dim), 0)
+        return {**dict.fromkeys(self._slots, 0), **dim.strides, "accumulator": accumulator}
 
 
 def _numbering(cuts: Sequence[Cut]) -> list[int]:

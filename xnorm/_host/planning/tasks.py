@@ -10,22 +10,22 @@ THREAD_BYTES = 128 << 10
 SCRATCH_BYTES = 8 << 20
 """What the threads' scratch may take, beyond a fiftieth of x."""
 
-MOST_CELLS = 1 << 17
+MOST_ACCUMULATORS = 1 << 17
 """Gradients with more elements to a tile are summed piece by piece."""
 BLOCK_TERMS = 64
-"""The fewest terms that a block adds to a cell, for each gradient. It keeps partial sums small."""
+"""The fewest terms that a block adds to each accumulator. It keeps partial sums small."""
 MOST_BLOCKS = 256
 
 
 class Tasks(NamedTuple):
-    """A visit is to a tile, or to one piece of it. A task is a block of one cohort's visits."""
+    """An iteration is a tile, or one piece of it. A task is a block of one segment's iterations."""
 
-    cohorts: int
-    """Sets of visits that meet the same cells."""
-    visits: int
-    """In each cohort."""
+    segments: int
+    """Sets of iterations that meet the same accumulators."""
+    iterations: int
+    """In each segment."""
     blocks: int
-    """In each cohort."""
+    """In each segment."""
 
 
 def worth(threads: int, x_bytes: int, scratch_bytes: int = 1) -> int:
@@ -35,19 +35,19 @@ def worth(threads: int, x_bytes: int, scratch_bytes: int = 1) -> int:
 
 
 def tasks(tiling: Tiling, cuts: list[Cut], x_bytes: int, sums: bool) -> Tasks:
-    """For a visit to each part of these cuts. The threads have no say, so the sums' order holds."""
-    cohorts = visits = 1
+    """Over the parts of these cuts. The threads have no say, so the sums' order holds."""
+    segments = iterations = 1
     for cut in cuts:
         if sums and tiling.varies(cut.dim):
-            cohorts *= cut.parts
+            segments *= cut.parts
         else:
-            visits *= cut.parts
-    blocks = min(visits, x_bytes // (cohorts * TASK_BYTES))
+            iterations *= cut.parts
+    blocks = min(iterations, x_bytes // (segments * TASK_BYTES))
     if sums and blocks > 1:
         fewest_terms = BLOCK_TERMS * max(2, len(tiling.variant.recipe.summed))
-        blocks = min(blocks, tiling.terms // fewest_terms, MOST_BLOCKS // cohorts)
-    # The kernel multiplies a block's number by the visits, which must stay within 64 bits.
-    return Tasks(cohorts, visits, max(1, min(blocks, 1 << 16)))
+        blocks = min(blocks, tiling.terms // fewest_terms, MOST_BLOCKS // segments)
+    # The kernel multiplies a block's number by the iterations, which must stay within 64 bits.
+    return Tasks(segments, iterations, max(1, min(blocks, 1 << 16)))
 
 
 def splits(tiling: Tiling, x_bytes: int, threads: int) -> bool:
@@ -59,6 +59,6 @@ def splits(tiling: Tiling, x_bytes: int, threads: int) -> bool:
     if not tiling.variant.recipe.summed:
         threads = worth(threads, x_bytes)
         return threads > 1 and tiling.tiles < 4 * threads
-    cohorts, _, blocks = tasks(tiling, tiling.cuts, x_bytes, sums=True)
-    few = cohorts * blocks < 8 and x_bytes >= 2 * THREAD_BYTES
-    return few or tiling.cells(by_piece=False).number > MOST_CELLS
+    segments, _, blocks = tasks(tiling, tiling.cuts, x_bytes, sums=True)
+    few = segments * blocks < 8 and x_bytes >= 2 * THREAD_BYTES
+    return few or tiling.accumulators(by_piece=False).number > MOST_ACCUMULATORS

@@ -53,11 +53,11 @@ class Partition(NamedTuple):
         return math.prod(cut.parts for cut in self.cuts)
 
 
-class CellLayout(NamedTuple):
+class AccumulatorLayout(NamedTuple):
     """The elements of the summed gradients that one task meets, numbered densely."""
 
     steps: Mapping[int, int]
-    """From an axis's `Tiling.summed_stride` to its step in cells."""
+    """From an axis's `Tiling.summed_stride` to its step in accumulators."""
     number: int
 
 
@@ -117,8 +117,8 @@ class Tiling(NamedTuple):
         dims = [self.columns, *[cut.dim for cut in self.cuts + self.partitions["all"].cuts]]
         return math.prod([dim.size for dim in dims if not self.varies(dim)])
 
-    def cells(self, by_piece: bool) -> CellLayout:
-        """For tasks that visit whole tiles, or one piece of each. A line's cells are adjacent."""
+    def accumulators(self, by_piece: bool) -> AccumulatorLayout:
+        """For tasks of whole tiles, or one piece of each. A line's accumulators are adjacent."""
         cuts = self.partitions["all"].cuts
         within = [(cut.dim, cut.most if by_piece else cut.dim.size) for cut in cuts]
         across = [(self.slices.dim, self.slices.most), (self.columns, self.columns.size)]
@@ -127,7 +127,7 @@ class Tiling(NamedTuple):
         for dim, extent in reversed(across + within if rows else within + across):
             if self.varies(dim):
                 steps[self.summed_stride(dim)], number = number, number * extent
-        return CellLayout(steps, number)
+        return AccumulatorLayout(steps, number)
 
 
 def tile(problem: Problem) -> Tiling:
