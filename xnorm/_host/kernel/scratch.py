@@ -108,7 +108,7 @@ class Scratch:
         return self._entry("accumulators")
 
     def accumulators(self, first: VectorLike) -> CrossSums:
-        """The sums of each summed output, from this accumulator on."""
+        """The sums of each summed gradient, from this accumulator on."""
         summed = self._variant.recipe.summed
 
         def views(kind: str, dtype: np.dtype[Any]) -> list[View]:
