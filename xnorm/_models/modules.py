@@ -82,7 +82,9 @@ class LayerNorm(nn.LayerNorm):
         if not suits_kernels(input, weight, bias):
             return _unfused(self._in_pytorch, self.post, input, residual, gate)
         last = self.channel_axis is None
-        axis = _last_axes(self, input) if last else self._channels(input)
+        axis: int | tuple[int, ...] = -1
+        if not last or input.shape[-1:] != self.normalized_shape:
+            axis = _last_axes(self, input) if last else self._channels(input)
         post = self.post if gate is None else _gated(self.post, gate)
         dtype = autocast_dtype("layer_norm", input) if is_autocast_enabled() else None
         eps = self.eps
