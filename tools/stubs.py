@@ -19,17 +19,9 @@ HEADER = """\
 # Written by `python -m tools.stubs`.
 # ruff: noqa: E501, F401, I001, RUF100
 # fmt: off
-from typing import Literal, Protocol, TypeVar
+from typing import Literal
 from typing import overload as typed  # Under this name, Jedi shows the last one, whole.
 {imports}
-
-class _Array(Protocol):
-    @property
-    def shape(self) -> Any: ...
-    @property
-    def dtype(self) -> Any: ...
-
-_A = TypeVar("_A", bound=_Array)
 
 """
 
@@ -70,7 +62,7 @@ def stub(module):
             overloads += overload(definition, usual.replace("_A", "Any"), **{**plain, "x": "Array"})
         overloads += overload(definition, "Any")
     homes = {a.name: n.module for n in body if isinstance(n, ast.ImportFrom) for a in n.names}
-    homes["Gradients"] = "xnorm._core.functions"
+    homes |= {"Gradients": "xnorm._core.functions", "_A": "xnorm._api.arrays"}
     imports = (f"from {home} import {name}" for name, home in homes.items() if name in overloads)
     return HEADER.format(imports="\n".join(imports)) + overloads
 

@@ -1,7 +1,7 @@
 # Written by `python -m tools.stubs`.
 # ruff: noqa: E501, F401, I001, RUF100
 # fmt: off
-from typing import Literal, Protocol, TypeVar
+from typing import Literal
 from typing import overload as typed  # Under this name, Jedi shows the last one, whole.
 from typing import Any
 from xnorm._api.arguments import Axis
@@ -9,14 +9,7 @@ from xnorm._api.arguments import Post
 from xnorm._core.call import Array
 from xnorm._core.functions import Stats
 from xnorm._core.functions import Gradients
-
-class _Array(Protocol):
-    @property
-    def shape(self) -> Any: ...
-    @property
-    def dtype(self) -> Any: ...
-
-_A = TypeVar("_A", bound=_Array)
+from xnorm._api.arrays import _A
 
 @typed
 def layer_norm_backward(dy: Array, x: _A, weight: Array | None=None, bias: Array | None=None, *, axis: Axis=-1, eps: float=1e-05, weight_offset: float=0.0, fixed_mean: Array | None=None, fixed_var: Array | None=None, where: Array | None=None, pre: Post=None, post: Post=None, stats: Stats[Array] | None=None, dresidual: Array | None=None, param_grads: bool=True, return_operand_grads: Literal[False]=False, dtype: Any=None, out: Array | None=None, grads_out: tuple[Array | None, Array | None] | None=None, accumulate: bool=False) -> Gradients[_A]: ...

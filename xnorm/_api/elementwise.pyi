@@ -1,19 +1,12 @@
 # Written by `python -m tools.stubs`.
 # ruff: noqa: E501, F401, I001, RUF100
 # fmt: off
-from typing import Literal, Protocol, TypeVar
+from typing import Literal
 from typing import overload as typed  # Under this name, Jedi shows the last one, whole.
 from typing import Any
 from xnorm._api.arguments import Post
 from xnorm._core.call import Array
-
-class _Array(Protocol):
-    @property
-    def shape(self) -> Any: ...
-    @property
-    def dtype(self) -> Any: ...
-
-_A = TypeVar("_A", bound=_Array)
+from xnorm._api.arrays import _A
 
 @typed
 def elementwise(x: _A, steps: Post, *, dtype: Any=None, dynamic_scale: Literal[False]=False, out: Array | None=None) -> _A: ...

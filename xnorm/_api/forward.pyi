@@ -1,21 +1,14 @@
 # Written by `python -m tools.stubs`.
 # ruff: noqa: E501, F401, I001, RUF100
 # fmt: off
-from typing import Literal, Protocol, TypeVar
+from typing import Literal
 from typing import overload as typed  # Under this name, Jedi shows the last one, whole.
 from typing import Any
 from xnorm._api.arguments import Axis
 from xnorm._api.arguments import Post
 from xnorm._core.call import Array
 from xnorm._core.functions import Stats
-
-class _Array(Protocol):
-    @property
-    def shape(self) -> Any: ...
-    @property
-    def dtype(self) -> Any: ...
-
-_A = TypeVar("_A", bound=_Array)
+from xnorm._api.arrays import _A
 
 @typed
 def layer_norm(x: _A, weight: Array | None=None, bias: Array | None=None, *, axis: Axis=-1, eps: float=1e-05, weight_offset: float=0.0, mean: Array | None=None, var: Array | None=None, where: Array | None=None, pre: Post=None, post: Post=None, dtype: Any=None, dynamic_scale: Literal[False]=False, out: Array | None=None, return_stats: Literal[False]=False, stats_out: Stats[Array | None] | None=None) -> _A: ...

@@ -28,7 +28,7 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
 
 
 def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Stream], None]:
-    """A kernel has one parameter, which is quick to pack: `Parameter` in operands.cuh."""
+    """A kernel has one parameter, which is quick to pack: `Parameter` in tile.cuh."""
     name, device, real = job.problem.name, job.problem.device, job.real.char
     slots = [argument.slot for argument in job.problem.arguments.values()]
     addresses_of = operator.itemgetter(*slots, -1)

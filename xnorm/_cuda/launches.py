@@ -14,7 +14,6 @@ from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray, Layouts
 from xnorm._cuda.settings import Bounds, Sweeping
 from xnorm._cuda.variant import Variant
 from xnorm._cuda.walks import Walk
-from xnorm._math.formulas import PIVOT_MOVES, Norm
 
 # Short of 2**31, because a thread's index may overshoot the end a few times over.
 _MOST_32_BIT = 2**29
@@ -130,42 +129,30 @@ class Kernel:
 
     def _variant(self, grain: int, wide: bool, numbers: int) -> Variant:
         job, recipe, arrays = self.job, self.job.recipe, self.arrays
-        fields = {
-            "kernel_name": self.name,
-            "real_type": source.C_TYPES[recipe.arithmetic],
-            "max_threads": self.bounds.max_threads,
-            "min_blocks": self.bounds.min_blocks,
-            "packs": self.bounds.packs,
-            "across": self.walk.across,
-            "pack": self.walk.pack,
-            "grain": grain,
-            "wide_index": wide,
-            "addresses": len(job.arrays),
-            "scalars": recipe.scalars,
-            "numbers": numbers,
-            "arrays": list(arrays),
-            "single": self.single,
-            "stored": [name for name in recipe.stored if name in arrays],
-            "summed": [name for name in recipe.summed if name in arrays],
-            "statistics": [name for name in job.statistics if name in arrays],
-            "source": recipe.source,
-            "centered": recipe.norm.centered,
-            "pivot_moves": PIVOT_MOVES,
-            "backward": recipe.backward,
-            "given": recipe.given,
-            "elementwise": recipe.norm is Norm.NONE,
-            "saved": recipe.saved,
-            "measures": recipe.measures,
-            "projects": recipe.projects,
-            "projection_sums": recipe.projection_sums,
-            "masked": recipe.masked,
-            "stores": "out" in arrays,
-            "scaled": "scale_out" in arrays,
-            "pre": bool(recipe.pre),
-            "post": bool(recipe.post),
-            "adds": {"x", "total"} <= arrays.keys(),
-        }
-        return Variant(**fields, **self._loads(grain), **self.macros)  # type: ignore[arg-type]
+        return Variant(
+            kernel_name=self.name,
+            real_type=source.C_TYPES[recipe.arithmetic],
+            max_threads=self.bounds.max_threads,
+            min_blocks=self.bounds.min_blocks,
+            packs=self.bounds.packs,
+            across=self.walk.across,
+            pack=self.walk.pack,
+            grain=grain,
+            wide_index=wide,
+            addresses=len(job.arrays),
+            scalars=recipe.scalars,
+            numbers=numbers,
+            arrays=list(arrays),
+            single=self.single,
+            stored=[name for name in recipe.stored if name in arrays],
+            summed=[name for name in recipe.summed if name in arrays],
+            statistics=[name for name in job.statistics if name in arrays],
+            stores="out" in arrays,
+            scaled="scale_out" in arrays,
+            adds={"x", "total"} <= arrays.keys(),
+            **self._loads(grain),
+            **self.macros,
+        )
 
     def _loads(self, grain: int) -> dict[str, Any]:
         """When each input is loaded: see kernels/operands.cuh."""

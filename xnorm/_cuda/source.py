@@ -69,7 +69,7 @@ def kernel(
     file: str, recipe: Recipe, variant: Variant, c_types: Iterable[str], layouts: str
 ) -> str:
     """The source of a RawKernel."""
-    macros = variant.printed()
+    macros = variant.printed(recipe)
     headers = (read(f"{name}.cuh") for name in ("pack", "operands", "reduce", *_NEEDS[file]))
     body = "\n".join((read("tile.cuh"), layouts, *headers, read(f"{file}.cu")))
     mathematics = functions.printed(recipe, macros + body)

@@ -48,9 +48,8 @@ def _applying_walk(job: Job) -> Walk:
         line = among(job.loops[-1:], _swept(job))
         return job.walk(line if job.size_of(line) >= job.settings.long_line else _swept(job))
     within = among(job.reduced, job.shared)
-    return _summing_walk(
-        job, within if job.size_of(within) >= job.settings.long_run else job.shared
-    )
+    is_long = job.size_of(within) >= job.settings.long_run
+    return _summing_walk(job, within if is_long else job.shared)
 
 
 def _sweep(
@@ -85,9 +84,8 @@ class _Given:
         scratch = self.writer.with_partials(ScratchLayout(), size, grid.pieces)
         launches = self.writer.launches(size, grid, scratch, grid.pieces)
         if job.statistics:
-            launches.insert(
-                0, self.statistics.launch(size, grids.merging_slices(job, size, 1), scratch)
-            )
+            by_slice = grids.merging_slices(job, size, 1)
+            launches.insert(0, self.statistics.launch(size, by_slice, scratch))
         return launches, scratch
 
 
@@ -95,9 +93,8 @@ class _Split:
     def __init__(self, job: Job) -> None:
         self.job, recipe, stand_in = job, job.recipe, job.problem.outer_size
         self.summing, self.applying = _summing_walk(job, _swept(job)), _applying_walk(job)
-        self.summaries = grids.sweeping(job, self.summing, stand_in).pieces * job.size_of(
-            job.channels
-        )
+        pieces = grids.sweeping(job, self.summing, stand_in).pieces
+        self.summaries = pieces * job.size_of(job.channels)
         self.slices = {SLICES: job.in_scratch(functions.Slice, job.kept, "p.table.slices")}
         self.projecting_merges = self._can_merge(self.summing)
         self.applying_merges = bool(job.element_outputs) and self._can_merge(self.applying)
@@ -122,14 +119,9 @@ class _Split:
         job = self.job
         summing, applying = self._grid(self.summing, size), self._grid(self.applying, size)
         scratch = self.writer.with_partials(self._scratch(size), size, applying.pieces)
+        merging = grids.merging_slices(job, size, self.summaries)
         launches = [
-            kernel.launch(
-                size,
-                summing
-                if kernel.walk is self.summing
-                else grids.merging_slices(job, size, self.summaries),
-                scratch,
-            )
+            kernel.launch(size, summing if kernel.walk is self.summing else merging, scratch)
             for kernel in self.kernels
         ]
         if job.element_outputs:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from xnorm._math.formulas import PIVOT_MOVES, Norm
+from xnorm._math.recipe import Recipe
+
 Names: TypeAlias = Sequence[str]
 """Printed as a list: a macro that applies another to each name."""
 
@@ -54,28 +57,13 @@ class Variant:
     statistics: Names
     """The outputs with a value for each slice."""
 
-    # The recipe
-    source: str
-    """The array that is normalized."""
-    centered: bool
-    pivot_moves: int
-    backward: bool
-    given: bool
-    elementwise: bool
-    """Whether there are no statistics at all."""
-    saved: bool
-    measures: bool
-    projects: bool
-    projection_sums: int
-    masked: bool
+    # This kernel's part in the recipe
     stores: bool
-    """Whether this kernel has `out`. A call may want the statistics alone."""
+    """Whether it has `out`. A call may want the statistics alone."""
     scaled: bool
     """Whether it finds dynamic scales."""
-    pre: bool
-    post: bool
     adds: bool
-    """Whether this kernel stores a residual's total."""
+    """Whether it stores a residual's total."""
 
     # Resident kernels
     packed: bool = False
@@ -101,8 +89,27 @@ class Variant:
     merges_wide: bool = False
     """Whether a merge is in float64."""
 
-    def printed(self) -> str:
-        return "\n".join(_define(name.upper(), value) for name, value in vars(self).items())
+    def printed(self, recipe: Recipe) -> str:
+        macros = vars(self) | _of_recipe(recipe)
+        return "\n".join(_define(name.upper(), value) for name, value in macros.items())
+
+
+def _of_recipe(recipe: Recipe) -> dict[str, int | str]:
+    return {
+        "source": recipe.source,
+        "centered": recipe.norm.centered,
+        "pivot_moves": PIVOT_MOVES,
+        "backward": recipe.backward,
+        "given": recipe.given,
+        "elementwise": recipe.norm is Norm.NONE,
+        "saved": recipe.saved,
+        "measures": recipe.measures,
+        "projects": recipe.projects,
+        "projection_sums": recipe.projection_sums,
+        "masked": recipe.masked,
+        "pre": bool(recipe.pre),
+        "post": bool(recipe.post),
+    }
 
 
 def _define(name: str, value: int | str | Names) -> str:

@@ -16,7 +16,7 @@ from xnorm._host.planning import caching, tasks
 from xnorm._host.planning.schedule import Schedule, Scheduler
 from xnorm._host.planning.tiling import Tiling, tile
 
-Run = Callable[[Sequence[int], Scalars, Stream], None]
+Runner = Callable[[Sequence[int], Scalars, Stream], None]
 
 
 def prepare(problem: Problem) -> Callable[[int], Program]:
@@ -31,7 +31,7 @@ def prepare(problem: Problem) -> Callable[[int], Program]:
     return program
 
 
-def _in_turn(runs: Sequence[Run], addresses: Sequence[int], scalars: Scalars, _: Stream) -> None:
+def _in_turn(runs: Sequence[Runner], addresses: Sequence[int], scalars: Scalars, _: Stream) -> None:
     for run in runs:
         run(addresses, scalars, None)
 
@@ -60,7 +60,7 @@ class _Part:
         self.address, layout = build.compiled(tiling.variant, compiler.host())
         self.scheduler = Scheduler(tiling, stages, layout, slots)
 
-    def at(self, size: int) -> Run:
+    def at(self, size: int) -> Runner:
         tiling = self.tiling.scaled(size, self.outer_size)
         ways = caching.candidates(tiling)
         launch, kernel = launcher.compiled(), self.address

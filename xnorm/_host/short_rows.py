@@ -109,7 +109,7 @@ class _Joined:
 
     def _part(
         self, recipe: Recipe, size: int, width: int, places: Mapping[str, _Place]
-    ) -> tuple[launch.Run, list[tuple[int, int]]]:
+    ) -> tuple[launch.Runner, list[tuple[int, int]]]:
         layouts = tuple((name, one.dtype, one.strides) for name, one in places.items())
         starts = [(one.slot, one.offset) for one in places.values()]
         return self._prepared(recipe, width, layouts)(size).run, starts

@@ -72,11 +72,8 @@ def _claimed_tasks(table: Table, claims: Vector, thread: Vector) -> Iterator[Vec
     its own share is done it helps with the next, so one that is late or absent holds no one up.
     The counters of the claims on each share are a cache line apart.
     """
-    code, threads, tasks = (
-        thread.code,
-        table.counts.threads,
-        table.counts.segments * table.counts.blocks,
-    )
+    code, threads = thread.code, table.counts.threads
+    tasks = table.counts.segments * table.counts.blocks
     with code.loop(thread, thread + threads) as turn:
         share = turn % threads
         first, stop = share * tasks // threads, (share + 1) * tasks // threads

@@ -202,11 +202,8 @@ class TileStages:
                 for view, v in zip(summary, found, strict=True):
                     at.store(view, v)
                 # A slice that needs no change repeats its sums exactly, whatever its neighbours do.
-                doubtful, scale, pivot = (
-                    formulas.may_need_scale(m, count, sum_dd),
-                    at["scale"],
-                    at["pivot"],
-                )
+                scale, pivot = at["scale"], at["pivot"]
+                doubtful = formulas.may_need_scale(m, count, sum_dd)
                 far = formulas.pivot_is_far(found) if norm.centered else doubtful
                 with code.when((doubtful | far).any()):
                     wanted = select(tries.get() == 0, how.scale_for(m, count, sum_dd), scale)
@@ -221,9 +218,8 @@ class TileStages:
 
     def _settle(self, at: Elements, slice_: Moments | None) -> None:
         m, recipe = self.m, self.recipe
-        at = Elements(
-            at.line, at.index, at.lanes, at.count
-        )  # What one branch loads, another lacks.
+        # What one branch loads, another lacks.
+        at = Elements(at.line, at.index, at.lanes, at.count)
         by = recipe.given_normalizer(m, at) if slice_ is None else recipe.normalizer(m, at, slice_)
         settled = {name: v for name, v in by._asdict().items() if name in self.settled}
         for name, v in {**settled, **recipe.statistics(m, at, slice_, by)}.items():
@@ -234,9 +230,8 @@ class TileStages:
         with self.code.loop(1, self.table["measured.pieces"]) as index:
             so_far = Moments(*(variable.get() for variable in merged))
             piece = Moments(*map(at.load, self.state.summary(index)))
-            for variable, v in zip(
-                merged, self.recipe.measuring.merge(self.m, so_far, piece), strict=True
-            ):
+            both = self.recipe.measuring.merge(self.m, so_far, piece)
+            for variable, v in zip(merged, both, strict=True):
                 variable.set(v)
         found = Moments(*(variable.get() for variable in merged))
         # With one count for every slice, what depends on it alone is found once.

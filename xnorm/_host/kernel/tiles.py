@@ -133,7 +133,7 @@ class Rows(Tile):
 
     @contextmanager
     def sites(self, piece: Piece, fields: Fields) -> Iterator[Site]:
-        with self.code.loop(0, self.size) as row, self._runs_of(row, piece, fields) as site:
+        with self.code.loop(0, self.size) as row, self._lines_of(row, piece, fields) as site:
             yield site
 
     def fill(self, piece: Piece, fields: Fields, value: Callable[[Elements], Vector]) -> None:
@@ -187,7 +187,7 @@ class Rows(Tile):
         code = self.code
         with code.loop(0, self.size) as row:
             running = [code.variable(code.constant("double", 0.0)) for _ in totals]
-            with self._runs_of(row, piece, fields) as site:
+            with self._lines_of(row, piece, fields) as site:
                 line = self.line(site, ahead=f"{piece.partition}.ahead")
                 for variable, v in zip(running, line.sums(len(totals), terms), strict=True):
                     variable.add(v)
@@ -195,7 +195,7 @@ class Rows(Tile):
                 total.store(row, variable.get())
 
     @contextmanager
-    def _runs_of(self, row: Vector, piece: Piece, fields: Fields) -> Iterator[Site]:
+    def _lines_of(self, row: Vector, piece: Piece, fields: Fields) -> Iterator[Site]:
         start = self.table.moved(piece.position, "slice", row)
         own = {name: view.fixed_at(row) for name, view in fields.items()}
         with self.code.loop(0, piece.outer) as i:
