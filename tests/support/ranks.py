@@ -102,6 +102,22 @@ def groups_and_channels(mesh):
         compare(mesh, function, shapes, placements, placements)
 
 
+def given_statistics_need_no_exchange(mesh):
+    def function(x, weight, mean):
+        return xnorm.batch_norm(x, weight, mean=mean, var=mean * mean + 1)
+
+    tensors = [torch.randn(shape, requires_grad=True) for shape in [(5, 3, 4), (3,), (3,)]]
+    x, *others = (
+        distribute_tensor(t, mesh, [p]) for t, p in zip(tensors, [Shard(0), R, R], strict=True)
+    )
+    with OnKernels(1), CommDebugMode() as traffic:
+        y = function(x, *others)
+    assert traffic.get_total_counts() == 0
+    found = torch.autograd.grad(whole(y).sin().sum(), [x, *others])
+    expected = torch.autograd.grad(function(*tensors).sin().sum(), tensors)
+    assert_close(list(map(whole, found)), list(expected))
+
+
 def a_weight_that_broadcasts(mesh):
     def function(x, weight):
         return xnorm.layer_norm(x, weight, axis=(0, 1))
@@ -370,6 +386,7 @@ SINGLE_CHECKS = [
     sequence_parallel_with_steps,
     head_parallel,
     groups_and_channels,
+    given_statistics_need_no_exchange,
     a_weight_that_broadcasts,
     compiled,
     statistics_and_backward_functions,

@@ -26,15 +26,16 @@ _WHOLE, _SUMMED = Replicate(), Partial()
 
 def compute(
     request: Request, tensors: Tensors, scalars: Scalars, kept: dict[str, Tensor] | None = None
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     """The outputs of a call that has a DTensor among its arguments. `kept` is `spanning`'s."""
     named = _on_one_mesh(request, request.by_name(tensors))
     call = checked(request, named)
     sharding = _Sharding(request, named["x"], may_span=spanning.serves(call, named))
-    if any(sharding.spans) and autograd.wants_gradient(tensors):
+    in_stages = any(sharding.spans) and call.recipe.measures
+    if in_stages and autograd.wants_gradient(tensors):
         needs = tuple(None if tensor is None else tensor.requires_grad for tensor in tensors)
         wiring, route = wiring_of(request, needs, False), functools.partial(compute, kept={})
-        return list(spanning.Node.apply(wiring, route, scalars, *request.by_slot(named)))  # type: ignore[no-untyped-call]
+        return tuple(spanning.Node.apply(wiring, route, scalars, *request.by_slot(named)))  # type: ignore[no-untyped-call]
     if groups := request.num_groups:
         groups //= sharding.ranks_along(*sharding.slicing.parameter_axes)
         request = request._replace(num_groups=groups)
@@ -42,7 +43,7 @@ def compute(
     for name in call.recipe.accumulated:
         if not sharding.is_first_to_share(name, tuple(named[name].shape)):
             own[name] = torch.zeros_like(own[name])  # or each rank would add the buffer
-    if any(sharding.spans):
+    if in_stages:
         stages = Stages(call, request, scalars, spanning.on_shard)
         kept = {} if kept is None else kept
         outputs = spanning.outputs(stages, own, sharding.mesh, sharding.spans, kept)
@@ -50,7 +51,7 @@ def compute(
         tensors = request.by_slot(own)
         found = autograd.compute(request, tensors, scalars, routes.indirect(tensors))
         outputs = dict(zip(call.outputs, found, strict=True))
-    return [sharding.joined(call, name, outputs[name]) for name in call.outputs]
+    return tuple(sharding.joined(call, name, outputs[name]) for name in call.outputs)
 
 
 def _on_one_mesh(request: Request, named: dict[str, Tensor]) -> dict[str, DTensor]:

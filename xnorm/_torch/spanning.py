@@ -1,5 +1,6 @@
 """Slices that span ranks. Only their moments and projections are exchanged, and never x."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from xnorm._core import roles
 from xnorm._core.call import Call, Scalars
 from xnorm._core.functions import BACKWARD_OF
 from xnorm._core.request import Request
@@ -18,8 +20,10 @@ from xnorm._torch.wiring import Wiring
 
 def serves(call: Call, named: Mapping[str, Tensor]) -> bool:
     """A dynamic scale needs all of its values, and the stages have only a norm's first gradient."""
-    if call.recipe.given or call.recipe.largest is not None or routes.transforming():
+    if call.recipe.largest is not None or routes.transforming():
         return False
+    if call.recipe.given:  # Then there is nothing to exchange.
+        return not roles.by_slice(call.outputs)
     differentiable = call.function in BACKWARD_OF and not call.request.return_stats
     has_kernels = named["x"].device.type in DEVICES
     return has_kernels and (differentiable or not autograd.wants_gradient([*named.values()]))
@@ -58,10 +62,7 @@ class Node(autograd._Normalization):
     @staticmethod
     def forward(ctx: Any, wiring: Wiring, run: Any, scalars: Scalars, *tensors: Any) -> Any:
         ctx.route, ctx.placements = run, [None if t is None else t.placements for t in tensors]
-
-        def saving(*arguments: Any) -> tuple[Tensor, ...]:
-            return tuple(run(wiring.saving, *arguments))
-
+        saving = functools.partial(run, wiring.saving)
         return autograd._Normalization.forward(ctx, wiring, saving, scalars, *tensors)
 
     @staticmethod
