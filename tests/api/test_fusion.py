@@ -224,7 +224,7 @@ def test_given_variance_beyond_float32(backend, norm, size, std, rng):
         pytest.param(GEOMETRIES["groups_first"], (12, 1, 1), (12, 1, 1), id="per_channel"),
         pytest.param(GEOMETRIES["groups_first"], (3, 12, 1, 1), (3, 12, 1, 1), id="ada_groups"),
         pytest.param(GEOMETRIES["groups_last"], (3, 1, 1, 12), (3, 1, 1, 12), id="ada_groups_last"),
-        pytest.param(GEOMETRIES["groups_first"], (5, 8), (8,), id="per_pixel"),
+        pytest.param(GEOMETRIES["groups_first"], (5, 8), (1, 8), id="per_pixel"),
     ],
 )
 def test_parameters_that_broadcast(backend, case, weight, bias, rng):

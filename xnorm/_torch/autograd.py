@@ -1,5 +1,6 @@
 """The forward functions as a node of PyTorch's graph, with the backward kernels behind it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,11 +35,8 @@ def compute(
     needs = tuple(None if tensor is None else tensor.requires_grad for tensor in tensors)
     if not (wiring := wiring_of(request, needs, False)):
         return in_pytorch(request, tensors, scalars)
-
-    def saving(tensors: Tensors, scalars: Scalars) -> tuple[Tensor, ...]:
-        return tuple(route(wiring.saving, tensors, scalars))
-
-    outputs: Sequence[Tensor] = _Normalization.apply(wiring, saving, scalars, *tensors)  # type: ignore[no-untyped-call]
+    way = functools.partial(route, wiring.saving), tuple
+    outputs: Sequence[Tensor] = _Normalization.apply(wiring, way, scalars, *tensors)  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -54,9 +52,10 @@ def in_pytorch(request: Request, tensors: Tensors, scalars: Scalars) -> Sequence
 class _Normalization(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, wiring: Wiring, run: Callable[..., Any], scalars: Scalars, *tensors: Any
+        ctx: Any, wiring: Wiring, way: tuple[Any, Any], scalars: Scalars, *tensors: Any
     ) -> Any:
-        computed = run(tensors, scalars)
+        run, pick_computed = way
+        computed = pick_computed(run(tensors, scalars))
         ctx.save_for_backward(*wiring.pick_saved(tensors + computed))
         ctx.set_materialize_grads(False)
         ctx.wiring, ctx.scalars = wiring, scalars

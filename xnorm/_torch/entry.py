@@ -27,7 +27,8 @@ def run(function: Function, options: Options, values: Arrays, scalars: Scalars) 
         if wiring and plan:
             if plan.written:
                 _claim(function, plan.blueprint.given, plan.written, values)
-            return wiring.result(autograd.apply_directly(wiring, plan.outputs, scalars, *values))
+            way = plan.run, plan.blueprint.outputs
+            return wiring.result(autograd.apply_directly(wiring, way, scalars, *values))
     elif plan := find(TENSORS, request, described):
         if plan.written:
             _claim(function, plan.blueprint.given, plan.written, values)

@@ -4,7 +4,7 @@ import ast
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -26,8 +26,9 @@ def spelled(request: Request) -> str:
     """As a literal, like `('layer_norm', ('axis', 1))`."""
     options = []
     for i, (name, usual) in enumerate(_OPTIONS, 1):
-        # torch.compile may have made a symbol of an int.
-        value = operator.index(request[i]) if type(request[i]) is int else request[i]
+        value: Any = request[i]
+        if type(value) is int:
+            value = operator.index(value)  # torch.compile may have made a symbol of it
         if value != usual:
             options.append((name, value))
     return repr((request.function.name, *options))
