@@ -29,7 +29,11 @@ class _Meaning(NamedTuple):
 
 def public(function: Function) -> Callable[[F], F]:
     """Give a body to a definition that has only its signature and its docstring."""
-    return lambda declared: cast(F, functools.wraps(declared)(_body(function, declared)))
+
+    def define(declared: F) -> F:
+        return cast(F, functools.wraps(declared)(_body(function, declared)))
+
+    return define
 
 
 def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any]:
