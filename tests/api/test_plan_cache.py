@@ -3,6 +3,8 @@
 Each test makes one call, and then another that differs from it in one respect.
 """
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -221,3 +223,11 @@ def test_out_whose_rows_meet_only_in_a_longer_batch():
     xnorm.layer_norm(x[:2], out=out[:2])
     with pytest.raises(ValueError, match="out must not overlap itself"):
         xnorm.layer_norm(x, out=out)
+
+
+def test_a_backends_error_for_the_stand_in_batch_is_not_swallowed(monkeypatch):
+    plan.forget_all()
+    prepare = mock.Mock(side_effect=[ValueError("a fault in planning"), mock.DEFAULT])
+    monkeypatch.setattr("xnorm._host.prepare", prepare)
+    with pytest.raises(ValueError, match="a fault in planning"):
+        xnorm.layer_norm(np.ones((5, 8)))

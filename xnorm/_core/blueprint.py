@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xnorm._core import checks, dtypes, geometry, memory, passes, roles
-from xnorm._core.call import Array, Shape, Spec
+from xnorm._core.call import Array, Call, Shape, Spec
 from xnorm._core.geometry import MOST_ALIGNMENT, Argument, Problem
 from xnorm._core.interfaces import Layout, Library, Program
 from xnorm._core.request import Request
@@ -24,26 +24,33 @@ class Hazard(NamedTuple):
     """Whether the two may be the very same memory."""
 
 
+def checked(request: Request, by_slot: Sequence[Layout | None]) -> Call:
+    """The call with these layouts, or the error that says what is wrong with it."""
+    layouts = request.by_name(by_slot)
+    specs = {name: Spec(one.shape, one.dtype.name) for name, one in layouts.items()}
+    call = checks.check(request, specs)
+    devices = {name: "cpu" if one.device is None else one.device for name, one in layouts.items()}
+    memory.check_devices(call.function, devices)
+    for name in roles.written(layouts):
+        shape, strides, dtype, _, _, writable = layouts[name]
+        if not writable:
+            memory.refuse_read_only(call.function, name)
+        memory.check_elements_apart(call.function, name, shape, strides, dtype.itemsize)
+    return call
+
+
 class Blueprint:
     """All that the plans of one call share, whatever the size of its batch."""
 
-    def __init__(
-        self,
-        library: Library,
-        request: Request,
-        by_slot: Sequence[Layout | None],
-    ) -> None:
-        self.library, self.request = library, request
-        self.names = request.slots()
-        self.layouts = {name: one for name, one in zip(self.names, by_slot, strict=True) if one}
-        specs = {name: Spec(one.shape, one.dtype.name) for name, one in self.layouts.items()}
-        self.call = call = checks.check(request, specs)
+    def __init__(self, library: Library, call: Call, by_slot: Sequence[Layout | None]) -> None:
+        self.library, self.call, self.request = library, call, call.request
+        self.names = call.request.slots()
+        self.layouts: dict[str, Layout] = call.request.by_name(by_slot)
         self.empty = 0 in call.shape
         self.device = self.layouts["x"].device
         self.slots = {name: self.names.index(name) for name in self.layouts}
         self.given = dict(self.slots)
         self.written = roles.written(self.layouts)
-        self._check_memory()
         self.hazards = [] if self.empty else list(self._hazards())
 
         self.new: list[str] = []
@@ -57,18 +64,7 @@ class Blueprint:
         self.stream = library.streamer(self.device)
         outputs = {name: self.slots[name] for name in call.outputs}
         self.outputs = picker(tuple(outputs.values()))
-        self.result = picker(request.result(outputs))
-
-    def _check_memory(self) -> None:
-        devices = {name: one.device for name, one in self.layouts.items()}
-        memory.check_devices(
-            self.call.function, {n: "cpu" if d is None else d for n, d in devices.items()}
-        )
-        for name in self.written:
-            shape, strides, dtype, _, _, writable = self.layouts[name]
-            if not writable:
-                memory.refuse_read_only(self.call.function, name)
-            memory.check_elements_apart(self.call.function, name, shape, strides, dtype.itemsize)
+        self.result = picker(call.request.result(outputs))
 
     def _hazards(self) -> Iterator[Hazard]:
         read = [n for n in self.layouts if n in self.call.recipe.arrays and n not in self.written]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xnorm._core import batches, memory, overlap
-from xnorm._core.blueprint import Blueprint
+from xnorm._core.blueprint import Blueprint, checked
 from xnorm._core.call import Scalars, Shape
 from xnorm._core.geometry import MOST_ALIGNMENT
 from xnorm._core.interfaces import Arrays, Layout, Library
@@ -137,20 +137,18 @@ def find(library: Library, request: Request, description: Hashable) -> Plan | No
         batch, with_stand_in = found
         if shared := _shared_blueprint(library, request, with_stand_in, len(batch)):
             return Plan(shared, layouts, batch)
-    return Plan(Blueprint(library, request, layouts), layouts, ())
+    return Plan(Blueprint(library, checked(request, layouts), layouts), layouts, ())
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
 def _shared_blueprint(
-    library: Library,
-    request: Request,
-    layouts: tuple[Layout | None, ...],
-    rank: int,
+    library: Library, request: Request, layouts: tuple[Layout | None, ...], rank: int
 ) -> Blueprint | None:
     try:
-        blueprint = Blueprint(library, request, layouts)
+        call = checked(request, layouts)
     except (TypeError, ValueError):
         return None  # The caller is to be told of its own shapes, and not of the stand-in's.
+    blueprint = Blueprint(library, call, layouts)
     return blueprint if batches.is_outermost(blueprint, rank) else None
 
 

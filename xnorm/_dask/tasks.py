@@ -8,7 +8,7 @@ import array_api_compat as compat
 from xnorm import _generic, _libraries
 from xnorm._core import dtypes, threads
 from xnorm._core.call import Array, Call, Scalars, Shape, complaint
-from xnorm._core.functions import LAYER_NORM, LAYER_NORM_BACKWARD, Function
+from xnorm._core.functions import BACKWARD_OF, LAYER_NORM, RMS_NORM, Function
 from xnorm._core.request import LAST_AXIS, Request
 from xnorm._generic.stages import Arrays, Stages
 from xnorm._libraries import identify
@@ -24,10 +24,11 @@ def chunk_library(function: Function, name: str, chunk: Array) -> str:
 
 
 def stages_of(call: Call, scalars: Scalars) -> Stages:
-    """The call as each piece sees it. In the aligned shapes, a norm by channels is LayerNorm."""
-    over_axes = LAYER_NORM_BACKWARD if call.function.backward else LAYER_NORM
+    """The call as each piece sees it. In the aligned shapes, a norm by channels is one by axes."""
+    forward = LAYER_NORM if call.function.norm.centered else RMS_NORM
+    by_axes = BACKWARD_OF[forward] if call.function.backward else forward
     request = call.request._replace(
-        function=call.function if call.function.slices == "axes" else over_axes,
+        function=call.function if call.function.slices == "axes" else by_axes,
         axis=call.reduced,
         num_groups=None,
         dynamic_scale=None if call.request.dynamic_scale is None else LAST_AXIS,

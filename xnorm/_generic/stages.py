@@ -20,12 +20,12 @@ from xnorm._math.formulas import Moments
 from xnorm._math.measuring import merge
 
 Arrays: TypeAlias = Mapping[str, Array]
-Run: TypeAlias = Callable[[Request, Arrays, Scalars], dict[str, Array]]
+OnPiece: TypeAlias = Callable[[Request, Arrays, Scalars], dict[str, Array]]
 """Gives the outputs of a call on one piece's arrays."""
 
 
 class Stages:
-    def __init__(self, call: Call, request: Request, scalars: Scalars, run: Run) -> None:
+    def __init__(self, call: Call, request: Request, scalars: Scalars, run: OnPiece) -> None:
         """`request` is the call's, as a piece sees it."""
         dtype = call.outputs["out"].dtype if "out" in call.outputs else None
         self.request, self.recipe, self.run = request._replace(dtype=dtype), call.recipe, run
