@@ -62,8 +62,8 @@ class Node(autograd._Normalization):
     @staticmethod
     def forward(ctx: Any, wiring: Wiring, run: Any, scalars: Scalars, *tensors: Any) -> Any:
         ctx.route, ctx.placements = run, [None if t is None else t.placements for t in tensors]
-        saving = functools.partial(run, wiring.saving)
-        return autograd._Normalization.forward(ctx, wiring, saving, scalars, *tensors)
+        way = functools.partial(run, wiring.saving), tuple
+        return autograd._Normalization.forward(ctx, wiring, way, scalars, *tensors)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
