@@ -1,5 +1,6 @@
 """The forward functions as a node of PyTorch's graph, with the backward kernels behind it."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,9 +26,9 @@ def wants_gradient(tensors: Tensors) -> bool:
 
 
 def compute(
-    request: Request, tensors: Tensors, scalars: Scalars, route: routes.Route
+    request: Request, tensors: Tensors, scalars: Scalars, route: routes.Route, both: bool = False
 ) -> Sequence[Tensor]:
-    """A call's outputs, attached to the graph."""
+    """A call's outputs, attached to the graph. If `both`, the backward call takes the route too."""
     if routes.transforming():
         return in_pytorch(request, tensors, scalars)
     if not wants_gradient(tensors):
@@ -35,6 +36,9 @@ def compute(
     needs = tuple(None if tensor is None else tensor.requires_grad for tensor in tensors)
     if not (wiring := wiring_of(request, needs, False)):
         return in_pytorch(request, tensors, scalars)
+    if both:
+        wiring = copy.copy(wiring)
+        wiring.route = route
     way = functools.partial(route, wiring.saving), tuple
     outputs: Sequence[Tensor] = _Normalization.apply(wiring, way, scalars, *tensors)  # type: ignore[no-untyped-call]
     return outputs
@@ -84,6 +88,8 @@ apply_directly: Callable[..., Any] = super(torch.autograd.Function, _Normalizati
 def _by_kernel(wiring: Wiring, at_hand: Tensors, scalars: Scalars) -> Sequence[Tensor]:
     """The outputs of the backward call."""
     tensors = wiring.pick_backward(at_hand)
+    if wiring.route:
+        return wiring.route(wiring.backward, tensors, scalars)
     if not (torch.is_grad_enabled() or routes.watched()) and (
         plan := find(TENSORS, wiring.backward, describe(tensors))
     ):

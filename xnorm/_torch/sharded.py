@@ -6,6 +6,7 @@ The generic path is no way for them: DTensor would communicate at each of its ma
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,23 +20,21 @@ from xnorm._generic.stages import Stages
 from xnorm._libraries import checked
 from xnorm._torch import autograd, routes, shards, spanning
 from xnorm._torch.schema import Tensors
-from xnorm._torch.wiring import wiring_of
 
 _WHOLE, _SUMMED = Replicate(), Partial()
 
 
 def compute(
     request: Request, tensors: Tensors, scalars: Scalars, kept: dict[str, Tensor] | None = None
-) -> tuple[Tensor, ...]:
+) -> Sequence[Tensor]:
     """The outputs of a call that has a DTensor among its arguments. `kept` is `spanning`'s."""
     named = _on_one_mesh(request, request.by_name(tensors))
     call = checked(request, named)
     sharding = _Sharding(request, named["x"], may_span=spanning.serves(call, named))
     in_stages = any(sharding.spans) and call.recipe.measures
     if in_stages and autograd.wants_gradient(tensors):
-        needs = tuple(None if tensor is None else tensor.requires_grad for tensor in tensors)
-        wiring, route = wiring_of(request, needs, False), functools.partial(compute, kept={})
-        return tuple(spanning.Node.apply(wiring, route, scalars, *request.by_slot(named)))  # type: ignore[no-untyped-call]
+        route = functools.partial(compute, kept={})
+        return autograd.compute(request, request.by_slot(named), scalars, route, both=True)
     if groups := request.num_groups:
         groups //= sharding.ranks_along(*sharding.slicing.parameter_axes)
         request = request._replace(num_groups=groups)
@@ -51,7 +50,7 @@ def compute(
         tensors = request.by_slot(own)
         found = autograd.compute(request, tensors, scalars, routes.indirect(tensors))
         outputs = dict(zip(call.outputs, found, strict=True))
-    return tuple(sharding.joined(call, name, outputs[name]) for name in call.outputs)
+    return [sharding.joined(call, name, outputs[name], named) for name in call.outputs]
 
 
 def _on_one_mesh(request: Request, named: dict[str, Tensor]) -> dict[str, DTensor]:
@@ -127,7 +126,7 @@ class _Sharding:
             return local[(None,) * (self.x.ndim - local.ndim)]
         return local
 
-    def joined(self, call: Call, name: str, local: Tensor) -> Tensor:
+    def joined(self, call: Call, name: str, local: Tensor, inputs: dict[str, DTensor]) -> Tensor:
         shape = call.outputs[name].shape
         along = self._axes(name, shape)
         parts = self._parts(along, shape)
@@ -139,6 +138,8 @@ class _Sharding:
                 now if cut == given else Shard(along[given]) if given in along else _WHOLE
                 for now, cut, given in zip(parts.values, self.cuts, self.given, strict=True)
             )
+        if any(self.spans) and (source := ROLES[name].gradient_of):
+            as_given = shards.moved_back(inputs[source].placements, as_given)
         if local.ndim > len(shape):
             local = local[(0,) * (local.ndim - len(shape))]
         return shards.whole(local, parts, self.x if call.lies_as_x(name) else None, as_given)

@@ -47,14 +47,7 @@ def whole(shard: Tensor, parts: Parts, like: Tensor | None, placements: Placemen
     return tensor
 
 
-def moved_back(gradient: Any, given: Placements) -> Any:
-    """A gradient that has no derivative, placed as its tensor was given."""
-    if gradient is None or gradient.requires_grad:
-        return gradient
-    return _placed(gradient, _like(given, gradient.placements))
-
-
-def _like(given: Placements, found: Placements) -> Placements:
+def moved_back(given: Placements, found: Placements) -> Placements:
     """Where a tensor was moved, its gradient moves back. Elsewhere it may stay a partial sum."""
     return tuple(
         Replicate() if own.is_partial() else now if own.is_replicate() and now.is_partial() else own
@@ -85,7 +78,7 @@ class _Local(Function):
         if gradient is None:
             return None, None
         parts = ctx.parts.of_gradient()
-        return whole(gradient, parts, gradient, _like(ctx.placements, parts.values)), None
+        return whole(gradient, parts, gradient, moved_back(ctx.placements, parts.values)), None
 
 
 class _Whole(Function):

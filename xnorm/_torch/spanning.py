@@ -1,8 +1,6 @@
 """Slices that span ranks. Only their moments and projections are exchanged, and never x."""
 
-import functools
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -14,13 +12,12 @@ from xnorm._core.functions import BACKWARD_OF
 from xnorm._core.request import Request
 from xnorm._generic.stages import Arrays, Stages
 from xnorm._libraries.torch import DEVICES
-from xnorm._torch import autograd, routes, shards
-from xnorm._torch.wiring import Wiring
+from xnorm._torch import autograd, routes
 
 
 def serves(call: Call, named: Mapping[str, Tensor]) -> bool:
     """A dynamic scale needs all of its values, and the stages have only a norm's first gradient."""
-    if call.recipe.largest is not None or routes.transforming():
+    if call.recipe.largest is not None or routes.transforming() or 0 in call.shape:
         return False
     if call.recipe.given:  # Then there is nothing to exchange.
         return not roles.by_slice(call.outputs)
@@ -54,22 +51,3 @@ def on_shard(request: Request, named: Arrays, scalars: Scalars) -> dict[str, Ten
     tensors = request.by_slot(named)
     route = routes.indirect(tensors) if named["x"].numel() else routes.generic
     return dict(zip(request.outputs(named), route(request, tensors, scalars), strict=True))
-
-
-class Node(autograd._Normalization):
-    """The usual node, but of DTensors, and with one route for both directions."""
-
-    @staticmethod
-    def forward(ctx: Any, wiring: Wiring, run: Any, scalars: Scalars, *tensors: Any) -> Any:
-        ctx.route, ctx.placements = run, [None if t is None else t.placements for t in tensors]
-        way = functools.partial(run, wiring.saving), tuple
-        return autograd._Normalization.forward(ctx, wiring, way, scalars, *tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> Any:
-        if incoming[0] is None:
-            return autograd._Normalization.backward(ctx, *incoming)
-        wiring: Wiring = ctx.wiring
-        tensors = wiring.pick_backward(ctx.saved_tensors + incoming)
-        gradients = wiring.pick_gradients(ctx.route(wiring.backward, tensors, ctx.scalars))
-        return *gradients[:3], *map(shards.moved_back, gradients[3:], ctx.placements)

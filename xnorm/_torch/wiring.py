@@ -10,6 +10,7 @@ from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._math.recipe import gradient_name
+from xnorm._torch.routes import Route
 
 Needs = tuple[bool | None, ...]
 """For each slot, whether its tensor requires grad, or None if it has none."""
@@ -18,6 +19,9 @@ _SAVED_AS = {"total": "x", "mean_out": "saved_mean", "rstd_out": "saved_rstd"}
 
 
 class Wiring:
+    route: Route | None = None
+    """If set, what computes the backward call."""
+
     def __init__(self, request: Request, needs: Needs, in_place: bool) -> None:
         """If `in_place`, the forward call writes to the caller's tensors by itself."""
         self.function = function = request.function
