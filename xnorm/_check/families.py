@@ -75,8 +75,10 @@ CALLS = {
         "rms_norm(float8_e5m2[9, 256], float32[256], out=float8_e4m3fn[9, 256], dynamic_scale=32)",
         "rms_norm(float32[2, 8192], dtype='int8', dynamic_scale=4096)",
     ),
-    # CuPy's ElementwiseKernel takes the first three.
+    # CuPy's ElementwiseKernel takes the first four.
     "elementwise": (
+        "elementwise(float32[9, 256], lambda v: (xp := v.__array_namespace__()).sin(v * 2**20)"
+        " + xp.cos(v) + xp.log(2 + v * v) + xp.atan(v))",
         "elementwise(float16[37, 769], [post.multiply(float32[769]), 'tanh'])",
         "elementwise(float32[96, 63].T[::-1], ['gelu', post.multiply(40)], dtype='int8')",
         "elementwise_backward(bfloat16[9, 999], bfloat16[9, 999], post.gate(bfloat16[9, 999]),"

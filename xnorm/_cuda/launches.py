@@ -125,6 +125,15 @@ class Kernel:
         text = source.kernel(self.file, job.recipe, variant, c_types, printed)
         call_bytes = 8 * (variant.addresses + 1) + len(variant.scalars) * job.real.itemsize
         padding, ending = bytes(-call_bytes % 8), struct.pack(f"{len(numbers)}q", *numbers)
+        needed, most = (
+            call_bytes + len(padding + ending) + _TABLE.size,
+            runtime.MOST_PARAMETER_BYTES,
+        )
+        if needed > most:
+            raise ValueError(
+                f"{job.problem.name}: the steps have too many operands for a CUDA kernel: with "
+                f"their gradients and strides they take {needed} bytes of its {most}"
+            )
         return runtime.kernel(text, self.name), padding, ending
 
     def _variant(self, grain: int, wide: bool, numbers: int) -> Variant:

@@ -15,7 +15,7 @@ from xnorm._cuda.partials import Writer
 from xnorm._cuda.settings import Resident
 from xnorm._cuda.walks import Walk, among, without
 
-_STATIC_SHARED = 1024
+_STATIC_SHARED = 2048
 """Bytes that the sums of a block with one team take, at most."""
 _POOLED_TERMS = 5
 """With several teams, each kind of sum has shared memory for its terms: three, and two."""

@@ -63,9 +63,11 @@ DEVICE float quick_exp(float v) {
 }
 
 // What xnorm/_math/trigonometry.py builds on. Only a huge angle reaches CUDA's own sin and cos,
-// which reduce it exactly, in local memory.
+// which reduce it exactly, in local memory. A float's atan2 alone would nearly fill the bound.
 template <class T>
-__device__ __noinline__ T without_turns(T angle) { return atan2(sin(angle), cos(angle)); }
+__device__ __noinline__ T without_turns(T angle) {
+    return T(atan2(sin(double(angle)), cos(double(angle))));
+}
 
 DEVICE float negated_if_odd(float v, float by) {
     return __uint_as_float(__float_as_uint(v) ^ __float_as_uint(by) << 31);
