@@ -21,7 +21,7 @@ from typing import Any, ParamSpec, TypeAlias
 import numpy as np
 
 from xnorm._core import dtypes
-from xnorm._math import expressions, spellings
+from xnorm._math import expressions, spellings, watching
 from xnorm._math.expressions import Expression
 from xnorm._math.steps import ACTIVATIONS as ACTIVATIONS
 from xnorm._math.steps import Step
@@ -142,6 +142,13 @@ def function(f: Callable[..., Any], *operands: _Operand) -> Step:
             raise
         use = "use operators, and the functions of v.__array_namespace__()"
         raise TypeError(f"a step's function did what stand-ins cannot ({error}): {use}") from error
+    except ValueError as error:
+        if not (trace.outside.locked and "read-only" in str(error)):
+            raise
+        raise ValueError(watching.CHANGES_ARRAY) from error
+    finally:
+        trace.outside.release()
+    trace.outside.check()
     if type(result) is not StandIn or not trace.depends_on_v(result):
         got = "a value of its operands" if type(result) is StandIn else type(result).__name__
         raise TypeError(f"a step's function must return one value computed from v, got {got}")

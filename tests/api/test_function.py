@@ -256,6 +256,8 @@ REFUSED = [
     (lambda v, a: v << 1, TypeError, "__array_namespace__"),
     (lambda v, a: (v > 0) + (v > 1), TypeError, r"write p \| q"),
     (lambda v, a: MASK + (v > 1), TypeError, "sum of two conditions"),
+    (lambda v, a: (v > 0) * (v < 1) + (v > 2), TypeError, "sum of two conditions"),
+    (lambda v, a: np.maximum(v > 0, v > 1) + (v > 2), TypeError, "sum of two conditions"),
     (lambda v, a: v & 1, TypeError, "take conditions"),
     (lambda v, a: (v > 0) & a, TypeError, "take conditions"),
     (lambda v, a: v.astype(int), TypeError, "leave the cast out"),
@@ -324,6 +326,47 @@ def test_the_kernels_take_the_most_numbers(backend):
     np.testing.assert_array_equal([y, dv], [V.clip(-1, 1), abs(V) <= 1])
     with pytest.raises(ValueError, match="at most 384 numbers and operands, got 386"):
         backend.call("rms_norm", V, post=lambda v: f(v, 193))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda v, i: v * (i % 2),
+        lambda v, i: v * ((i + 1) // 3),
+        lambda v, i: v * (i == 2**24 + 1),
+        lambda v, i: v * (i > 2 * i),
+    ],
+)
+def test_integers_that_rounding_would_spoil_are_refused(f):
+    with pytest.raises(TypeError, match="rounds integer operands to floats"):
+        post.function(f, np.array([2**24, 2**24 + 1]))
+
+
+def test_integers_that_survive_rounding_are_taken():
+    step = post.function(
+        lambda v, i, small: v * (i == 3) + small % 2, np.array([3, 2**24 + 1]), np.int16([4, 7])
+    )
+    np.testing.assert_array_equal(xnorm.elementwise(np.float32([5, 6]), step), [5, 1])
+
+
+def test_a_sum_of_two_masks_is_refused():
+    with pytest.raises(TypeError, match="sum of two conditions"):
+        post.function(lambda v, p, q: v * (p + q), V > 0, V > 1)
+
+
+def test_an_array_may_not_change_once_it_is_used():
+    factor = np.ones(8)
+    view = factor[::-1]
+
+    def f(v):
+        y = view * v + factor
+        factor[...] = 2
+        return y
+
+    with pytest.raises(ValueError, match="may not change an array that it has used"):
+        xnorm.elementwise(V, f)
+    assert factor.flags.writeable and view.flags.writeable
+    np.testing.assert_array_equal(factor, 1)
 
 
 def test_a_step_pickles_without_its_function():

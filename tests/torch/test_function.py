@@ -171,3 +171,31 @@ def test_a_module_takes_a_function_without_arrays():
         torch.testing.assert_close(torch.autograd.grad(y.sum(), x), slope)
     with pytest.raises(ValueError, match="reads an array"):
         LayerNorm(10, post=post.function(lambda v: v * A))
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        return v.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def rounded_without_grad(v):
+    with torch.no_grad():
+        error = v.round() - v
+    return v + error
+
+
+@pytest.mark.parametrize("f", [StraightThrough.apply, rounded_without_grad])
+def test_a_gradient_of_the_functions_own_is_refused(f):
+    with pytest.raises(TypeError, match=r"would ignore torch\.no_grad\(\) or an autograd"):
+        xnorm.elementwise(V.clone().requires_grad_(), f)
+
+
+def test_a_tensor_may_not_change_once_it_is_used():
+    factor = A.clone()
+    with pytest.raises(ValueError, match="may not change an array that it has used"):
+        xnorm.elementwise(V, lambda v: v * factor + v * factor.mul_(2))

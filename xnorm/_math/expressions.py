@@ -46,14 +46,13 @@ def parameters(expression: Expression) -> list[str]:
 
 
 def differentiable(expression: Expression) -> list[str]:
-    """The parameters that a gradient can reach."""
+    """The parameters that have a gradient, since they are more than compared or conditions."""
     names, lines, result = parts(expression)
-    reached = {result}
-    for i in range(len(lines) - 1, -1, -1):
-        if f"t{i}" in reached:
-            slopes = OPERATIONS[lines[i][0]].slopes
-            reached.update([a for j, a in enumerate(lines[i][1:]) if slopes[j] is not None])
-    return [name for name in names if name in reached]
+    used = [result]
+    for line in lines:
+        if not OPERATIONS[line[0]].gives_condition:
+            used += line[1 + OPERATIONS[line[0]].conditions :]
+    return [name for name in names if name in used]
 
 
 class _Node(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from xnorm._math import expressions, spellings
+from xnorm._math import expressions, kinds, spellings, watching
 from xnorm._math.expressions import MAX_OPERATIONS, OUTSIDE, Expression
 from xnorm._math.operations import OPERATIONS
 from xnorm._math.spellings import FUNCTIONS, Spelling
@@ -26,22 +26,20 @@ class Trace:
         """
         self._operand = operand
         self._lines: dict[str, str] = {}
-        self.compares = False
+        self._kinds: dict[str, kinds.Kind] = {}
+        self._mode = watching.gradient_mode() if operand else None
+        self.outside = watching.Unchanged()
         self.parameters: list[str] = []
         self.arguments: list[Any] = []
 
     def parameter(self, name: str, argument: Any = None) -> "StandIn":
-        self.parameters.append(name)
-        self.arguments.append(argument)
+        self._add(name, argument)
         found = StandIn(self, name)
         found.is_operand = True
         return found
 
     def apply(self, operation: str, arguments: Sequence[Any]) -> "StandIn":
-        self.compares |= OPERATIONS[operation].gives_condition
-        for argument in arguments:
-            operation += " " + self.word(argument)
-        return self.line(operation)
+        return self.line(operation, [self.word(argument) for argument in arguments])
 
     def inline(self, expression: Expression, v: Any, arguments: Sequence[Any]) -> "StandIn":
         """The result of another expression."""
@@ -50,19 +48,23 @@ class Trace:
         for i, name in enumerate(names):
             words[name] = self.word(arguments[i])
         for i, line in enumerate(lines):
-            words[f"t{i}"] = self.line(
-                " ".join([line[0], *[words.get(w, w) for w in line[1:]]])
-            ).name
+            words[f"t{i}"] = self.line(line[0], [words.get(w, w) for w in line[1:]]).name
         return StandIn(self, words[result])
 
     def expression(self, result: "StandIn") -> Expression:
         return expressions.spelled(self.parameters, self._lines, self.word(result))
 
-    def line(self, text: str) -> "StandIn":
+    def line(self, operation: str, words: list[str]) -> "StandIn":
         count = len(self._lines)
-        name = self._lines.setdefault(text, _NAMES[count])
+        name = self._lines.setdefault(f"{operation} {' '.join(words)}", _NAMES[count])
         if count == MAX_OPERATIONS and len(self._lines) > count:
             raise ValueError(f"a call may have at most {MAX_OPERATIONS} operations, got more")
+        if self._mode is not None and self._mode != watching.gradient_mode():
+            raise TypeError(watching.HAS_OWN_GRADIENT)
+        if self._kinds or OPERATIONS[operation].gives_condition:
+            given = {w: self.argument(w) for w in words if w in self.parameters}
+            numbers = {word: value for word, value in given.items() if type(value) is float}
+            self._kinds[name] = kinds.of_result(operation, words, self._kinds, numbers)
         return StandIn(self, name)
 
     def word(self, value: Any) -> str:
@@ -84,9 +86,15 @@ class Trace:
                 if name.startswith(OUTSIDE) and self.arguments[i] is value:
                     return name
             name = f"{OUTSIDE}{len(self.parameters)}"
-        self.parameters.append(name)
-        self.arguments.append(value)
+            self.outside.add(value)
+        self._add(name, value)
         return name
+
+    def _add(self, name: str, argument: Any) -> None:
+        self.parameters.append(name)
+        self.arguments.append(argument)
+        if type(argument) is not float and (kind := kinds.of_argument(argument)):
+            self._kinds[name] = kind
 
     def value(self, value: Any) -> "StandIn":
         return StandIn(self, self.word(value))
@@ -101,12 +109,9 @@ class Trace:
         return value if type(value) is float else None
 
     def is_condition(self, value: Any) -> bool:
-        if type(value) is not StandIn:
-            return type(value) is bool or "bool" in str(getattr(value, "dtype", ""))
-        trace, name = value.trace, value.name
-        if name in trace.parameters:
-            return trace.is_condition(trace.argument(name))
-        return name != "v" and OPERATIONS[[*trace._lines][int(name[1:])].split()[0]].gives_condition
+        is_stand_in = type(value) is StandIn
+        kind = self._kinds.get(self.word(value)) if is_stand_in else kinds.of_argument(value)
+        return kind == "condition"
 
     def argument(self, name: str) -> Any:
         return self.arguments[self.parameters.index(name)]
@@ -137,23 +142,13 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
 
     def plain(self: "StandIn", other: Any) -> "StandIn":
         trace = self.trace
-        if trace.compares and name == "add":
-            _check_sum(self, other)
         word = other.name if type(other) is StandIn and other.trace is trace else trace.word(other)
-        return trace.line(f"{name} {self.name} {word}")
+        return trace.line(name, [self.name, word])
 
     def reflected(self: "StandIn", other: Any) -> "StandIn":
-        return self.trace.line(f"{name} {self.trace.word(other)} {self.name}")
+        return self.trace.line(name, [self.trace.word(other), self.name])
 
     return plain, reflected, lambda self, other: self.overwritten(plain(self, other))
-
-
-def _check_sum(a: "StandIn", b: Any) -> None:
-    if a.trace.is_condition(a) and a.trace.is_condition(b):
-        raise TypeError(
-            "a sum of two conditions is their `or` in NumPy and PyTorch, but their count in "
-            "Python: write p | q, or 1.0 * p + q"
-        )
 
 
 def _spelled_operators(name: str) -> tuple[Any, Any, Any]:
