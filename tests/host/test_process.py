@@ -96,6 +96,7 @@ def test_fork_while_another_thread_compiles():
 def test_ctrl_c_while_a_fork_waits_leaves_a_working_child():
     finishes("""
         call()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         reported, held = [], threading.Event()
         sys.unraisablehook = lambda report: reported.append(report.exc_type)
         def compile_slowly():

@@ -46,7 +46,7 @@ _NOT_NEGATIVE = Number("be a finite number, zero or more", least=0.0)
 NUMBERS = {
     "eps": _NOT_NEGATIVE,
     "weight_offset": Number(),
-    "momentum": Number("lie in [0, 1]", 0.0, 1.0),
+    "momentum": Number(least=0.0, most=1.0),
     "correction": _NOT_NEGATIVE,
 }
 
@@ -58,10 +58,11 @@ def number(function: Function, name: str, value: Any) -> float:
             isinstance(value, np.generic) and dtypes.is_real(value.dtype.name)
         )
         if not real or isinstance(value, (bool, np.bool)):
-            raise TypeError(complaint(function, name, Number().need, repr(value)))
+            raise TypeError(complaint(function, name, need, repr(value)))
         if isinstance(value, int) and not dtypes.is_finite(value):
             raise ValueError(complaint(function, name, need, "an integer beyond float64"))
     if not least <= (found := float(value)) <= most:
+        need = f"lie in [{least:g}, {most:g}]" if most < sys.float_info.max else need
         raise ValueError(complaint(function, name, need, value))
     return found
 

@@ -21,9 +21,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Meaning(NamedTuple):
-    kind: Literal["array", "tuple", "number", "option", "steps"]
-    name: str
-    """Of its role, number, option or chain."""
+    kind: Literal["slot", "number", "option", "steps", "array", "tuple"]
+    place: Any
+    """The index of its slot or number, or else the name of its option, chain or role."""
     default: Any
 
 
@@ -38,7 +38,7 @@ def public(function: Function) -> Callable[[F], F]:
 
 def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any]:
     parameters = inspect.signature(declared).parameters.values()
-    meanings = {one.name: _meaning(one) for one in parameters}
+    meanings = {one.name: _meaning(function, one) for one in parameters}
     positional = [one.name for one in parameters if one.kind is not one.KEYWORD_ONLY]
     fewest, most = sum(one.default is one.empty for one in parameters), len(positional)
     slots = {role: i for i, role in enumerate(function.standing_slots)}
@@ -67,29 +67,31 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
             return dispatch(function, usual_options, tuple(arrays), usual_scalars)
         for keyword in keywords:
             if keyword not in allowed:
-                _refuse(declared, keyword, args, keywords)
+                _refuse(declared, args, keywords)
         for i, keyword in others:
             keywords[keyword] = args[i]
 
         options, scalars, steps = usual_options, [*usual_scalars], {}
         further: tuple[str, ...] = ()
         for keyword in keywords:
-            value, (kind, name, default) = keywords[keyword], meanings[keyword]
+            value, (kind, place, default) = keywords[keyword], meanings[keyword]
             if value is default:
                 continue
-            if kind == "number":
-                _, least, largest = NUMBERS[name]
+            if kind == "slot":
+                arrays[index(place)] = value
+            elif kind == "number":
+                _, least, largest = NUMBERS[keyword]
                 if type(value) is not float or not least <= value <= largest:
-                    value = arguments.number(function, name, value)
-                scalars[function.scalars.index(name)] = value
+                    value = arguments.number(function, keyword, value)
+                scalars[index(place)] = value
             elif kind == "option":
                 check = OPTIONS.get(keyword)
-                options += ((name, check(function, keyword, value) if check else bool(value)),)
+                options += ((place, check(function, keyword, value) if check else bool(value)),)
             elif kind == "steps":
-                steps[name] = value
+                steps[place] = value
             else:
                 one = kind == "array"
-                for role, array in ((name, value),) if one else entries(function, name, value):
+                for role, array in ((place, value),) if one else entries(function, keyword, value):
                     if role in slots:
                         arrays[index(slots[role])] = array
                     else:
@@ -106,14 +108,16 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
     return body
 
 
-def _meaning(parameter: inspect.Parameter) -> _Meaning:
+def _meaning(function: Function, parameter: inspect.Parameter) -> _Meaning:
     name, default = KNOWN_AS.get(parameter.name, parameter.name), parameter.default
     if name in ("pre", "post", "steps"):
         return _Meaning("steps", "pre" if name == "pre" else "post", default)
     if name in Request._fields:
         return _Meaning("option", name, default)
     if name in NUMBERS:
-        return _Meaning("number", name, default)
+        return _Meaning("number", function.scalars.index(name), default)
+    if name in function.standing_slots:
+        return _Meaning("slot", function.standing_slots.index(name), default)
     return _Meaning("tuple" if name in TUPLES else "array", name, default)
 
 
@@ -129,12 +133,12 @@ def _usual(function: Function, meanings: dict[str, _Meaning]) -> tuple[Options, 
     return options, tuple(map(float, scalars))
 
 
-def _refuse(declared: Callable[..., Any], keyword: str, args: Any, keywords: Any) -> NoReturn:
+def _refuse(declared: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> NoReturn:
     fixed = [f"{n}=" for n in inspect.signature(declared).parameters if n.startswith("fixed_")]
-    if not (fixed and keyword in ("mean", "var")):
+    if not (given := [name for name in keywords if fixed and name in ("mean", "var")]):
         declared(*args, **keywords)
     raise TypeError(
-        f"{declared.__name__}() got an unexpected keyword argument {keyword!r}: pass statistics "
+        f"{declared.__name__}() got an unexpected keyword argument {given[0]!r}: pass statistics "
         "that the forward call returned as stats=, and those that it was given as "
         + " and ".join(fixed)
     )

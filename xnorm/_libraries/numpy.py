@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xnorm import _host
-from xnorm._core import dtypes
+from xnorm._core import dtypes, geometry
 from xnorm._core.call import Array
 from xnorm._core.interfaces import Arrays, Backend, Device, Layout
 from xnorm._libraries import structs
@@ -25,8 +25,11 @@ def backend(device: Device) -> Backend:
 
 
 def allocator(layout: Layout) -> Callable[[], Array]:
+    shape, strides, dtype, *_ = layout
+    if strides == geometry.dense_strides(shape, dtype.itemsize, range(len(shape))):
+        return functools.partial(np.empty, shape, dtype)  # in two thirds of the time
     construct: Callable[..., Array] = np.ndarray
-    return functools.partial(construct, layout.shape, layout.dtype, None, 0, layout.strides)
+    return functools.partial(construct, shape, dtype, None, 0, strides)
 
 
 def addresser(*_: object) -> Callable[[Arrays], Sequence[int]]:

@@ -110,7 +110,7 @@ OPERATIONS: dict[str, Operation] = {
     "rsqrt": _function(lambda m, v: 1.0 / m.sqrt(v), lambda m, y, v: -0.5 * y * y * y),
     "pow": _function(lambda m, v, p: m.pow(v, p), special.pow_slope, special.pow_slope_by_exponent),
     "exp": _function(lambda m, v: m.exp(v), lambda m, y, v: y),
-    "expm1": _function(lambda m, v: m.expm1(v), lambda m, y, v: y + 1.0),
+    "expm1": _function(lambda m, v: m.expm1(v), lambda m, y, v: m.exp(v)),
     "log": _function(lambda m, v: m.log(v), lambda m, y, v: 1.0 / v),
     "log1p": _function(lambda m, v: m.log1p(v), lambda m, y, v: 1.0 / (1.0 + v)),
     "log2": _function(lambda m, v: m.log2(v), lambda m, y, v: math.log2(math.e) / v),
@@ -127,7 +127,7 @@ OPERATIONS: dict[str, Operation] = {
     "cosh": _function(standard.cosh, lambda m, y, v: standard.sinh(m, v)),
     "asinh": _function(standard.asinh, lambda m, y, v: 1.0 / m.sqrt(m.fma(v, v, 1.0))),
     "erf": _function(special.erf, special.erf_slope),
-    "tanh": _function(special.tanh, lambda m, y, v: m.fma(y, -y, 1.0)),
+    "tanh": _function(special.tanh, special.tanh_slope),
     "sigmoid": _function(special.sigmoid, special.sigmoid_slope),
     # Derived from their parts, these would miss a kink, a limit at infinity or the accuracy bound.
     "relu": _function(special.relu, lambda m, y, v, slope: m.where(v <= 0.0, slope, 1.0), None),

@@ -133,6 +133,11 @@ def tanh(m: Math, v: Value) -> Value:
     return m.where(v < 0.0, negative, -negative)
 
 
+def tanh_slope(m: Math, y: Value, v: Value) -> Value:
+    """1 - y² would cancel in the tails, and y costs more than this where only the slope is used."""
+    return 4.0 * _sigmoid_and_slope(m, 2.0 * v)[1]
+
+
 def softplus(m: Math, v: Value, beta: Value) -> Value:
     z = beta * v
     return m.where(z < 0.0, 0.0, v) + m.log1p(m.exp(_minus_abs(m, z))) / beta
