@@ -189,10 +189,15 @@ def rounded_without_grad(v):
     return v + error
 
 
-@pytest.mark.parametrize("f", [StraightThrough.apply, rounded_without_grad])
-def test_a_gradient_of_the_functions_own_is_refused(f):
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("f", [lambda v: StraightThrough.apply(v), rounded_without_grad])
+def test_a_gradient_of_the_functions_own_is_refused(f, compiled):
+    def call(x):
+        return xnorm.elementwise(x, f)
+
+    torch.compiler.reset()
     with pytest.raises(TypeError, match=r"would ignore torch\.no_grad\(\) or an autograd"):
-        xnorm.elementwise(V.clone().requires_grad_(), f)
+        (torch.compile(call, backend="eager") if compiled else call)(V.clone().requires_grad_())
 
 
 def test_a_tensor_may_not_change_once_it_is_used():

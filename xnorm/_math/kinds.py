@@ -40,7 +40,7 @@ def of_result(
             return "condition"
     whole = "integer" in found and None not in found
     compares = OPERATIONS[operation].gives_condition
-    if whole and compares and not OPERATIONS[operation].conditions:
+    if whole and compares:
         large = [name for name in names if name in numbers and abs(numbers[name]) >= _EXACT]
         if large or found == ["integer", "integer"]:
             _refuse_rounding()

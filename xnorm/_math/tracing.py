@@ -28,18 +28,25 @@ class Trace:
         self._lines: dict[str, str] = {}
         self._kinds: dict[str, kinds.Kind] = {}
         self._mode = watching.gradient_mode() if operand else None
+        self._first_mode = self._mode() if self._mode is not None else None
         self.outside = watching.Unchanged()
         self.parameters: list[str] = []
         self.arguments: list[Any] = []
 
     def parameter(self, name: str, argument: Any = None) -> "StandIn":
-        self._add(name, argument)
+        self.parameters.append(name)
+        self.arguments.append(argument)
+        if kind := kinds.of_argument(argument):
+            self._kinds[name] = kind
         found = StandIn(self, name)
         found.is_operand = True
         return found
 
     def apply(self, operation: str, arguments: Sequence[Any]) -> "StandIn":
-        return self.line(operation, [self.word(argument) for argument in arguments])
+        text = operation
+        for argument in arguments:
+            text += " " + self.word(argument)
+        return self.line(text, OPERATIONS[operation].gives_condition)
 
     def inline(self, expression: Expression, v: Any, arguments: Sequence[Any]) -> "StandIn":
         """The result of another expression."""
@@ -48,24 +55,34 @@ class Trace:
         for i, name in enumerate(names):
             words[name] = self.word(arguments[i])
         for i, line in enumerate(lines):
-            words[f"t{i}"] = self.line(line[0], [words.get(w, w) for w in line[1:]]).name
+            text = " ".join([line[0], *[words.get(word, word) for word in line[1:]]])
+            words[f"t{i}"] = self.line(text, OPERATIONS[line[0]].gives_condition).name
         return StandIn(self, words[result])
 
     def expression(self, result: "StandIn") -> Expression:
         return expressions.spelled(self.parameters, self._lines, self.word(result))
 
-    def line(self, operation: str, words: list[str]) -> "StandIn":
+    def line(self, text: str, compares: bool = False) -> "StandIn":
         count = len(self._lines)
-        name = self._lines.setdefault(f"{operation} {' '.join(words)}", _NAMES[count])
+        name = self._lines.setdefault(text, _NAMES[count])
         if count == MAX_OPERATIONS and len(self._lines) > count:
             raise ValueError(f"a call may have at most {MAX_OPERATIONS} operations, got more")
-        if self._mode is not None and self._mode != watching.gradient_mode():
+        if self._mode is not None and self._mode() != self._first_mode:
             raise TypeError(watching.HAS_OWN_GRADIENT)
-        if self._kinds or OPERATIONS[operation].gives_condition:
+        if compares:
+            self._kinds[name] = "condition"
+        if self._kinds:
+            self._note_kind(name, text)
+        return StandIn(self, name)
+
+    def _note_kind(self, name: str, text: str) -> None:
+        operation, *words = text.split()
+        has_kind = words[0] in self._kinds or words[-1] in self._kinds
+        if has_kind and not OPERATIONS[operation].conditions:
             given = {w: self.argument(w) for w in words if w in self.parameters}
             numbers = {word: value for word, value in given.items() if type(value) is float}
-            self._kinds[name] = kinds.of_result(operation, words, self._kinds, numbers)
-        return StandIn(self, name)
+            if kind := kinds.of_result(operation, words, self._kinds, numbers):
+                self._kinds[name] = kind
 
     def word(self, value: Any) -> str:
         """What a value is called in the expression."""
@@ -80,21 +97,14 @@ class Trace:
         if self._operand is None:
             return repr(float(value))
         if kind is float or kind is int or type(value := self._operand(value)) is float:
-            name, value = f"number{len(self.parameters)}", float(value)
-        else:
-            for i, name in enumerate(self.parameters):
-                if name.startswith(OUTSIDE) and self.arguments[i] is value:
-                    return name
-            name = f"{OUTSIDE}{len(self.parameters)}"
-            self.outside.add(value)
-        self._add(name, value)
-        return name
-
-    def _add(self, name: str, argument: Any) -> None:
-        self.parameters.append(name)
-        self.arguments.append(argument)
-        if type(argument) is not float and (kind := kinds.of_argument(argument)):
-            self._kinds[name] = kind
+            self.parameters.append(f"number{len(self.parameters)}")
+            self.arguments.append(float(value))
+            return self.parameters[-1]
+        for i, name in enumerate(self.parameters):
+            if name.startswith(OUTSIDE) and self.arguments[i] is value:
+                return name
+        self.outside.add(value)
+        return self.parameter(f"{OUTSIDE}{len(self.parameters)}", value).name
 
     def value(self, value: Any) -> "StandIn":
         return StandIn(self, self.word(value))
@@ -117,13 +127,12 @@ class Trace:
         return self.arguments[self.parameters.index(name)]
 
     def depends_on_v(self, result: "StandIn") -> bool:
-        reached = {self.word(result)}
-        for text, name in reversed([*self._lines.items()]):
-            if "v" in reached:
-                break
-            if name in reached:
-                reached.update(text.split())
-        return "v" in reached
+        texts, pending, seen = [*self._lines], [self.word(result)], set()
+        while pending and "v" not in pending:
+            if (word := pending.pop()) not in seen and word[0] == "t":
+                seen.add(word)
+                pending += texts[int(word[1:])].split()[:0:-1]
+        return bool(pending)
 
 
 def operation(name: str) -> Callable[..., Any]:
@@ -143,10 +152,10 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
     def plain(self: "StandIn", other: Any) -> "StandIn":
         trace = self.trace
         word = other.name if type(other) is StandIn and other.trace is trace else trace.word(other)
-        return trace.line(name, [self.name, word])
+        return trace.line(f"{name} {self.name} {word}")
 
     def reflected(self: "StandIn", other: Any) -> "StandIn":
-        return self.trace.line(name, [self.trace.word(other), self.name])
+        return self.trace.line(f"{name} {self.trace.word(other)} {self.name}")
 
     return plain, reflected, lambda self, other: self.overwritten(plain(self, other))
 
