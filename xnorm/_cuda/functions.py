@@ -111,7 +111,7 @@ def _function(
 
 
 def _added(m: Body, sums: Totals, terms: Sequence[Term]) -> Totals:
-    return Totals(*map(functools.partial(plus, m), sums, terms), *sums[len(terms) :])
+    return Totals(*map(functools.partial(plus, m.fma), sums, terms), *sums[len(terms) :])
 
 
 def _normalizing(recipe: Recipe) -> Iterator[Definition]:
@@ -137,9 +137,10 @@ def _normalizing(recipe: Recipe) -> Iterator[Definition]:
     for name in roles.by_slice(roles.outputs(sorted(recipe.arrays))):
         formula = functools.partial(statistic, name)
         yield define(name, Value, formula, at=At, of=Moments, found=Slice)
-    yield define("scale_for", Value, formulas.scale_for, mean_square=Value)
-    yield define("pivot_is_far", bool, lambda _, of: formulas.pivot_is_far(of), of=Moments)
-    yield define("recentered", Moments, formulas.recentered, of=Moments)
+    round_ = {"of": Moments, "sum_dd": Value, "is_first": bool}
+    yield define("needs_round", bool, lambda *given: how.next_round(*given)[0], **round_)
+    yield define("next_scale", Value, lambda *given: how.next_round(*given)[1], **round_)
+    yield define("next_pivot", Value, lambda *given: how.next_round(*given)[2], **round_)
     yield define("mean_of", Value, lambda _, of: formulas.mean(of), of=Moments)
     yield define("normalizer", Normalizer, recipe.normalizer, at=At, of=Moments)
     yield define(
@@ -188,7 +189,7 @@ def _backward(recipe: Recipe) -> Iterator[Definition]:
         """The element's stored gradients, and the sums with its terms added."""
         along = of.along if recipe.projects else None
         terms = recipe.gradients(m, at, xhat, upstream, along, of.by)
-        added = (plus(m, sums[name], terms[name]) for name in recipe.summed)
+        added = (plus(m.fma, sums[name], terms[name]) for name in recipe.summed)
         return *(product(terms[name]) for name in recipe.stored), *added
 
     yield define("upstream", Value, recipe.upstream, at=At, xhat=Value)

@@ -5,7 +5,7 @@ for a piece or a whole slice, and is summed beside d and d².
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -21,8 +21,8 @@ def product(term: Term) -> Value:
     return term[0] if len(term) == 1 else term[0] * term[1]
 
 
-def plus(m: Math, total: Value, term: Term) -> Value:
-    return total + term[0] if len(term) == 1 else m.fma(term[0], term[1], total)
+def plus(fma: Callable[..., Value], total: Value, term: Term) -> Value:
+    return total + term[0] if len(term) == 1 else fma(term[0], term[1], total)
 
 
 def merge(m: Math, norm: Norm, a: Moments, b: Moments) -> Moments:
@@ -55,9 +55,26 @@ class Measuring:
         sum_dd, sum_d = sums[0], sums[self.norm.centered]
         return sums[1 + self.norm.centered] if self.masked else length, sum_d, sum_dd
 
-    def scale_for(self, m: Math, count: Value, sum_dd: Value) -> Value:
-        scale = formulas.scale_for(m, sum_dd / count)
+    def scale_for(self, m: Math, count: Value, sum_dd: Value, pivot: Value = None) -> Value:
+        mean_square = sum_dd * (1.0 / count)
+        scale = formulas.scale_for(
+            m, mean_square if pivot is None else m.fma(pivot, pivot, mean_square)
+        )
         return m.where(count == 0.0, 1.0, scale) if self.masked else scale
+
+    def next_round(
+        self, m: Math, slice_: Moments, sum_dd: Value, is_first: Value
+    ) -> tuple[Value, Value, Value]:
+        """Whether a round's sums call for another, and the scale and the pivot that it takes."""
+        pivot = slice_.pivot
+        wanted = self.scale_for(m, slice_.count, sum_dd, pivot)
+        rescales = is_first & (wanted != 1.0)
+        scale = m.where(rescales, wanted, slice_.scale)
+        if not self.norm.centered:
+            return rescales, scale, pivot
+        far = formulas.pivot_is_far(slice_)
+        moved = m.where(far, formulas.recentered(m, slice_).pivot, pivot)
+        return rescales | far, scale, m.where(rescales, 0.0, moved)
 
     def moments(
         self, m: Math, count: Value, scale: Value, pivot: Value, sum_d: Value, sum_dd: Value

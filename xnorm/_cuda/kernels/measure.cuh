@@ -3,16 +3,6 @@
 
 constexpr int LAST_ROUND = 1 + (CENTERED ? PIVOT_MOVES : 0);
 
-// Whether this round's sums call for another scale or pivot, which it then sets.
-DEVICE bool adjust(int round, const Moments<real>& moments, real sum_dd, real& scale, real& pivot) {
-    if (MASKED && moments.count == 0) return false;
-    const real wanted = scale_for(fma(pivot, pivot, sum_dd * (1 / moments.count)));
-    if (round == 0 && wanted != 1) scale = wanted, pivot = 0;
-    else if (CENTERED && pivot_is_far(moments)) pivot = recentered(moments).pivot;
-    else return false;
-    return true;
-}
-
 // The values to normalize. A residual add stores their sum, and goes on with what it has stored.
 DEVICE void read_source(
     const Arguments& a, const Table& t, Place place, const Fixed& fixed, const Early& early,
@@ -75,7 +65,10 @@ DEVICE void measure(
         UNROLL for (int u = 0; u < UNITS; ++u) {
             moments[u] = moments_of(sums[u], length, scale[u], pivot[u]);
             if (!exists(t, head_of(first), u)) continue;
-            if (adjust(round, moments[u], sums[u].first, scale[u], pivot[u])) again = true;
+            if (!needs_round(moments[u], sums[u].first, round == 0)) continue;
+            scale[u] = next_scale(moments[u], sums[u].first, round == 0);
+            pivot[u] = next_pivot(moments[u], sums[u].first, round == 0);
+            again = true;
         }
         if (round >= LAST_ROUND || !any_team(again)) break;
     }

@@ -12,7 +12,7 @@ from xnorm._host.llvm import conversions
 from xnorm._host.llvm.code import Variable
 from xnorm._host.llvm.math import absolute, fma, from_bits, to_bits
 from xnorm._host.llvm.vector import Vector, VectorLike, gathered, maximum, minimum, select, totals
-from xnorm._math.measuring import Term
+from xnorm._math.measuring import Term, plus
 
 SUM_WIDTHS = (32, 8, 1)
 """A line is covered by vectors of each width in turn, so nothing past its end is touched.
@@ -197,7 +197,7 @@ class Line:
                 running = [code.variable(v.folded(lanes)) for v in sums]
                 with step as at:
                     for variable, term in zip(running, terms(at), strict=True):
-                        v = _plus(variable.get(), term)
+                        v = plus(fma, variable.get(), term)
                         if at.count is not None:
                             v = select(code.first(at.count, lanes), v, variable.get())
                         variable.set(v)
@@ -252,7 +252,7 @@ def sums_side_by_side(lines: Sequence[Line], count: int, terms: Terms) -> list[V
         for line, sums in zip(lines, running, strict=True):
             line.prefetch(line.views.values(), i, 8)
             for variable, term in zip(sums, terms(Elements(line, i, 8)), strict=True):
-                variable.set(_plus(variable.get(), term))
+                variable.set(plus(fma, variable.get(), term))
     return [totals(*(sums[k].get() for sums in running)).to("double") for k in range(count)]
 
 
@@ -267,7 +267,7 @@ class CrossSums:
 
     def add(self, at: Elements, terms: Sequence[Term]) -> None:
         for recent, term in zip(self.recent, terms, strict=True):
-            at.store(recent, _plus(at.load(recent), term))
+            at.store(recent, plus(fma, at.load(recent), term))
 
     def values(self, at: Elements) -> list[Vector]:
         return [at.load(a) + at.load(b) for a, b in zip(self.totals, self.recent, strict=True)]
@@ -286,7 +286,3 @@ class CrossSums:
 
 def plain_steps(length: Vector, widths: Sequence[int] = (8, 1)) -> Iterator[Elements]:
     return Line(length, "double", {}, {}).steps(widths)
-
-
-def _plus(total: Vector, term: Term) -> Vector:
-    return total + term[0] if len(term) == 1 else fma(term[0], term[1], total)

@@ -202,18 +202,13 @@ class TileStages:
                 for view, v in zip(summary, found, strict=True):
                     at.store(view, v)
                 # A slice that needs no change repeats its sums exactly, whatever its neighbours do.
-                scale, pivot = at["scale"], at["pivot"]
                 doubtful = formulas.may_need_scale(m, count, sum_dd)
                 far = formulas.pivot_is_far(found) if norm.centered else doubtful
                 with code.when((doubtful | far).any()):
-                    wanted = select(tries.get() == 0, how.scale_for(m, count, sum_dd), scale)
-                    changed = wanted != scale
-                    at.store("scale", wanted)
-                    if norm.centered:
-                        moved = formulas.recentered(m, found).pivot
-                        at.store("pivot", select(far & ~changed, moved, pivot))
-                        changed |= far
-                    again.set(again.get() | changed.any())
+                    changes, scale, pivot = how.next_round(m, found, sum_dd, tries.get() == 0)
+                    at.store("scale", scale)
+                    at.store("pivot", pivot)
+                    again.set(again.get() | changes.any())
             tries.add(1)
 
     def _settle(self, at: Elements, slice_: Moments | None) -> None:
