@@ -369,6 +369,14 @@ def test_an_array_may_not_change_once_it_is_used():
     np.testing.assert_array_equal(factor, 1)
 
 
+@backends.on("cuda")
+def test_more_operands_than_a_cuda_parameter_holds_are_refused(backend):
+    step = post.function(lambda v, *operands: sum(operands, v), *[backend.from_numpy(A)] * 250)
+    x = backend.from_numpy(V)
+    with pytest.raises(ValueError, match=r"too many operands for a CUDA kernel.* of its 4096"):
+        xnorm.layer_norm_backward(x, x, post=step, return_operand_grads=True)
+
+
 def test_a_step_pickles_without_its_function():
     step = pickle.loads(pickle.dumps(post.function(lambda v, a: np.sin(a * v) + 2 * V, A)))
     np.testing.assert_allclose(value(step), np.sin(A * V) + 2 * V)

@@ -4,6 +4,7 @@ import io
 import operator
 import pickle
 
+import numpy as np
 import pytest
 
 import xnorm
@@ -204,3 +205,12 @@ def test_a_tensor_may_not_change_once_it_is_used():
     factor = A.clone()
     with pytest.raises(ValueError, match="may not change an array that it has used"):
         xnorm.elementwise(V, lambda v: v * factor + v * factor.mul_(2))
+
+
+@pytest.mark.parametrize(
+    "step", [lambda: post.multiply(1 / np.sqrt(4)), lambda: lambda v: v * np.sqrt(0.25)]
+)
+def test_a_compiled_step_takes_numpys_numbers(step):
+    torch.compiler.reset()
+    halved = torch.compile(lambda x: xnorm.elementwise(x, step()), backend="aot_eager")
+    torch.testing.assert_close(halved(V), V / 2)

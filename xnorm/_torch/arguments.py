@@ -22,6 +22,8 @@ from xnorm._libraries.torch import DTYPES
 from xnorm._torch import autograd, routes
 from xnorm._torch.schema import Tensors
 
+_PLAIN = (list, tuple, int, float, bool)
+
 
 def ready(request: Request, values: Arrays) -> Tensors:
     """The arguments as dense tensors of readable dtypes on one device, or the reason why not."""
@@ -35,19 +37,15 @@ def ready(request: Request, values: Arrays) -> Tensors:
             raise TypeError(complaint(function, name, "be a tensor, or hold numbers", got))
     widest = torch.float32 if device.type == "mps" else torch.float64
     if torch.compiler.is_compiling():
-        if "weight" in request.slots():
-            identify.refuse_shape(
-                function, values[request.slots().index("weight")], values[0].shape
-            )
-        plain = (list, tuple, int, float, bool)
-        values = tuple(
-            [
-                torch.tensor(v, dtype=None if name == "where" else widest, device=device)
-                if type(v) in plain
-                else v
-                for name, v in zip(request.slots(), values, strict=True)
-            ]
-        )
+        given = request.by_name(values)
+        if "weight" in given:
+            identify.refuse_shape(function, given["weight"], values[0].shape)
+        for name, value in request.by_name(values).items():
+            # torch.compile shows a NumPy scalar as an array.
+            if type(value) in _PLAIN or (type(value) is np.ndarray and value.ndim == 0):
+                dtype = None if name == "where" else widest
+                given[name] = torch.as_tensor(value, dtype=dtype, device=device)
+        values = request.by_slot(given)
         if _are_ready(values):
             return values
 
