@@ -8,6 +8,7 @@ Its parameters come first, then its operations, whose values are t0, t1 and so o
 """
 
 import functools
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -138,8 +139,9 @@ class Graph:
                 if slope and name in leading:
                     part = arriving.times(slope(m, values[node.name], *inputs[node.name]))
                     found[name] = found[name].plus(m, part) if name in found else part
+        # A gradient that passes nowhere is 0, but still has its place in a library's graph.
         return {
-            name: found[name].settled(m) if name in found else special.constant(m, 0.0, gradient)
+            name: (found.get(name) or _Gradient(gradient, gradient > math.inf)).settled(m)
             for name in wanted
         }
 

@@ -87,6 +87,10 @@ ORDERS: dict[str, Callable[[Tensor], Tensor]] = {
 """From a result in its input's memory order, to one in each order that modules give."""
 
 
+def _hardsigmoid(v: Tensor, alpha: float, beta: float) -> Tensor:
+    return (alpha * v + beta).clamp(0, 1)
+
+
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(functional, name) for name in ("elu", "gelu", "mish", "softplus")},
     **{
@@ -94,12 +98,15 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
         for name in ("abs", "clip", "exp", "log", "pow", "round", "sigmoid", "sqrt", "square")
     },
     "gelu_tanh": lambda v: functional.gelu(v, approximate="tanh"),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda v, alpha, beta: v * _hardsigmoid(v, alpha, beta),
+    "linear": lambda v, alpha, beta: alpha * v + beta,
     "relu": lambda v, slope: functional.leaky_relu(v, slope) if slope else functional.relu(v),
     "silu": lambda v, beta: functional.silu(v) if beta == 1 else v * torch.sigmoid(beta * v),
     "tanh": torch.tanh,
 }
-"""PyTorch's own operators for activations of `xnorm.post`. One is quicker than its formula, takes
-nested tensors, and has a name in ONNX.
+"""PyTorch's own operator for each activation of `xnorm.post`, which is quicker than its formula,
+takes nested tensors, and has a name in ONNX.
 """
 
 
