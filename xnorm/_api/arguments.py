@@ -20,7 +20,7 @@ from xnorm._core.request import WHOLE_SLICE, Options
 from xnorm._math.expressions import MAX_OPERATIONS, OUTSIDE, parameters
 from xnorm._math.steps import ACTIVATIONS, MAX_ARGUMENTS, MAX_STEPS, Chain, Step, argument_name
 
-Axis: TypeAlias = int | tuple[int, ...]
+Axis: TypeAlias = int | str | tuple[int | str, ...]
 Post: TypeAlias = Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
 
 KNOWN_AS = {
@@ -115,8 +115,13 @@ def _axis(function: Function, name: str, value: Any) -> Axis | None:
         return None
     need = "be an int or a tuple of ints"
     if isinstance(value, (tuple, list)):
-        return tuple([_integer(function, name, one, need) for one in value])
-    return _integer(function, name, value, need)
+        return tuple([_one_axis(function, name, one, need) for one in value])
+    return _one_axis(function, name, value, need)
+
+
+def _one_axis(function: Function, name: str, value: Any, need: str = "be an int") -> int | str:
+    """A name is left for x's labels to resolve."""
+    return str(value) if isinstance(value, str) else _integer(function, name, value, need)
 
 
 def _dtype(function: Function, name: str, value: Any) -> str:
@@ -137,7 +142,7 @@ def _block(function: Function, name: str, value: Any) -> int | None:
 
 OPTIONS: dict[str, Callable[[Function, str, Any], Any]] = {
     "axis": _axis,
-    "channel_axis": _integer,
+    "channel_axis": _one_axis,
     "num_groups": _integer,
     "dtype": _dtype,
     "dynamic_scale": _block,

@@ -75,7 +75,7 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
         further: tuple[str, ...] = ()
         for keyword in keywords:
             value, (kind, place, default) = keywords[keyword], meanings[keyword]
-            if value is default:
+            if value is default and keyword != "axis":  # A table's axis is never guessed.
                 continue
             if kind == "slot":
                 arrays[index(place)] = value

@@ -74,7 +74,7 @@ def _kept_axes(request: Request, ndim: int) -> int:
     if request.axis is None:
         return 0
     axes = request.axis if isinstance(request.axis, tuple) else (request.axis,)
-    return min([axis % ndim for axis in axes], default=0) if ndim else 0
+    return min([axis % ndim for axis in axes if type(axis) is int], default=0) if ndim else 0
 
 
 @functools.lru_cache(maxsize=64)  # Arrays of one call often lie alike.

@@ -89,6 +89,9 @@ class Slicing:
         if axis is None:
             return tuple(range(ndim))
         asked = axis if isinstance(axis, tuple) else (axis,)
+        if any(isinstance(one, str) for one in asked):
+            need = "be an int" + " or a tuple of ints" * (name == "axis") + ", as x has no labels"
+            raise TypeError(complaint(self.function, name, need, repr(axis)))
         if not all(-ndim <= one < ndim for one in asked):
             self._refuse(name, f"lie in [{-ndim}, {ndim - 1}] for x {self.x_shape}", axis)
         axes = tuple(sorted({one % ndim for one in asked}))
