@@ -99,10 +99,10 @@ def test_subclasses(kind, rng):
     assert_same_bits((np.asarray(x), np.asarray(residual)), expected)
 
 
-def test_pandas_objects_give_numpy_arrays(rng):
+def test_pandas_objects_beside_a_plain_x_go_by_position(rng):
     pandas = pytest.importorskip("pandas")
     x, weight = normal(rng, ROWS.shape), normal(rng, 40)
-    y = xnorm.layer_norm(pandas.DataFrame(x), pandas.Series(weight))
+    y = xnorm.layer_norm(x, pandas.Series(weight, range(40, 0, -1)))
     assert type(y) is np.ndarray
     judge(y, "layer_norm", x, weight)
 

@@ -26,6 +26,9 @@ def dispatch(function: Function, options: Options, arrays: Arrays, scalars: Scal
     request, library = known_request(function, options), BY_TYPE.get(kind)
     if library and (plan := find(library, request, library.describe(arrays))):
         return plan.result(plan.run(arrays, scalars))
+    if process.imported("xnorm._libraries.identify").has_labels(x):
+        labels = process.imported("xnorm._api.labels.calls")
+        return labels.run(dispatch, function, options, arrays, scalars)
     return _run_foreign(request, arrays, scalars)
 
 

@@ -1,10 +1,10 @@
 """Which library an argument belongs to, found without importing any that the caller has not."""
 
 import array as array_module
+import decimal
 import functools
 import itertools
 import numbers
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +16,11 @@ from xnorm._core.call import Array, complaint
 from xnorm._core.functions import Function
 
 PLAIN = "plain"
-"""Lists, numbers and pandas objects, which join the library of x."""
+"""Lists, numbers and labelled objects, which join the library of x."""
 _FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)
 """Sequences that can hold no array."""
+_NUMBERS = (numbers.Real, decimal.Decimal, np.bool)
+"""What a column of objects may hold. A database's numbers arrive as decimals."""
 
 
 def library_of(function: Function, name: str, value: Any) -> str:
@@ -46,7 +48,7 @@ def gather(
     for name in ("x", "dy"):
         if name in names and name not in given:
             raise TypeError(complaint(function, name, "be an array", None))
-    if compat.is_dask_array(_unwrapped(given["x"])):
+    if compat.is_dask_array(given["x"]):
         given = {name: _unwrapped(value) for name, value in given.items()}
     libraries = {name: library_of(function, name, value) for name, value in given.items()}
     library = "numpy" if libraries["x"] == PLAIN else libraries["x"]
@@ -58,7 +60,7 @@ def gather(
         if other == PLAIN and is_read:
             if name == "weight":
                 refuse_shape(function, given[name], given["x"].shape)
-            given[name] = _from_plain(function, name, given[name])
+            given[name] = from_plain(function, name, given[name])
         elif other != library and not beside_dask and not (beside_jax and is_read):
             kind = type(given[name])
             got = f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
@@ -76,30 +78,63 @@ def _packages(kind: type) -> set[str]:
     return {base.__module__.partition(".")[0] for base in kind.__mro__}
 
 
-def _is_of(package: str, value: Any) -> bool:
+def is_of(package: str, value: Any) -> bool:
     kind: type = type(value)
     return package in _packages(kind)
 
 
+def has_labels(value: Any) -> bool:
+    """Whether it is a Series, a DataFrame, or one of xarray's containers."""
+    if is_of("pandas", value):
+        return hasattr(value, "axes")
+    return is_of("xarray", value) and hasattr(value, "dims")
+
+
 def _unwrapped(value: Any) -> Any:
     """The array within an xarray object."""
-    return getattr(value, "data", value) if _is_of("xarray", value) else value
+    return getattr(value, "data", value) if is_of("xarray", value) else value
 
 
-def _from_pandas(value: Any) -> Array:
-    """Missing values, which NumPy would keep as objects, become NaN."""
-    kinds = list(value.dtypes) if value.ndim == 2 else [value.dtype]
-    nullable = value.ndim == 2 and not all(isinstance(kind, np.dtype) for kind in kinds)
-    if nullable and all(kind.kind in "iuf" for kind in kinds):
-        return value.to_numpy(np.float64, na_value=np.nan)
-    if nullable and all(kind.kind == "b" for kind in kinds) and not value.isna().any(axis=None):
+def dtypes_of_table(value: Any) -> set[Any]:
+    return set(value.dtypes.tolist()) if value.ndim == 2 else {value.dtype}
+
+
+def _from_pandas(function: Function, name: str, value: Any) -> Array:
+    """In a dtype that holds every column. Missing values become NaN."""
+    kinds = dtypes_of_table(value)
+    if kinds and all(isinstance(kind, np.dtype) and dtypes.is_real(kind.name) for kind in kinds):
+        return np.asarray(value, np.result_type(*kinds))
+    if {kind.kind for kind in kinds} == {"b"} and not np.asarray(value.isna()).any():
         return value.to_numpy(bool)
-    array = np.asarray(value)
-    return (
-        np.where(sys.modules["pandas"].isna(array), np.nan, array)
-        if array.dtype == object
-        else array
-    )
+    if value.ndim == 1:
+        return _from_column(function, name, value, type(value).__name__)
+    array = np.empty(value.shape, _float_for(kinds), order="F")
+    for i, (title, column) in enumerate(value.items()):
+        array[:, i] = _from_column(function, name, column, f"column {title!r}")
+    return array
+
+
+def _float_for(kinds: set[Any]) -> str:
+    names = {str(getattr(kind, "numpy_dtype", kind)) for kind in kinds}
+    return "float32" if names == {"float32"} else "float64"
+
+
+def _from_column(function: Function, name: str, column: Any, title: str) -> Array:
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(_float_for({column.dtype}), na_value=np.nan)
+    if column.dtype.kind == "O":
+        array = np.where(column.isna(), np.nan, np.asarray(column, object))
+        if all(issubclass(kind, _NUMBERS) for kind in set(map(type, array))):
+            return _as_floats(function, name, array)
+    got = f"{title} of dtype {column.dtype}"
+    raise TypeError(complaint(function, name, "hold real numbers", got))
+
+
+def _as_floats(function: Function, name: str, objects: Array) -> Array:
+    try:
+        return objects.astype(np.float64)
+    except OverflowError as error:
+        raise ValueError(complaint(function, name, "fit float64", "a larger number")) from error
 
 
 def _refuse_masks(function: Function, name: str, nest: Sequence[Any]) -> None:
@@ -147,21 +182,19 @@ def _refuse_masked_or_sparse(function: Function, name: str, kind: type) -> None:
         raise TypeError(complaint(function, name, "be a dense array with no mask", kind.__name__))
 
 
-def _from_plain(function: Function, name: str, value: Any) -> Array:
+def from_plain(function: Function, name: str, value: Any) -> Array:
+    """A NumPy array of real numbers."""
+    if is_of("pandas", value) and hasattr(value, "isna"):
+        return _from_pandas(function, name, value)
     if _nests(type(value)):
         _refuse_masks(function, name, value)
     try:
-        is_pandas = _is_of("pandas", value)
-        array = _from_pandas(value) if is_pandas else _converted(function, name, value)
+        array = _converted(function, name, value)
     except ValueError as error:
         got = "sequences of different lengths"
         raise ValueError(complaint(function, name, "be rectangular", got)) from error
     if array.dtype == object and all(isinstance(v, numbers.Real) for v in array.flat):
-        # Such as integers beyond 64 bits.
-        try:
-            array = array.astype(np.float64)
-        except OverflowError as error:
-            raise ValueError(complaint(function, name, "fit float64", "a larger number")) from error
+        array = _as_floats(function, name, array)  # such as integers beyond 64 bits
     if not dtypes.is_real(array.dtype.name):
         got = f"{type(value).__name__} of dtype {array.dtype}"
         raise TypeError(complaint(function, name, "hold real numbers", got))

@@ -1,0 +1,148 @@
+"""A call whose x has labels, as a call on plain arrays. Each array is matched by its role."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import array_api_compat as compat
+
+from xnorm._api.labels.containers import Container, container
+from xnorm._api.labels.matching import Match
+from xnorm._core import process, roles
+from xnorm._core.call import Array, Scalars, complaint, label
+from xnorm._core.functions import Function
+from xnorm._core.interfaces import Arrays
+from xnorm._core.request import Options, Request, known_request
+from xnorm._core.roles import ROLES, Span
+from xnorm._core.slicing import Slicing
+from xnorm._libraries import identify
+
+_NEED_AXIS = ("moments", "standardize", "summarize")
+"""pandas' own statistics run down the columns by default, and these along the rows."""
+
+
+def run(
+    dispatch: Callable[[Function, Options, Arrays, Scalars], Any],
+    function: Function,
+    options: Options,
+    values: Arrays,
+    scalars: Scalars,
+) -> Any:
+    """The function's result, with labels. `dispatch` computes it for plain arrays."""
+    x = container(function, "x", values[0])
+    options = _with_numbered_axes(x, options)
+    request = known_request(function, options)
+    given = request.by_name(values)
+    call = _Labels(request, x, given)
+    result = dispatch(function, options, request.by_slot(call.arrays), scalars)
+    call.store_buffers()
+    names = request.result({name: name for name in request.outputs(given)})
+    outputs = zip(_leaves(names), _leaves(result), strict=True)
+    return request.result({name: call.labelled(name, array) for name, array in outputs if name})
+
+
+class _Labels:
+    def __init__(self, request: Request, x: Container, given: dict[str, Any]) -> None:
+        self._function, self._x, self._given = request.function, x, given
+        self._slicing = slicing = Slicing(request, x.shape)
+        self._every = tuple(range(len(x.shape)))
+        by_axes = request.function.slices == "axes"
+        others = tuple(a for a in self._every if a not in slicing.parameter_axes)
+        self._kept = others if by_axes else slicing.stats_axes
+        self._matches: dict[str, Match] = {}
+        self._buffers: dict[str, Array] = {}
+        self.arrays = given | {"x": x.array()}
+        """The arguments by name, without their labels."""
+
+        written = roles.written(given)
+        for name, value in given.items():
+            if name != "x" and identify.has_labels(value):
+                own = container(request.function, name, value)
+                self._matches[name], axes = self._matched(own)
+                if name in written:
+                    self._matches[name].require_same_labels()
+                    array = self._buffers[name] = own.buffer()
+                else:
+                    array = own.array()
+                self.arrays[name] = self._matches[name].aligned(array, axes)
+        for name in written:
+            self._check_order_is_known(name)
+        if not compat.is_dask_array(self.arrays["x"]):
+            self._compute([name for name in self._matches if name not in written])
+
+    def store_buffers(self) -> None:
+        for name, buffer in self._buffers.items():
+            match = self._matches[name]
+            match.own.store(match.restored(self.arrays[name]) if match.takes_copy else buffer)
+
+    def labelled(self, name: str, array: Array) -> Any:
+        """An output, as the caller gets it."""
+        role = ROLES[name]
+        if name in self._given:
+            return self._given[name]
+        if role.gradient_of in self._matches:
+            match = self._matches[role.gradient_of]
+            return match.own.like(match.restored(array))
+        if role.span is Span.ELEMENTS:
+            return self._x.like(array)
+        if role.span is Span.SLICES and not self._function.normalizes:
+            return self._x.along(array, self._slicing.stats_axes, self._kept)
+        return array
+
+    def _matched(self, own: Container) -> tuple[Match, tuple[int, ...]]:
+        """An argument's match, and the axes of x that its plain array has."""
+        role, x, slicing = ROLES[own.name], self._x, self._slicing
+        if role.span is Span.PARAMETER:
+            match = Match(own, x, slicing.parameter_axes)
+            along = tuple(sorted(match.axes)) == slicing.parameter_axes
+            return match, slicing.parameter_axes if along else self._every
+        if role.span is not Span.SLICES:
+            return Match(own, x, self._every), self._every
+        reduced = [a for a in self._every if a not in self._kept]
+        groups = slicing.parameter_axes if self._function.slices == "groups" else ()
+        match = Match(own, x, self._kept, unlabelled=(*reduced, *groups))
+        for axis, size in zip(match.axes, own.shape, strict=True):
+            if axis in reduced and size != 1:
+                match.refuse("have one value for each slice", f"{size} along {x.dims[axis]!r}")
+        of_summary = "count" in self._given
+        return match, self._kept if of_summary else slicing.stats_axes
+
+    def _check_order_is_known(self, buffer: str) -> None:
+        """A plain buffer for a gradient could be in x's order, or in its parameter's."""
+        match = self._matches.get(ROLES[buffer].gradient_of or "")
+        if match and match.moves_values and buffer not in self._matches:
+            need = f"have labels, as {label(self._function, match.own.name)} is not in x's order"
+            raise ValueError(complaint(self._function, buffer, need, "a plain array"))
+
+    def _compute(self, names: list[str]) -> None:
+        """Lazy arguments of an x that is in memory, together, as they may share their work."""
+        if lazy := {n: self.arrays[n] for n in names if compat.is_dask_array(self.arrays[n])}:
+            self.arrays |= process.imported("dask").compute(lazy)[0]
+
+
+def _with_numbered_axes(x: Container, options: Options) -> Options:
+    function, chosen = x.function, dict(options)
+    if "axis" not in chosen:
+        if function.name in _NEED_AXIS and identify.is_of("pandas", x.value) and len(x.shape) == 2:
+            need = 'be given for a DataFrame ("index" for each column, "columns" for each row)'
+            raise TypeError(complaint(function, "axis", need, "none"))
+        return options
+
+    def number(axis: Any) -> Any:
+        if not isinstance(axis, str):
+            return axis
+        if axis not in x.dims:
+            name = "axis" if function.slices == "axes" else "channel_axis"
+            raise ValueError(complaint(function, name, f"be among x's {x.dims}", repr(axis)))
+        return x.dims.index(axis)
+
+    axis = chosen["axis"]
+    chosen["axis"] = tuple(map(number, axis)) if isinstance(axis, tuple) else number(axis)
+    return tuple(chosen.items())
+
+
+def _leaves(result: Any) -> Iterator[Any]:
+    if isinstance(result, tuple):
+        for part in result:
+            yield from _leaves(part)
+    else:
+        yield result

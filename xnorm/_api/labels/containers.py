@@ -1,0 +1,117 @@
+"""A Series, a DataFrame and a DataArray, each as an array whose axes have names and labels."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xnorm._core.call import Array, Shape, complaint
+from xnorm._core.functions import Function
+from xnorm._libraries import identify
+
+Index: TypeAlias = Any
+"""A pandas Index, in which xarray holds its labels too."""
+
+
+class Pandas:
+    def __init__(self, function: Function, name: str, value: Any) -> None:
+        self.function, self.name, self.value = function, name, value
+        self.shape: Shape = value.shape
+        self.dims: tuple[Hashable, ...] = ("index", "columns")[: value.ndim]
+        """What `axis=` calls the axes."""
+
+    @property
+    def names(self) -> tuple[Hashable, ...]:
+        """What xarray would call them."""
+        return tuple(index.name for index in self.value.axes)
+
+    def labels(self, axis: int) -> Index | None:
+        return self.value.axes[axis]
+
+    def array(self) -> Array:
+        return identify.from_plain(self.function, self.name, self.value)
+
+    def buffer(self) -> Array:
+        """A copy, as pandas may share its memory with objects that must not change."""
+        kinds = identify.dtypes_of_table(self.value)
+        if len(kinds) > 1 or not all(isinstance(kind, np.dtype) and kind != "O" for kind in kinds):
+            need, got = "have one NumPy dtype, to be written", ", ".join(sorted(map(str, kinds)))
+            raise TypeError(complaint(self.function, self.name, need, got))
+        return self.array().copy("K")
+
+    def store(self, array: Array) -> None:
+        self.value.iloc[(slice(None),) * array.ndim] = array
+
+    def like(self, array: Array) -> Any:
+        """An array of this shape, with these labels."""
+        every = range(len(self.shape))
+        return self.along(array, every, every)
+
+    def along(self, array: Array, axes: Sequence[int], labelled: Sequence[int]) -> Any:
+        """An array that has these of the axes, of which some keep their labels."""
+        pandas = sys.modules["pandas"]
+        indexes = [self.labels(axis) if axis in labelled else None for axis in axes]
+        if len(indexes) == 1:
+            name = self.value.name if len(self.shape) == 1 else None
+            return pandas.Series(array, *indexes, name=name, copy=False)
+        return pandas.DataFrame(array, *indexes, copy=False) if indexes else array
+
+
+class Xarray:
+    def __init__(self, function: Function, name: str, value: Any) -> None:
+        xarray = sys.modules["xarray"]
+        if not isinstance(value, xarray.DataArray | xarray.Variable):
+            need = "be one DataArray (Dataset.map calls a function on each)"
+            raise TypeError(complaint(function, name, need, type(value).__name__))
+        self.function, self.name, self.value = function, name, value
+        self.shape: Shape = value.shape
+        self.dims: tuple[Hashable, ...] = value.dims
+        self.names = self.dims
+        self._is_bare = isinstance(value, xarray.Variable)
+
+    def labels(self, axis: int) -> Index | None:
+        dim, indexes = self.dims[axis], {} if self._is_bare else self.value.xindexes
+        for name in (dim, *indexes):
+            if name in indexes and self.value.coords.variables[name].dims == (dim,):
+                return indexes[name].to_pandas_index()
+        return None
+
+    def array(self) -> Array:
+        data = self.value.data
+        is_plain = identify.library_of(self.function, self.name, data) in ("numpy", identify.PLAIN)
+        return identify.from_plain(self.function, self.name, data) if is_plain else data
+
+    def buffer(self) -> Array:
+        data = self.value.data
+        if data is not self.value.data:
+            need, got = "be in memory, to be written (see its load method)", "values in a file"
+            raise TypeError(complaint(self.function, self.name, need, got))
+        return data
+
+    def store(self, array: Array) -> None:
+        if array is not self.value.data:
+            self.value.data[...] = array
+
+    def like(self, array: Array) -> Any:
+        found = self.value.copy(deep=False, data=array)
+        # Units, and the packing of a file's values, describe the values that were there.
+        found.attrs, found.encoding = {}, {}
+        return found
+
+    def along(self, array: Array, axes: Sequence[int], labelled: Sequence[int]) -> Any:
+        xarray, dims = sys.modules["xarray"], [self.dims[axis] for axis in axes]
+        if self._is_bare:
+            return xarray.Variable(dims, array)
+        kept, coords = {self.dims[axis] for axis in labelled}, self.value.coords.variables
+        lost = [name for name, coord in coords.items() if not kept.issuperset(coord.dims)]
+        return xarray.DataArray(array, self.value.drop_vars(lost).coords, dims, self.value.name)
+
+
+Container: TypeAlias = Pandas | Xarray
+
+
+def container(function: Function, name: str, value: Any) -> Container:
+    """For a value of which `identify.has_labels`."""
+    kind = Pandas if identify.is_of("pandas", value) else Xarray
+    return kind(function, name, value)

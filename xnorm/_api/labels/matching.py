@@ -1,0 +1,151 @@
+"""Where a labelled argument lies against x, and the order in which x wants its values."""
+
+from collections.abc import Collection, Sequence
+from typing import NoReturn
+
+import array_api_compat as compat
+import numpy as np
+
+from xnorm._api.labels.containers import Container, Index, Xarray
+from xnorm._core.call import Array, complaint
+
+
+class Match:
+    """An argument's axes and labels, matched to x's."""
+
+    def __init__(
+        self, own: Container, x: Container, usual: Sequence[int], unlabelled: Collection[int] = ()
+    ) -> None:
+        """`usual` has the axes of x that an argument in this role lies along, unless it names
+        others. Along the `unlabelled` ones, its values do not stand for x's.
+        """
+        self.own, self._x = own, x
+        self.axes = self._axes(usual)
+        """For each of its axes, x's."""
+        self._order = sorted(range(len(self.axes)), key=self.axes.__getitem__)
+        found = {i: self._positions(i, a) for i, a in enumerate(self.axes) if a not in unlabelled}
+        self._taken = {i: positions for i, positions in found.items() if positions is not None}
+
+    @property
+    def takes_copy(self) -> bool:
+        return bool(self._taken)
+
+    @property
+    def moves_values(self) -> bool:
+        return self.takes_copy or self._order != sorted(self._order)
+
+    def require_same_labels(self) -> None:
+        for i, positions in self._taken.items():
+            if not np.array_equal(np.sort(positions), np.arange(self.own.shape[i])):
+                need = f"have the same labels as {self._x.name} along {self._dim(i)}, each once"
+                self.refuse(need, f"{self.own.shape[i]} labels for {len(positions)}")
+
+    def aligned(self, array: Array, axes: Sequence[int]) -> Array:
+        """The argument's values in x's order, with these axes of x. Any other has a size of 1."""
+        for i, positions in self._taken.items():
+            array = array[(slice(None),) * i + (positions,)]
+        array = _transposed(array, self._order)
+        if sorted(self.axes) == list(axes):
+            return array
+        every = sorted({*axes, *self.axes})
+        picks = (None if a not in self.axes else slice(None) if a in axes else 0 for a in every)
+        return array[(*picks, ...)]
+
+    def restored(self, array: Array) -> Array:
+        """Undo `aligned`, as a gradient needs: a value that x took twice gets the sum."""
+        sizes = [
+            len(self._taken[i]) if i in self._taken else self.own.shape[i] for i in self._order
+        ]
+        array = _transposed(array.reshape(sizes), np.argsort(self._order).tolist())
+        for i, positions in self._taken.items():
+            array = _scattered(array, i, positions, self.own.shape[i])
+        return array
+
+    def refuse(self, need: str, got: object) -> NoReturn:
+        raise ValueError(complaint(self.own.function, self.own.name, need, got))
+
+    def _dim(self, i: int) -> str:
+        return repr(self._x.dims[self.axes[i]])
+
+    def _axes(self, usual: Sequence[int]) -> tuple[int, ...]:
+        own, x, rank = self.own, self._x, len(self.own.shape)
+        of_xarray = isinstance(own, Xarray) + isinstance(x, Xarray)
+        if not rank or (of_xarray and len(set(own.names) & set(x.names)) == rank):
+            return tuple(map(x.names.index, own.names))
+        if of_xarray == 2 or rank not in (len(x.shape), len(usual), min(1, len(usual))):
+            self.refuse(f"have dimensions among {x.name}'s {x.dims}", own.dims)
+        # pandas' axes need have no names.
+        if rank == len(x.shape):
+            return tuple(range(rank))
+        return tuple(usual) if rank == len(usual) else (self._axis_with_its_labels(usual),)
+
+    def _axis_with_its_labels(self, axes: Sequence[int]) -> int:
+        own, fits = self.own.labels(0), {}
+        for axis in axes:
+            if own is not None and (wanted := self._x.labels(axis)) is not None:
+                given, wanted = _with_same_levels(own, wanted)
+                if given.nlevels == wanted.nlevels and wanted.isin(given).all():
+                    fits[axis] = len(given) == len(wanted), given.names == wanted.names
+        best = [axis for axis, fit in fits.items() if fit == max(fits.values())]
+        if len(best) != 1:
+            dims = " and ".join(repr(self._x.dims[axis]) for axis in best or axes)
+            need = f"have the labels of one of {self._x.name}'s axes"
+            if best:
+                self.refuse(f"{need} (a plain array goes by position)", f"those of {dims} alike")
+            self.refuse(need, f"labels missing from each of {dims}")
+        return best[0]
+
+    def _positions(self, i: int, axis: int) -> Array | None:
+        """Where each of x's labels is among the argument's, or None if all are in place."""
+        own, wanted, x = self.own.labels(i), self._x.labels(axis), self._x.name
+        if own is None or wanted is None:
+            if self.own.shape[i] != (size := self._x.shape[axis]):
+                self.refuse(f"have {x}'s size {size} along {self._dim(i)}", self.own.shape[i])
+            return None
+        own, wanted = _with_same_levels(own, wanted)
+        if own.equals(wanted):
+            return None
+        need = f"have each of {x}'s labels along {self._dim(i)}"
+        if own.nlevels != wanted.nlevels:
+            self.refuse(f"{need}, in {wanted.nlevels} levels", f"labels in {own.nlevels}")
+        if not own.is_unique:
+            self.refuse(
+                f"{need} once, or all in {x}'s order", _some(own[own.duplicated()], "again")
+            )
+        positions = own.get_indexer_for(wanted)
+        if (missing := positions < 0).any():
+            self.refuse(need, _some(wanted[missing], "missing"))
+        return positions
+
+
+def _with_same_levels(own: Index, wanted: Index) -> tuple[Index, Index]:
+    """Levels that have names are matched by them, and an argument may lack some of x's."""
+    names = list(own.names)
+    named = None not in names and all(list(wanted.names).count(name) == 1 for name in names)
+    if named and names != wanted.names and len(set(names)) == len(names):
+        wanted = wanted.droplevel([i for i, name in enumerate(wanted.names) if name not in names])
+        own = own.reorder_levels(wanted.names) if len(names) > 1 else own
+    return own, wanted
+
+
+def _some(labels: Index, state: str) -> str:
+    labels = labels.unique()
+    more = f" and {len(labels) - 3} more" if len(labels) > 3 else ""
+    return f"{', '.join(map(repr, labels[:3].tolist()))}{more} {state}"
+
+
+def _transposed(array: Array, order: Sequence[int]) -> Array:
+    if order == sorted(order):
+        return array
+    return compat.array_namespace(array).permute_dims(array, tuple(order))
+
+
+def _scattered(array: Array, axis: int, positions: Array, size: int) -> Array:
+    if compat.is_dask_array(array):
+        whole = array.rechunk({axis: -1})
+        chunks = (*whole.chunks[:axis], (size,), *whole.chunks[axis + 1 :])
+        return whole.map_blocks(_scattered, axis, positions, size, chunks=chunks, meta=array._meta)
+    array = array if compat.is_cupy_array(array) else np.asarray(array)
+    total = np.zeros_like(array, shape=(*array.shape[:axis], size, *array.shape[axis + 1 :]))
+    np.add.at(total, (slice(None),) * axis + (positions,), array)
+    return total
