@@ -1,9 +1,7 @@
 """PyTorch's tensors, which run on the host or on CUDA, with PyTorch's allocator and stream."""
 
-import ctypes
 import functools
 import math
-import mmap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
@@ -16,7 +14,7 @@ from xnorm._core.call import Shape, complaint
 from xnorm._core.functions import Function
 from xnorm._core.geometry import MOST_ALIGNMENT
 from xnorm._core.interfaces import Arrays, Backend, Device, Layout, Stream
-from xnorm._libraries import has_kernels
+from xnorm._libraries import has_kernels, spare
 from xnorm._libraries.torch_layouts import NO_MEMORY, Description
 from xnorm._libraries.torch_layouts import ORDINARY as ORDINARY
 from xnorm._libraries.torch_layouts import describe as describe
@@ -26,10 +24,6 @@ DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 }
 """What the kernels read, and NumPy's dtype for each."""
 _OWN_DTYPES = {theirs: own for own, theirs in DTYPES.items()}
-
-_HUGE_PAGES_FROM = 4 << 20
-"""Bytes. As in NumPy: a fresh result this large would otherwise spend its time in page faults."""
-
 
 DEVICES = ("cpu",) * has_kernels("numpy") + ("cuda",) * (torch.version.hip is None)
 """The types of device that have kernels here."""
@@ -77,9 +71,10 @@ def allocator(layout: Layout) -> Callable[[], Tensor]:
     arguments = shape, tuple([stride // itemsize for stride in strides]), _OWN_DTYPES[dtype]
     if device is not None:
         return _allocator_on(device, *arguments)
-    allocate = functools.partial(_quick._empty_strided_cpu, *arguments)
-    large = math.prod(shape) * itemsize >= _HUGE_PAGES_FROM
-    return (lambda: _on_huge_pages(allocate())) if large and _madvise else allocate
+    if spare.serves(nbytes := math.prod(shape) * itemsize):
+        in_block = process.imported("xnorm._libraries.torch_blocks").in_block
+        return functools.partial(in_block, *arguments, nbytes)
+    return functools.partial(_quick._empty_strided_cpu, *arguments)
 
 
 _quick: Any = torch._C._dynamo.guards
@@ -97,17 +92,6 @@ def _allocator_on(
         return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
 
     return allocate
-
-
-_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
-
-
-def _on_huge_pages(tensor: Tensor) -> Tensor:
-    assert _madvise is not None
-    skipped = -tensor.data_ptr() % mmap.PAGESIZE
-    start, size = tensor.data_ptr() + skipped, tensor.nbytes - skipped
-    _madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return tensor
 
 
 def addresser(
