@@ -1,5 +1,6 @@
 """pandas and xarray objects are matched by their labels, and the results keep them."""
 
+import tracemalloc
 from decimal import Decimal
 
 import numpy as np
@@ -266,6 +267,25 @@ def test_columns_of_any_dtype_of_numbers():
     for count in (3, 5, 8):
         x = pd.DataFrame(columns).iloc[:, :count]
         assert_labelled(xnorm.standardize(x, axis=0, skip_nan=True), x, expected[:, :count])
+
+
+@pytest.mark.parametrize("columns", [["a"], ["a", "b"]])
+def test_a_table_is_left_as_it_was_however_it_is_stored(table, columns):
+    separate = pd.DataFrame(dict(table), copy=False)
+    for x in (table[columns], table[::-1], separate[columns], separate.astype("Float64")):
+        before = x.to_numpy(float, copy=True)
+        assert_labelled(xnorm.standardize(x, axis=0), x, xnorm.standardize(before, axis=0))
+        np.testing.assert_array_equal(x.to_numpy(float), before)
+
+
+def test_separate_columns_are_gathered_where_the_result_goes(rng):
+    x = pd.DataFrame({name: normal(rng, 100_000) for name in "abcdefgh"}, copy=False)
+    xnorm.standardize(x, axis=0)
+    tracemalloc.start()
+    xnorm.standardize(x, axis=0)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 1 < peak / x.values.nbytes < 1.5
 
 
 def test_columns_in_arrow():

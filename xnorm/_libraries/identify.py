@@ -99,6 +99,14 @@ def dtypes_of_table(value: Any) -> set[Any]:
     return set(value.dtypes.tolist()) if value.ndim == 2 else {value.dtype}
 
 
+def is_gathered(array: Array, value: Any) -> bool:
+    """Whether the array is a copy of a DataFrame's separate columns, which nobody else holds."""
+    if not (is_of("pandas", value) and value.ndim == 2 and len(value) and value.shape[1] > 1):
+        return False
+    first = np.asarray(value.iloc[:1, 0])
+    return bool(array.flags.writeable) and not np.may_share_memory(array, first)
+
+
 def _from_pandas(function: Function, name: str, value: Any) -> Array:
     """In a dtype that holds every column. Missing values become NaN."""
     kinds = dtypes_of_table(value)

@@ -7,7 +7,7 @@ import array_api_compat as compat
 
 from xnorm._api.labels.containers import Container, container
 from xnorm._api.labels.matching import Match
-from xnorm._core import process, roles
+from xnorm._core import dtypes, process, roles
 from xnorm._core.call import Array, Scalars, complaint, label
 from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays
@@ -66,6 +66,10 @@ class _Labels:
                 self.arrays[name] = self._matches[name].aligned(array, axes)
         for name in written:
             self._check_order_is_known(name)
+        if _may_write_over_x(request, self.arrays) and identify.is_gathered(
+            self.arrays["x"], x.value
+        ):
+            self.arrays["out"] = self.arrays["x"]  # New memory would cost as much as the kernel.
         if not compat.is_dask_array(self.arrays["x"]):
             self._compute([name for name in self._matches if name not in written])
 
@@ -117,6 +121,13 @@ class _Labels:
         """Lazy arguments of an x that is in memory, together, as they may share their work."""
         if lazy := {n: self.arrays[n] for n in names if compat.is_dask_array(self.arrays[n])}:
             self.arrays |= process.imported("dask").compute(lazy)[0]
+
+
+def _may_write_over_x(request: Request, arrays: dict[str, Array]) -> bool:
+    """Whether y is a new array of x's dtype."""
+    is_forward = request.function.normalizes and not request.function.backward
+    keeps_dtype = request.dtype is None and dtypes.name_of(arrays["x"].dtype) in dtypes.FLOATS
+    return is_forward and keeps_dtype and "out" not in arrays
 
 
 def _with_numbered_axes(x: Container, options: Options) -> Options:
