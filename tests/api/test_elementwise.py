@@ -245,7 +245,6 @@ X = np.ones((2, 3))
         (ValueError, r"steps\[1\]'s \w+ must broadcast", (X, ["relu", post.add(np.ones(2))]), {}),
         (ValueError, "out must have x's shape", (X, "relu"), {"out": np.ones(3)}),
         (ValueError, "x must have 1 or more dimensions", (1.0, None), {"dynamic_scale": True}),
-        (ValueError, "dynamic_scale must divide the width", (X, None), {"dynamic_scale": 32}),
     ],
 )
 def test_errors(error, words, arguments, options):

@@ -155,9 +155,8 @@ def test_dynamic_scale_in_place_and_empty(backend, rng):
         ({"dtype": None}, TypeError, "dtype must be one of int8, float8"),
         ({"axis": 0}, ValueError, "axis must be the last alone"),
         ({"axis": (0, 1)}, ValueError, "axis must be the last alone"),
-        ({"dynamic_scale": 64}, ValueError, "dynamic_scale must divide the width 96, got 64"),
-        *(({"dynamic_scale": n}, ValueError, "a power of two from 32") for n in (0, 1, 16, 48, -1)),
-        ({"dynamic_scale": 32.0}, TypeError, "a power of two from 32"),
+        *(({"dynamic_scale": n}, ValueError, "a power of two from 16") for n in (0, 1, 8, 48, -1)),
+        ({"dynamic_scale": 32.0}, TypeError, "a power of two from 16"),
     ],
 )
 def test_a_wrong_dynamic_scale(options, error, message):

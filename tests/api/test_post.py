@@ -49,7 +49,8 @@ ARGUMENTS = {name: [()] for name in post.ACTIVATIONS} | {
 
 
 def test_every_step_is_public_and_tested():
-    assert set(post.__all__) - {"Step", "function"} == set(ARGUMENTS) == set(reference_post.STEPS)
+    tested = {*ARGUMENTS, "dropout", "rotate"}  # those two have files of their own
+    assert set(post.__all__) - {"Step", "function"} == tested == set(reference_post.STEPS)
     assert {step[0] for chain in CHAINS.values() for step in chain} == set(ARGUMENTS)
     assert len(ARGUMENTS) == 35
     assert set(ARGUMENTS) - set(post.ACTIVATIONS) == {

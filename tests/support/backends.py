@@ -64,7 +64,8 @@ class Backend:
         stays one, so `out=x` works in place, and all the caller's buffers receive what was written.
         """
         buffers = {n: options[n] for n in BUFFERS if isinstance(options.get(n), tuple)}
-        outputs = [*map(options.get, OUTPUTS), *(a for each in buffers.values() for a in each)]
+        outputs = [options.get(name) for name in (*OUTPUTS, "scale_out")]
+        outputs += [a for each in buffers.values() for a in each]
         outputs = [out for out in outputs if isinstance(out, np.ndarray)]
         moved = {}
 
@@ -86,8 +87,9 @@ class Backend:
         for side in ("pre", "post", "steps"):
             if isinstance(options.get(side), list):
                 converted[side] = reference_post.build(options[side], there)
-        if isinstance(options.get("dtype"), str):
-            converted["dtype"] = self.dtype(options["dtype"])
+        for name in ("dtype", "scale_dtype"):
+            if isinstance(options.get(name), str):
+                converted[name] = self.dtype(options[name])
         try:
             result = getattr(xnorm, function)(*map(there, args), **converted)
         finally:

@@ -79,9 +79,13 @@ def judge_total(total, given):
     dtypes = set(map(default_dtype, terms))
     wider = "float64" if "float64" in dtypes else "float32" if len(dtypes) > 1 else min(dtypes)
     dtype = given["residual_out"].dtype.name if "residual_out" in given else wider
+    slack = 0
+    if "pre" in given:
+        f = reference.Elementwise(terms[0], given["pre"])
+        terms[0], slack = f.y, steps_slack(f, 0)[0]
     exact = sum(term.astype(np.longdouble) for term in terms)
     # The sum may be rounded to the arithmetic dtype on its way to a narrower one.
-    slack = abs(exact) * np.finfo(reference.arithmetic(wider)).eps / 2
+    slack = slack + abs(exact) * np.finfo(reference.arithmetic(wider)).eps / 2
     assert_within("total", total, exact, slack, dtype)
 
 
@@ -152,7 +156,7 @@ def rounded(values, dtype):
     if dtype in FLOATS:
         # ml_dtypes does not convert from long double.
         return values.astype(np.float64).astype(dtype).astype(np.float64)
-    if dtype in FLOAT8:
+    if dtype in (*FLOAT8, "float4_e2m1fn"):
         largest = float(ml_dtypes.finfo(dtype).max)
         return (
             np.clip(values.astype(np.float64), -largest, largest).astype(dtype).astype(np.float64)

@@ -1,4 +1,4 @@
-"""PyTorch and Dask behind the interface of `backends`, and every way in as one parameter."""
+"""PyTorch, Dask and JAX behind the interface of `backends`, and every way in as one parameter."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,8 @@ class Tensors(backends.Backend):
 
     def to_numpy(self, tensor):
         bits = tensor.cpu().view(self.dtype(f"int{8 * tensor.itemsize}")).numpy()
-        return bits.view(str(tensor.dtype).removeprefix("torch."))
+        name = str(tensor.dtype).removeprefix("torch.")
+        return bits.view("uint8" if name == "float4_e2m1fn_x2" else name)
 
     def dtype(self, name):
         return getattr(self.torch, name)
@@ -45,12 +46,27 @@ class Chunked(backends.Backend):
         return values
 
 
+class Jax(backends.Backend):
+    def __init__(self):
+        self.jax = pytest.importorskip("jax")
+
+    def from_numpy(self, array, writable=False):
+        return self.jax.numpy.asarray(array)
+
+    def to_numpy(self, array):
+        assert isinstance(array, self.jax.Array)
+        return np.asarray(array)
+
+
 WAYS = (*backends.BY_NAME, "tensors", "dask_whole", "dask_split")
 every_way = pytest.mark.parametrize("way", WAYS)
+every_way_and_jax = pytest.mark.parametrize("way", [*WAYS, "jax"])
 
 
 def backend_for(way, ndim):
     """For an x of so many dimensions. Split chunks cut each axis that is longer than 3."""
     if way.startswith("dask"):
         return Chunked((3 if way == "dask_split" else -1,) * ndim)
+    if way == "jax":
+        return Jax()
     return Tensors("cpu") if way == "tensors" else backends.get(way)

@@ -34,6 +34,7 @@ VARIABLES = {
     "holed": np.where(_MASK, _normal(*SHAPE), np.nan),
     "alpha": np.array([0.75]),
     "divisor": np.where(_MASK, 1 + abs(_normal(*SHAPE)), 0),
+    **{name: _normal(4, 3) for name in ("cos", "sin")},
 }
 """The inputs that derivatives are taken by."""
 
@@ -185,6 +186,22 @@ ROWS = {
     "in place": Row(_in_place, errors=_OVERWRITTEN | _WRITES),
     "beside scales": Row(_scaled, (0, 4)),
     "through scales": Row(_scaled, (0,), _UNDEFINED),
+    "gated residual": Row(
+        lambda n, x, r, scale, w, b: n.add_layer_norm(
+            x, r, pre=n.post.multiply(scale), post=n.post.modulate(w, b)
+        )
+    ),
+    "dropout": Row(
+        lambda n, x, r, w: n.add_rms_norm(
+            x, r, w, pre=n.post.dropout(0.25, 2**64 - 3), post=n.post.dropout(0.5, 7)
+        )
+    ),
+    "rotate": Row(
+        lambda n, x, w, cos, sin, b: n.rms_norm(x, w, post=[n.post.rotate(cos, sin), n.post.add(b)])
+    ),
+    "short block": Row(
+        lambda n, x, r: n.add_rms_norm(x, r, dtype="int8", dynamic_scale=16), (0, 2)
+    ),
     "backward": Row(_by_hand),
     "elementwise": Row(
         lambda n, x, z, alpha, w, b: n.elementwise(
@@ -227,8 +244,8 @@ class Reference:
     ):
         own = ("return_stats", "return_norm", "momentum", "dtype", "dynamic_scale")
         stats, norm, momentum, _, scaled = (options.pop(one, None) for one in own)
-        total = None if residual is None else (x := x + residual)
         x = pre(x) if callable(pre) else reference.apply_steps([pre], x)[0] if pre else x
+        total = None if residual is None else (x := x + residual)
         if callable(post):
             return post(reference.Forward(name, x, **options).y)
         f = reference.Forward(name, x, post=[post] if type(post) is tuple else post, **options)

@@ -1,6 +1,6 @@
 """Each step's value and derivative in float64 NumPy, sharing no code with the package.
 
-A step is written as a tuple, `(name, *arguments)`.
+A step is written as a tuple, `(name, *arguments)`. A last dictionary holds its keywords.
 """
 
 import math
@@ -88,6 +88,44 @@ def gate(v, operand, activation="silu"):
     return v * opening, opening
 
 
+def threefry(key, counter):
+    """The two words of Threefry-2x32 with 20 rounds, for a 64-bit key and 64-bit counters."""
+    key, counter, word = int(key), np.asarray(counter, np.uint64), 2**32
+    keys = [key % word, key // word]
+    keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
+    a, b = (counter % word + keys[0]) % word, (counter // word + keys[1]) % word
+    for group in range(1, 6):
+        for bits in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a = (a + b) % word
+            b = (b << bits | b >> (32 - bits)) % word ^ a
+        a, b = (a + keys[group % 3]) % word, (b + keys[(group + 1) % 3] + group) % word
+    return a, b
+
+
+def dropped(shape, p, seed, start=0):
+    """The mask of an array whose first element has the index `start`."""
+    index = np.arange(start, start + math.prod(shape), dtype=np.uint64)
+    words = threefry(np.asarray(seed).item() % 2**64, index)[0]
+    return ((words >> 8) * 2.0**-24 < p).reshape(shape)
+
+
+def dropout(v, p, seed):
+    mask = dropped(v.shape, p, seed)
+    return np.where(mask, 0, v / (1 - p)), np.where(mask, 0, 1 / (1 - p))
+
+
+def rotate(v, cos, sin, interleaved=False, width=None):
+    """Each result depends on two elements, so there is no slope."""
+    width = v.shape[-1] if width is None else width
+    half = width // 2
+    a, b = np.s_[0:width:2, 1:width:2] if interleaved else np.s_[:half, half:width]
+    at_a, at_b = ((..., part if cos.shape[-1] == width else np.s_[:]) for part in (a, b))
+    y = v.copy()
+    y[..., a] = v[..., a] * cos[at_a] - v[..., b] * sin[at_a]
+    y[..., b] = v[..., b] * cos[at_b] + v[..., a] * sin[at_b]
+    return y, np.nan
+
+
 STEPS = {
     "abs": lambda v: (np.abs(v), np.nan_to_num(np.sign(v))),
     "exp": lambda v: (np.exp(v), np.exp(v)),
@@ -124,7 +162,16 @@ STEPS = {
     "where": lambda v, condition, other: (np.where(condition, v, other), condition != 0),
     "modulate": lambda v, scale, shift: (v * (1 + scale) + shift, 1 + scale),
     "gate": gate,
+    "dropout": dropout,
+    "rotate": rotate,
 }
+
+
+def parts(step):
+    """A step's name, arguments and keywords."""
+    name, *arguments = step
+    keywords = arguments.pop() if arguments and isinstance(arguments[-1], dict) else {}
+    return name, arguments, keywords
 
 
 def apply(steps, v):
@@ -132,18 +179,23 @@ def apply(steps, v):
     v = np.asarray(v, np.float64)
     derivative = np.ones_like(v)
     with np.errstate(all="ignore"):
-        for name, *arguments in steps:
+        for name, arguments, keywords in map(parts, steps):
             wide = [
                 a if isinstance(a, str | None) else np.asarray(a, np.float64) for a in arguments
             ]
-            v, slope = STEPS[name](v, *wide)
+            # A float does not hold every seed.
+            v, slope = STEPS[name](v, *(arguments if name == "dropout" else wide), **keywords)
             v, derivative = np.asarray(v, np.float64), derivative * slope
     return v, derivative
 
 
 def build(steps, convert):
     """The same chain as steps of `xnorm.post`, with `convert` applied to its arrays."""
+
+    def there(argument):
+        return convert(argument) if isinstance(argument, np.ndarray) else argument
+
     return [
-        getattr(post, name)(*(convert(a) if isinstance(a, np.ndarray) else a for a in arguments))
-        for name, *arguments in steps
+        getattr(post, name)(*map(there, arguments), **keywords)
+        for name, arguments, keywords in map(parts, steps)
     ]
