@@ -31,6 +31,16 @@ class Block:
     """xnorm's plain norm, with PyTorch's operations around it."""
     copies: float | None = None
     """The memory floor, in copies of x."""
+    arranged: Callable | None = None
+    """From random arguments to those that the block needs."""
+    exact: Callable | None = None
+    """What the results are checked against, in place of `theirs`."""
+    decoded: Callable | None = None
+    """From quantized results to floats."""
+    tolerance: float | None = None
+    """Of a result's largest value, where its format is coarser than the dtype."""
+    random: bool = False
+    """PyTorch draws other numbers than xnorm, so its results are not checked."""
 
     @property
     def name(self):
@@ -60,7 +70,7 @@ def _row(block, bench, in_graphs):
     # A backward pass runs on its forward pass's stream, which must be the one that is captured.
     stream = torch.cuda.Stream() if in_graphs else None
     with torch.cuda.stream(stream) if in_graphs else nullcontext():
-        dy, arguments = _inputs(block, bench.device.torch_name)
+        dy, arguments = inputs(block, bench.device.torch_name)
         _check(block, ways, dy, arguments)
         runs = {name: _prepared(block, way, dy, arguments) for name, way in ways.items()}
         if block.copies:
@@ -78,7 +88,7 @@ def _row(block, bench, in_graphs):
     return row
 
 
-def _inputs(block, device):
+def inputs(block, device):
     """dy and the arguments. Those smaller than x are positive, as a variance must be."""
     like = {"dtype": getattr(torch, block.dtype), "device": device}
     layout = torch.channels_last if block.channels_last else torch.contiguous_format
@@ -88,7 +98,8 @@ def _inputs(block, device):
             return torch.randn(shape, **like).contiguous(memory_format=layout)
         return torch.rand(shape, **like) + 0.5
 
-    return random(block.shapes[0]), [random(shape) for shape in block.shapes]
+    dy, *arguments = map(random, [block.shapes[0], *block.shapes])
+    return dy, block.arranged(*arguments) if block.arranged else arguments
 
 
 def _as_tuple(results):
@@ -116,10 +127,14 @@ def _prepared(block, way, dy, arguments):
 def _check(block, ways, dy, arguments):
     """Against eager PyTorch in float32. Each way has its own copies, which it may overwrite."""
     wide = [argument.to(torch.float32, copy=True) for argument in arguments]
-    expected = _as_tuple(_prepared(block, block.theirs, dy.float(), wide)())
-    least = 1e-4 if block.dtype == "float32" else 0.05
-    for name in ways.keys() - {Eager.name}:
+    torch.manual_seed(0)
+    expected = _as_tuple(_prepared(block, block.exact or block.theirs, dy.float(), wide)())
+    least = block.tolerance or (1e-4 if block.dtype == "float32" else 0.05)
+    checked = ways.keys() if block.exact else ways.keys() - {Eager.name}
+    for name in [XNORM] if block.random else checked:
+        torch.manual_seed(0)
         found = _prepared(block, ways[name], dy, [argument.clone() for argument in arguments])()
+        found = block.decoded(*found) if block.decoded else found
         for actual, wanted in zip(_as_tuple(found), expected, strict=True):
             tolerance = max(torch.finfo(wanted.dtype).eps, least) * wanted.float().abs().max()
             if not (actual.float() - wanted.float()).abs().max() <= tolerance:

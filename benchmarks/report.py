@@ -22,6 +22,11 @@ def ratios(case, seconds):
     return row | {name: times(theirs / ours) for name, theirs in others}
 
 
+def headed(heading, row):
+    """The row, in a table of its own."""
+    return {heading: row.pop("Case"), **row}
+
+
 def table(rows):
     """Rows, each a dict from heading to cell, as Markdown that is aligned as plain text too."""
     headings = list(dict.fromkeys(heading for row in rows for heading in row))

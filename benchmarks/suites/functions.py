@@ -54,11 +54,6 @@ BLOCKS = [
 ]
 
 
-def headed(heading, row):
-    """The row, in a table of its own."""
-    return {heading: row.pop("Case"), **row}
-
-
 def spelled_out(bench):
     """Each ratio is the user's function's time over the built-in step's."""
     shape = (2, *WIDTH) if bench.small else SHAPE
@@ -74,7 +69,7 @@ def spelled_out(bench):
             {name: partial(call, post=post.function(f)) for name, f in SILUS.items()},
             partial(torch.testing.assert_close, rtol=1e-4, atol=1e-3),
         )
-        yield from (headed("The built-in SiLU", row) for row in rows)
+        yield from (report.headed("The built-in SiLU", row) for row in rows)
 
 
 def making(bench):
@@ -85,7 +80,7 @@ def making(bench):
     }
     if bench.wants(case := f"LayerNorm float32 8×{WIDTH[0]}"):
         times = timing.medians(runs, Host(), bench.seconds)
-        yield headed("A small call", report.ratios(case, times))
+        yield report.headed("A small call", report.ratios(case, times))
 
 
 def run(bench):

@@ -51,6 +51,13 @@ def test_functions():
     assert len(re.findall(r"[\d.]+× +\|", report.markdown(rows))) == 2 * 2 + 2 * 2 + 1
 
 
+def test_whole_blocks():
+    *rows, mean = run("whole_blocks", peers=["PyTorch"])
+    assert sum("Ratio" in row for row in rows) == 11
+    assert sum("Fused" in row for row in rows) == 3
+    assert re.search(r"of 11 .* [\d.]+×", mean)
+
+
 def test_startup():
     assert run("startup", ["layer_norm(x, w, w)"])[-1]["First process, ms"] > 0
 
