@@ -79,6 +79,8 @@ def test_pickles_into_a_new_process(tmp_path):
     torch.save([(c.ours, c.x, c.ours(c.x)) for c in cases], tmp_path / "models.pt")
     printed = run(
         f"""
+        import logging
+        logging.disable(logging.WARNING)  # the models' libraries log as they are imported
         import torch
         from tests.support.models import import_timm
         import_timm()
@@ -87,8 +89,7 @@ def test_pickles_into_a_new_process(tmp_path):
         for model, x, y in loaded:
             torch.testing.assert_close(model(x), y)
             print(kernel_calls(model, x))
-    """,
-        TRANSFORMERS_VERBOSITY="error",
+    """
     )
     assert list(map(int, printed.split())) == list(NORMS.values())
 
