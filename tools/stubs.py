@@ -32,6 +32,8 @@ def results(function):
     if function.backward:
         usual = "Gradients[_A]" if function.has_parameters else "_A"
         return usual, f"tuple[{usual}, tuple[_A | None, ...]]"
+    if function.name == "summarize":
+        return "Summary[_A]", None
     pair = function.adds or not (function.normalizes or is_l2)
     with_flag = f"tuple[{'_A, ' * (1 + pair)}{'_A' if is_l2 else 'Stats[_A]'}]"
     return "tuple[_A, _A]" if pair else "_A", with_flag

@@ -22,9 +22,10 @@ from xnorm._api.forward import (
     layer_norm,
     rms_norm,
 )
-from xnorm._api.statistics import l2_norm, moments, standardize
+from xnorm._api.statistics import l2_norm, moments, standardize, summarize
 from xnorm._core import process as _process
 from xnorm._core.functions import Gradients, Stats
+from xnorm._core.summary import Summary
 from xnorm._core.threads import get_num_threads, set_num_threads
 from xnorm._models.stored import alias_modules as _alias_modules
 
@@ -33,6 +34,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Gradients",
     "Stats",
+    "Summary",
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
@@ -55,6 +57,7 @@ __all__ = [
     "rms_norm_backward",
     "set_num_threads",
     "standardize",
+    "summarize",
 ]
 
 # Pickles name these by their public home.

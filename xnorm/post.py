@@ -15,23 +15,25 @@ import functools
 import inspect
 import math
 import numbers
+import operator
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
 from xnorm._core import dtypes
-from xnorm._math import expressions, spellings, watching
+from xnorm._math import expressions, spellings, threefry, watching
 from xnorm._math.expressions import Expression
 from xnorm._math.steps import ACTIVATIONS as ACTIVATIONS
-from xnorm._math.steps import Step
+from xnorm._math.steps import Drawn, Step
 from xnorm._math.tracing import Namespace, StandIn, Trace, operation, traced
 
 __all__ = [
-    "Step", "abs", "add", "clip", "divide", "elu", "equal", "exp", "function", "gate", "gelu",
-    "gelu_tanh", "greater", "greater_equal", "hardsigmoid", "hardswish", "less", "less_equal",
-    "linear", "log", "maximum", "minimum", "mish", "modulate", "multiply", "not_equal", "pow",
-    "relu", "round", "sigmoid", "silu", "softplus", "sqrt", "square", "subtract", "tanh", "where",
+    "Step", "abs", "add", "clip", "divide", "dropout", "elu", "equal", "exp", "function", "gate",
+    "gelu", "gelu_tanh", "greater", "greater_equal", "hardsigmoid", "hardswish", "less",
+    "less_equal", "linear", "log", "maximum", "minimum", "mish", "modulate", "multiply",
+    "not_equal", "pow", "relu", "rotate", "round", "sigmoid", "silu", "softplus", "sqrt", "square",
+    "subtract", "tanh", "where",
 ]  # fmt: skip
 
 _Operand: TypeAlias = Any
@@ -392,3 +394,67 @@ def _gated(activation: Expression) -> Expression:
 
 
 _BUILT_IN.update({f"gate/{name}": _gated(step.expression) for name, step in ACTIVATIONS.items()})
+
+
+# Steps that need an element's place
+
+
+def rotate(
+    cos: _Operand, sin: _Operand, *, interleaved: bool = False, width: int | None = None
+) -> Step:
+    """The rotary embedding of the last axis, or of its first `width` elements.
+
+    Each pair (a, b) becomes (a · cos − b · sin, b · cos + a · sin). A pair is (i, i + width / 2),
+    or (2i, 2i + 1) if `interleaved`. `cos` and `sin` broadcast to x but for their last axis, which
+    has an entry for each pair, or for each rotated element.
+
+    >>> xnorm.elementwise([1.0, 2.0, 3.0], xnorm.post.rotate([0.0], [1.0], width=2))
+    array([-2.,  1.,  3.])
+    """
+    for name, table in (("cos", cos), ("sin", sin)):
+        if table is None or isinstance(table, (numbers.Number, np.generic, str, bytes)):
+            raise TypeError(f"post.rotate: {name} must be an array, got {table!r}")
+    if width is not None:
+        if isinstance(width, bool) or not isinstance(width, numbers.Integral):
+            raise TypeError(f"post.rotate: width must be an int or None, got {width!r}")
+        if not 0 < (width := operator.index(width)) < 2**53 or width % 2:
+            raise ValueError(f"post.rotate: width must be positive and even, got {width}")
+    name = "rotate_interleaved" if interleaved else "rotate"
+    return Step("rotate", f"cos sin|{name} v cos sin {width or 0}|t0", (cos, sin))
+
+
+def _dropping(uniform: str, seed: list[str]) -> Expression:
+    return traced(
+        lambda v, share, gain, *seed: _where(operation(uniform)(*seed) < share, 0.0, v * gain),
+        ["share", "gain", *seed],
+    )
+
+
+_DROPOUT = _dropping("uniform", [f"seed{i}" for i in range(4)])
+_DROPOUT_BY_ARRAY = _dropping("uniform_by_array", ["seed"])
+
+
+def dropout(p: float, seed: _Operand = None) -> Step:
+    """0 with probability p, and else v / (1 − p).
+
+    The seed and an element's index in x decide alone, so no mask is stored, and every device gives
+    the same one. `seed` is an int below 2⁶⁴, or an integer array of one element. With None, which
+    needs tensors, each call draws one from PyTorch's generator.
+
+    >>> xnorm.elementwise(np.ones(6), xnorm.post.dropout(0.5, seed=1))
+    array([2., 0., 2., 0., 0., 2.])
+    """
+    if not _is_number(p):
+        raise TypeError(f"post.dropout: p must be a number, got {p!r}")
+    if not 0 <= p < 1:
+        raise ValueError(f"post.dropout: p must lie in [0, 1), got {p}")
+    # The next of the generator's numbers, so that rounding to float32 does not move the threshold.
+    levels = 2.0**threefry.FRACTION_BITS
+    own = math.ceil(float(p) * levels) / levels, 1 / (1 - float(p))
+    if isinstance(seed, numbers.Integral) and not isinstance(seed, bool):
+        if not 0 <= (seed := int(seed)) < 2**64:
+            raise ValueError(f"post.dropout: seed must lie in [0, 2**64), got {seed}")
+        return Step("dropout", _DROPOUT, (*own, *threefry.quarters(seed)))
+    if isinstance(seed, (numbers.Number, np.generic, str, bytes)):
+        raise TypeError(f"post.dropout: seed must be an int, an array or None, got {seed!r}")
+    return Step("dropout", _DROPOUT_BY_ARRAY, (*own, Drawn() if seed is None else seed))

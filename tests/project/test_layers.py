@@ -10,7 +10,7 @@ ROOT = Path(xnorm.__file__).parent
 LAYERS = [
     {"__main__"},
     {"_check"},
-    {"__init__", "torch"},
+    {"__init__", "torch", "sklearn"},
     {"_models"},
     {"_api"},
     {"_torch", "_dask"},

@@ -13,12 +13,22 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xnorm import post
+from xnorm._api import lazy
 from xnorm._core import dtypes
 from xnorm._core.call import Array, complaint
-from xnorm._core.functions import L2_NORM, MOMENTS, STANDARDIZE, Function
+from xnorm._core.functions import L2_NORM, MOMENTS, STANDARDIZE, SUMMARIZE, Function, Stats
 from xnorm._core.request import WHOLE_SLICE, Options
+from xnorm._core.summary import Summary
 from xnorm._math.expressions import MAX_OPERATIONS, OUTSIDE, parameters
-from xnorm._math.steps import ACTIVATIONS, MAX_ARGUMENTS, MAX_STEPS, Chain, Step, argument_name
+from xnorm._math.steps import (
+    ACTIVATIONS,
+    MAX_ARGUMENTS,
+    MAX_STEPS,
+    Chain,
+    Drawn,
+    Step,
+    argument_name,
+)
 
 Axis: TypeAlias = int | str | tuple[int | str, ...]
 Post: TypeAlias = Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
@@ -51,6 +61,11 @@ NUMBERS = {
 }
 
 
+def is_array(name: str, value: Any) -> bool:
+    """Whether a number comes as an array, so that its device need not tell the host its value."""
+    return name == "momentum" and hasattr(value, "shape") and not isinstance(value, np.generic)
+
+
 def number(function: Function, name: str, value: Any) -> float:
     need, least, most = NUMBERS[name]
     if type(value) is not float:
@@ -77,15 +92,18 @@ TUPLES = {
         "be Stats(mean, var, rstd) of arrays or None",
     ),
     "grads_out": (("dweight", "dbias"), "be a pair (dweight, dbias) of arrays or None"),
+    "using": (("count", "mean", "var"), "be a Summary(count, mean, var) of arrays"),
     "running": (("running_mean", "running_var"), "be a pair (mean, var) of arrays"),
 }
 """Several arrays in one argument: their roles, and what the argument must be."""
+_CONFUSABLE = {"using": Stats, "stats": Summary}
 
 
 def entries(function: Function, name: str, value: Any) -> list[tuple[str, Array]]:
     """The arrays of a tuple, each with its role."""
     roles, need = TUPLES[name]
-    if not isinstance(value, (tuple, list)):
+    # Stats and a Summary are both three arrays.
+    if not isinstance(value, (tuple, list)) or isinstance(value, _CONFUSABLE.get(name, ())):
         raise TypeError(complaint(function, name, need, type(value).__name__))
     if len(value) != len(roles):
         raise TypeError(complaint(function, name, need, f"{len(value)} entries"))
@@ -93,7 +111,7 @@ def entries(function: Function, name: str, value: Any) -> list[tuple[str, Array]
     for role, array in zip(roles, value):  # noqa: B905
         if array is not None:
             found.append((role, array))
-    if name == "running" and len(found) < len(roles):
+    if name in ("running", "using") and len(found) < len(roles):
         raise TypeError(complaint(function, name, need, "None among them"))
     if name == "stats" and value[-1] is None:
         raise ValueError(complaint(function, roles[-1], "be an array", None))
@@ -111,7 +129,7 @@ def _integer(function: Function, name: str, value: Any, need: str = "be an int")
 def _axis(function: Function, name: str, value: Any) -> Axis | None:
     if type(value) is int:
         return operator.index(value)
-    if value is None and function in (MOMENTS, L2_NORM, STANDARDIZE):
+    if value is None and function in (MOMENTS, L2_NORM, STANDARDIZE, SUMMARIZE):
         return None
     need = "be an int or a tuple of ints"
     if isinstance(value, (tuple, list)):
@@ -133,11 +151,17 @@ def _dtype(function: Function, name: str, value: Any) -> str:
 def _block(function: Function, name: str, value: Any) -> int | None:
     if value is None or isinstance(value, (bool, np.bool)):
         return WHOLE_SLICE if value else None
-    need = "be True, or a power of two from 32"
+    need = "be True, or a power of two from 16"
     block = _integer(function, name, value, need)
-    if block < 32 or block & (block - 1):
+    if not 16 <= block < 2**62 or block & (block - 1):
         raise ValueError(complaint(function, name, need, block))
     return block
+
+
+def _layout(function: Function, name: str, value: Any) -> str:
+    if not isinstance(value, str) or value != "128x4":
+        raise ValueError(complaint(function, name, 'be None or "128x4"', repr(value)))
+    return "128x4"
 
 
 OPTIONS: dict[str, Callable[[Function, str, Any], Any]] = {
@@ -146,6 +170,8 @@ OPTIONS: dict[str, Callable[[Function, str, Any], Any]] = {
     "num_groups": _integer,
     "dtype": _dtype,
     "dynamic_scale": _block,
+    "scale_dtype": _dtype,
+    "scale_layout": _layout,
 }
 
 
@@ -171,6 +197,8 @@ def chains(
             kinds: tuple[bool, ...] = ()
             for argument in step.arguments:
                 kinds += (type(argument) is not float,)
+                if type(argument) is Drawn:
+                    argument = _drawn_seed(function, side, arrays[0])
                 (arrays if kinds[-1] else scalars).append(argument)
             chain += ((step.expression, kinds),)
             operations += step.expression.count(";") + 1
@@ -184,6 +212,13 @@ def chains(
         need = f"have at most {MAX_ARGUMENTS} numbers and operands"
         raise ValueError(complaint(function, "post", need, count))
     return (*options, ("constants", outside)) if outside else options
+
+
+def _drawn_seed(function: Function, side: str, x: Array) -> Array:
+    if function.backward or not hasattr(type(x), "untyped_storage"):
+        need = "give dropout a seed, which only a forward call on tensors can draw"
+        raise TypeError(complaint(function, side, need, None))
+    return lazy.tensors.drawn_seed(x)
 
 
 def _read_from_outside(side: Any, position: int, step: Step) -> tuple[str, ...]:

@@ -27,16 +27,19 @@ class _Meaning(NamedTuple):
     default: Any
 
 
-def public(function: Function) -> Callable[[F], F]:
-    """Give a body to a definition that has only its signature and its docstring."""
+def public(function: Function, **fixed: Any) -> Callable[[F], F]:
+    """Give a body to a definition that has only its signature and its docstring.
+
+    `fixed` are options for which the signature has no keyword.
+    """
 
     def define(declared: F) -> F:
-        return cast(F, functools.wraps(declared)(_body(function, declared)))
+        return cast(F, functools.wraps(declared)(_body(function, declared, tuple(fixed.items()))))
 
     return define
 
 
-def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any]:
+def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> Callable[..., Any]:
     parameters = inspect.signature(declared).parameters.values()
     meanings = {one.name: _meaning(function, one) for one in parameters}
     positional = [one.name for one in parameters if one.kind is not one.KEYWORD_ONLY]
@@ -44,7 +47,7 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
     slots = {role: i for i, role in enumerate(function.standing_slots)}
     required = [set(positional[n:fewest]) for n in range(fewest)]
     absent: Arrays = (None,) * len(slots)
-    usual_options, usual_scalars = _usual(function, meanings)
+    usual_options, usual_scalars = _usual(function, meanings, fixed)
 
     # For each number of positional arguments: the arrays' slots, the others, and what may follow.
     forms = [
@@ -75,13 +78,19 @@ def _body(function: Function, declared: Callable[..., Any]) -> Callable[..., Any
         further: tuple[str, ...] = ()
         for keyword in keywords:
             value, (kind, place, default) = keywords[keyword], meanings[keyword]
-            if value is default and keyword != "axis":  # A table's axis is never guessed.
+            if value is default:
+                if keyword == "axis":  # A table's axis is never guessed.
+                    options += ((place, value),)
                 continue
             if kind == "slot":
                 arrays[index(place)] = value
             elif kind == "number":
                 _, least, largest = NUMBERS[keyword]
                 if type(value) is not float or not least <= value <= largest:
+                    if arguments.is_array(keyword, value):
+                        arrays.append(value)
+                        further += (f"{keyword}_array",)
+                        continue
                     value = arguments.number(function, keyword, value)
                 scalars[index(place)] = value
             elif kind == "option":
@@ -121,9 +130,10 @@ def _meaning(function: Function, parameter: inspect.Parameter) -> _Meaning:
     return _Meaning("tuple" if name in TUPLES else "array", name, default)
 
 
-def _usual(function: Function, meanings: dict[str, _Meaning]) -> tuple[Options, Scalars]:
-    """What the signature's defaults say. A number that it lacks is 0."""
-    options: Options = ()
+def _usual(
+    function: Function, meanings: dict[str, _Meaning], options: Options
+) -> tuple[Options, Scalars]:
+    """These options, and what the signature's defaults say. A number that it lacks is 0."""
     for keyword, (kind, name, default) in meanings.items():
         if kind == "option" and isinstance(default, int):
             value = OPTIONS[keyword](function, keyword, default) if keyword in OPTIONS else default

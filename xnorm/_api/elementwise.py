@@ -15,7 +15,10 @@ def elementwise(
     *,
     dtype: Any = None,
     dynamic_scale: bool | int = False,
+    scale_dtype: Any = None,
+    scale_layout: str | None = None,
     out: Array | None = None,
+    scale_out: Array | None = None,
 ) -> Any:
     """Run steps on each element of x, in one pass over memory.
 
@@ -30,6 +33,8 @@ def elementwise(
     dynamic_scale : bool or int
         Divide y by a scale that fits it to `dtype`. True gives one scale to each row of the last
         axis, and an int one to each block of so many elements.
+    scale_dtype, scale_layout, scale_out : optional
+        The scales' dtype, layout and buffer, as in `layer_norm`.
     out : array, optional
         Written and returned. It may be x.
 

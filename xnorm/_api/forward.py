@@ -25,7 +25,10 @@ def layer_norm(
     post: Post = None,
     dtype: Any = None,
     dynamic_scale: bool | int = False,
+    scale_dtype: Any = None,
+    scale_layout: str | None = None,
     out: Array | None = None,
+    scale_out: Array | None = None,
     return_stats: bool = False,
     stats_out: Stats[Array | None] | None = None,
 ) -> Any:
@@ -56,10 +59,16 @@ def layer_norm(
         A float dtype, or int8, uint8 or a float8, which round half to even and saturate. By default
         x's, float32 for those 8-bit dtypes, and float64 for other integers.
     dynamic_scale : bool or int
-        For int8 or float8 over the last axis: divide each slice, or each so many neighbours, by the
-        scale that takes its largest magnitude to the dtype's. A number is a power of two from 32.
-    out : array, optional
-        Written and returned. It may be x. An integer one needs `dtype`, steps or `dynamic_scale`.
+        For int8, float8 or float4 over the last axis: divide each slice, or each block of so many
+        neighbours, by the scale that takes its largest magnitude to the dtype's. A number is a
+        power of two from 16.
+    scale_dtype : dtype, optional
+        float32 by default, float8_e8m0fnu for the MX formats, or float8_e4m3fn for NVFP4.
+    scale_layout : "128x4", optional
+        Flat scales, in the tiles that block-scaled matrix products read.
+    out, scale_out : array, optional
+        Written and returned. `out` may be x. An integer one needs `dtype`, steps or
+        `dynamic_scale`. A uint8 one takes the bits of a float8 or float4 dtype.
     return_stats : bool
         Also return each slice's `Stats`, which spare the backward call some work.
     stats_out : Stats of arrays or None, optional
@@ -72,7 +81,7 @@ def layer_norm(
     stats : Stats
         Only with `return_stats`. They have x's shape, with 1 along `axis`.
     scale : array
-        Only with `dynamic_scale`. It is float32, with a last axis of 1 or width / `dynamic_scale`.
+        Only with `dynamic_scale`. Its last axis has a scale for each block.
 
     Examples
     --------
@@ -96,7 +105,10 @@ def rms_norm(
     post: Post = None,
     dtype: Any = None,
     dynamic_scale: bool | int = False,
+    scale_dtype: Any = None,
+    scale_layout: str | None = None,
     out: Array | None = None,
+    scale_out: Array | None = None,
     return_stats: bool = False,
     stats_out: Stats[Array | None] | None = None,
 ) -> Any:
@@ -192,7 +204,7 @@ def batch_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     running: tuple[Array, Array] | None = None,
-    momentum: float = 0.1,
+    momentum: float | Array = 0.1,
     weight_offset: float = 0.0,
     mean: Array | None = None,
     var: Array | None = None,
@@ -210,9 +222,10 @@ def batch_norm(
     ----------
     running : (mean, var), optional
         Writable arrays of shape (channels,), updated in place as in PyTorch: each moves towards the
-        batch's statistic by `momentum`, and the variance is the unbiased one.
-    momentum : float
-        Between 0 and 1.
+        batch's statistic by `momentum`, and the variance is the unbiased one. An empty batch
+        leaves them alone.
+    momentum : float or array
+        Between 0 and 1. An array stays on its device, so its range is not checked.
     mean, var : array, optional
         For inference, pass the running statistics here.
 
@@ -240,7 +253,10 @@ def l2_normalize(
     post: Post = None,
     dtype: Any = None,
     dynamic_scale: bool | int = False,
+    scale_dtype: Any = None,
+    scale_layout: str | None = None,
     out: Array | None = None,
+    scale_out: Array | None = None,
     return_norm: bool = False,
 ) -> Any:
     """Scale each slice of x to a length of 1: y = x / max(norm, eps).
@@ -267,10 +283,14 @@ def add_layer_norm(
     axis: Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
+    pre: Post = None,
     post: Post = None,
     dtype: Any = None,
     dynamic_scale: bool | int = False,
+    scale_dtype: Any = None,
+    scale_layout: str | None = None,
     out: Array | None = None,
+    scale_out: Array | None = None,
     residual_out: Array | None = None,
     return_stats: bool = False,
     stats_out: Stats[Array | None] | None = None,
@@ -281,17 +301,19 @@ def add_layer_norm(
     ----------
     residual : array or None
         Of x's shape. None is zero.
+    pre : step, function, name or sequence of them, optional
+        It runs on x alone, before the add.
     residual_out : array, optional
         Receives the total. `out=x, residual_out=residual` updates both in place.
 
-    The other arguments are those of `layer_norm`, but for `where`, `pre`, `mean` and `var`.
+    The other arguments are those of `layer_norm`, but for `where`, `mean` and `var`.
 
     Returns
     -------
     y : array
         `layer_norm` of the total as it was stored, in the dtype that x alone would give.
     total : array
-        x + residual, in the dtype of `residual_out`, or else the wider of the two.
+        pre(x) + residual, in the dtype of `residual_out`, or else the wider of the two.
     stats : Stats
         Only with `return_stats`.
 
@@ -312,10 +334,14 @@ def add_rms_norm(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    pre: Post = None,
     post: Post = None,
     dtype: Any = None,
     dynamic_scale: bool | int = False,
+    scale_dtype: Any = None,
+    scale_layout: str | None = None,
     out: Array | None = None,
+    scale_out: Array | None = None,
     residual_out: Array | None = None,
     return_stats: bool = False,
     stats_out: Stats[Array | None] | None = None,

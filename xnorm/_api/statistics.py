@@ -6,6 +6,7 @@ from xnorm._api.arguments import Axis
 from xnorm._api.binding import public
 from xnorm._core import functions
 from xnorm._core.call import Array
+from xnorm._core.summary import Summary
 
 
 @public(functions.MOMENTS)
@@ -15,35 +16,62 @@ def moments(
     axis: Axis | None = -1,
     correction: float = 0,
     where: Array | None = None,
+    weights: Array | None = None,
     skip_nan: bool = False,
     keepdims: bool = False,
+    dtype: Any = None,
 ) -> Any:
     """The mean and the variance of each slice, from one reading of x.
 
     Parameters
     ----------
     x : array
-    axis : int, tuple of int or None
-        The axes that a slice spans. None is all of them.
+    axis : int, str, tuple of them, or None
+        The axes that a slice spans, which labelled data may name. None is all of them.
     correction : float
         The variance divides by the count less this, which NumPy calls `ddof`.
     where : array of bool, optional
         It broadcasts to x. Elements where it is false do not count, whatever they hold.
+    weights : array, optional
+        How many times each element counts. They lie as `layer_norm`'s weight does. A zero leaves
+        its element out, and a negative one makes its slice's statistics NaN.
     skip_nan : bool
         NaNs do not count.
     keepdims : bool
         Keep the slice's axes, with a size of 1.
+    dtype : dtype, optional
+        Of the results, by default the arithmetic dtype. With float64 the sums are in float64 too.
 
     Returns
     -------
     mean, var : array
-        In the arithmetic dtype. The mean of no elements is NaN, and so is the variance of no more
-        than `correction`.
+        The mean of no elements is NaN, and so is the variance of no more than `correction`.
 
     Examples
     --------
     >>> xnorm.moments([[1, 3, np.nan], [2, 4, 6]], correction=1, skip_nan=True)
     (array([2., 4.]), array([2., 4.]))
+    """
+
+
+@public(functions.SUMMARIZE, keepdims=False)
+def summarize(
+    x: Array,
+    *,
+    axis: Axis | None = -1,
+    where: Array | None = None,
+    weights: Array | None = None,
+    skip_nan: bool = False,
+) -> Any:
+    """Each slice's `Summary`, from one reading of x. It merges with those of other batches.
+
+    The arguments are those of `moments`. The fields lack the slice's axes, and are float64, or the
+    widest float that x's library has.
+
+    Examples
+    --------
+    >>> xnorm.summarize([[1, np.nan], [3, np.nan]], axis=0, skip_nan=True)
+    Summary(count=array([2., 0.]), mean=array([2., 0.]), var=array([1., 0.]))
     """
 
 
@@ -62,14 +90,16 @@ def l2_norm(
     """
 
 
-@public(functions.STANDARDIZE)
+@public(functions.STANDARDIZE, keepdims=False)
 def standardize(
     x: Array,
     *,
     axis: Axis | None = -1,
     correction: float = 0,
     where: Array | None = None,
+    weights: Array | None = None,
     skip_nan: bool = False,
+    using: Summary[Array] | None = None,
     dtype: Any = None,
     out: Array | None = None,
 ) -> Any:
@@ -78,6 +108,9 @@ def standardize(
     A NaN that `skip_nan` leaves out stays NaN, and an element that `where` leaves out gives 0.
     Where no more than `correction` elements count, they give NaN. `dtype` and `out` are those of
     `layer_norm`, and the other arguments those of `moments`.
+
+    `using` is a summary over the same axes, to apply in place of x's own statistics. Where its
+    variance is 0, the values are only centred.
 
     Examples
     --------

@@ -23,6 +23,9 @@ def split(
 ) -> tuple[Shape, tuple[Layout | None, ...]] | None:
     """The longest batch, and the layouts with the stand-in for it. The call may be invalid."""
     assert layouts[0] is not None
+    # Each has sizes or ranks that depend on more than the batch's count.
+    if request.scale_layout or request.within or "count" in request.further:
+        return None
     shape = layouts[0].shape
     by_slice = len(shape) if request.function.slices == "axes" else 2
     ranks = [

@@ -1,5 +1,6 @@
 """A checked call, bound to memory layouts and to one backend's kernels."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,10 +25,17 @@ class Hazard(NamedTuple):
     """Whether the two may be the very same memory."""
 
 
+class _View(NamedTuple):
+    """An array as one pass sees it."""
+
+    argument: Argument
+    strides: Shape
+
+
 def checked(request: Request, by_slot: Sequence[Layout | None]) -> Call:
     """The call with these layouts, or the error that says what is wrong with it."""
     layouts = request.by_name(by_slot)
-    specs = {name: Spec(one.shape, one.dtype.name) for name, one in layouts.items()}
+    specs = {name: Spec(one.shape, dtypes.name_of(one.dtype)) for name, one in layouts.items()}
     call = checks.check(request, specs)
     devices = {name: "cpu" if one.device is None else one.device for name, one in layouts.items()}
     memory.check_devices(call.function, devices)
@@ -80,7 +88,8 @@ class Blueprint:
 
     def _elements(self, name: str) -> object:
         """Equal for two arrays at one address if they hold each element in the same bytes."""
-        return self._aligned_strides(name), self.layouts[name].dtype.itemsize
+        width = self.call.aligned[name][-1:]
+        return self._aligned_strides(name), width, self.layouts[name].dtype.itemsize
 
     def _place(self, output: str) -> None:
         holder = roles.holder_of(output)
@@ -101,29 +110,57 @@ class Blueprint:
 
     def _plan_passes(self) -> None:
         call, recipe = self.call, self.call.recipe
-        shapes = passes.summed_to({name: call.aligned[name] for name in recipe.summed})
+        if recipe.format and recipe.format.tiled:
+            self._zero_padding(recipe.format.blocks(call.shape[-1]))
+        shapes = passes.summed_to({name: call.summed_shape(name) for name in recipe.summed})
         partial = {n: f"partial_{n}" for n, shape in shapes.items() if shape != call.aligned[n]}
         for name, sums in partial.items():
             self._allocate(sums, shapes[name], recipe.arithmetic, range(len(call.shape)))
             self.call = replace(self.call, aligned={**self.call.aligned, sums: shapes[name]})
         for each in passes.over_x(recipe, shapes, partial):
-            over_x = self._problem(each, call.shape, call.reduced, partial)
+            views = {name: self._view(partial.get(name, name)) for name in each.arrays}
+            over_x = self._problem(each, call.shape, call.reduced, views)
             self._append(over_x)
             for name in (name for name in each.summed if name in partial):
-                held_in = {"x": partial[name], "dy": partial[name], "dbias": name}
-                folding = self._problem(passes.folding(recipe, name), shapes[name], (), held_in)
+                folding = self._folding(name, partial[name])
                 self._append(folding, has_batch=over_x.dims[0].strides[name] != 0)
 
+    def _folding(self, gradient: str, sums: str) -> Problem:
+        """A table's sums are for a whole row, of which it takes the rotated pairs or elements."""
+        shape, rotation = self.call.aligned[sums], self.call.recipe.rotation
+        source, target = self._view(sums), self._view(gradient)
+        if rotation and (table := ROLES[gradient].gradient_of) in rotation.tables:
+            entries, step = self.call.aligned[gradient][-1], source.strides[-1]
+            shape = (*shape[:-1], 1 + (table in rotation.by_pair), entries)
+            interleaves = rotation.interleaved and table in rotation.by_pair
+            steps = (step, 2 * step) if interleaves else (entries * step, step)
+            source = source._replace(strides=(*source.strides[:-1], *steps))
+            target = target._replace(strides=(*target.strides[:-1], 0, target.strides[-1]))
+        recipe = passes.folding(self.call.recipe, gradient)
+        return self._problem(recipe, shape, (), {"x": source, "dy": source, "dbias": target})
+
+    def _zero_padding(self, blocks: int) -> None:
+        """No element's kernel meets the places that fill the last tiles of scales."""
+        shape, (argument, strides) = self.call.aligned["scale_out"], self._view("scale_out")
+        if shape[-1] != math.prod(self.call.shape[:-1]) * blocks:
+            bits = dtypes.numpy_dtype("uint8" if argument.dtype.itemsize == 1 else "float32")
+            view = _View(argument._replace(dtype=bits), strides)
+            recipe = passes.zeroing(self.call.recipe)
+            self._append(self._problem(recipe, shape, (), {"x": view, "out": view}))
+
+    def _view(self, name: str) -> _View:
+        if name == "index":
+            return _View(Argument(0, dtypes.numpy_dtype("uint8"), 1), self.call.index_strides)
+        layout, bits_of = self.layouts[name], self.call.bits_of.get(name)
+        dtype = dtypes.numpy_dtype(bits_of) if bits_of else layout.dtype
+        argument = Argument(self.slots[name], dtype, layout.alignment)
+        return _View(argument, self._aligned_strides(name))
+
     def _problem(
-        self, recipe: Recipe, shape: Shape, reduced: Sequence[int], held_in: Mapping[str, str]
+        self, recipe: Recipe, shape: Shape, reduced: Sequence[int], views: Mapping[str, _View]
     ) -> Problem:
-        """`held_in` names the call's array for each of the recipe's that has another name."""
-        arguments, strides = {}, {}
-        for name in sorted(recipe.arrays):
-            layout = self.layouts[holder := held_in.get(name, name)]
-            arguments[name] = Argument(self.slots[holder], layout.dtype, layout.alignment)
-            strides[name] = self._aligned_strides(holder)
-        dims = geometry.loops(shape, reduced, strides, recipe.source)
+        arguments = {name: views[name].argument for name in sorted(views)}
+        dims = geometry.loops(shape, reduced, {n: views[n].strides for n in arguments}, recipe)
         num_threads = getattr(self.library, "num_threads", None)
         return Problem(self.call.function.name, recipe, arguments, dims, self.device, num_threads)
 

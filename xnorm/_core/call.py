@@ -35,12 +35,30 @@ class Call:
     reduced: tuple[int, ...]
     """The axes of `shape` that a slice spans, ascending."""
     aligned: Mapping[str, Shape]
-    """For each of the recipe's arrays, the reshape that makes it broadcast against `shape`."""
+    """For each array in memory, the reshape that makes it broadcast against `shape`.
+
+    The last axis is shorter in a rotation's tables, in dynamic scales and in packed float4. Tiled
+    scales lie along it alone.
+    """
     outputs: Mapping[str, Spec]
+    bits_of: Mapping[str, str]
+    """For each output that is bytes, the small float whose bits they are."""
 
     @property
     def function(self) -> Function:
         return self.request.function
+
+    @property
+    def index_strides(self) -> Shape:
+        """The step of an element's index along each axis of `shape`."""
+        whole = self.request.within or self.shape
+        return tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
+
+    def summed_shape(self, gradient: str) -> Shape:
+        """That to which its terms are summed. A table's are summed by element, and then folded."""
+        rotation, shape = self.recipe.rotation, self.aligned[gradient]
+        is_table = rotation and ROLES[gradient].gradient_of in rotation.tables
+        return (*shape[:-1], self.shape[-1]) if is_table else shape
 
     def lies_as_x(self, output: str) -> bool:
         """Whether a new array for this output takes x's memory order, and not C's."""
@@ -57,6 +75,8 @@ class Call:
 
 def label(function: Function, name: str) -> str:
     """An argument's name, as the caller knows it."""
+    if function.name.startswith("standardize") and name in ("count", "mean", "var"):
+        return f"using.{name}"
     if function.backward and name in ("mean", "var"):
         return f"fixed_{name}"
     with contextlib.suppress(KeyError):

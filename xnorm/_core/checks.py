@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping
 
-from xnorm._core import dtypes
+from xnorm._core import dtypes, rows
 from xnorm._core.call import Call, Spec, complaint, label
-from xnorm._core.functions import Function
+from xnorm._core.functions import SUMMARIZE, Function
 from xnorm._core.request import Request
 from xnorm._core.roles import PIECE, ROLES, Span
 from xnorm._core.slicing import Slicing
+from xnorm._math.expressions import Graph, graph
+from xnorm._math.formats import FLOAT4
 from xnorm._math.recipe import Recipe
 from xnorm._math.steps import joined
 
@@ -18,17 +20,39 @@ def check(request: Request, specs: Mapping[str, Spec]) -> Call:
     function = request.function
     _check_dtypes(function, specs)
     _check_statistics(function, specs)
-    slicing = Slicing(request, specs["x"].shape)
+    pre, post = joined("pre", request.pre), joined("post", request.post)
+    graphs = [graph(steps) for steps in (pre, post) if steps]
+    rotation = rows.rotation_of(request, specs) if any(one.rotations for one in graphs) else None
+    slicing = Slicing(request, specs["x"].shape, rotation is not None)
     inputs = {name: spec for name, spec in specs.items() if not ROLES[name].is_output}
-    aligned = {name: slicing.align(name, spec.shape) for name, spec in inputs.items()}
+    aligned = dict.fromkeys(_seeds(function, specs, graphs), (1,) * len(slicing.shape))
+    for name in inputs:
+        align = slicing.align_table if rotation and name in rotation.tables else slicing.align
+        aligned[name] = aligned.get(name) or align(name, inputs[name].shape)
     if request.accumulate and not (request.stage or {"dweight", "dbias"} & specs.keys()):
         raise ValueError(complaint(function, "accumulate", "come with grads_out", "no buffer"))
     if "running_mean" in specs and not request.stage:
         _check_running(function, specs, slicing)
+    if "count" in specs:
+        _check_summary(function, specs, slicing)
 
-    elements = _element_outputs(request, specs)
-    largest = None if request.dynamic_scale is None else _largest(function, elements["out"].dtype)
-    arithmetic = dtypes.arithmetic(elements.get("total", specs["x"]).dtype)
+    elements, bits_of = _element_outputs(request, specs)
+    form = None
+    if "out" in elements and request.stage != "measure":
+        out = elements["out"]
+        form = rows.format_of(request, specs, out, bits_of.get("out", out.dtype))
+    if form:
+        elements["scale_out"] = Spec((), specs.get("scale_out", Spec((), form.scale)).dtype)
+        bits_of |= {"scale_out": form.scale} if elements["scale_out"].dtype == "uint8" else {}
+        for name, shape in rows.stored_shapes(form, slicing).items():
+            if specs.get(name, Spec(shape, "")).shape != shape:
+                need = f"have shape {shape}"
+                raise ValueError(complaint(function, name, need, specs[name].shape))
+            elements[name] = elements[name]._replace(shape=shape)
+            aligned[name] = (1,) * (len(slicing.shape) - len(shape)) + shape
+    usual_arithmetic = dtypes.arithmetic(elements.get("total", specs["x"]).dtype)
+    of_statistics = _statistics_dtype(request, usual_arithmetic)
+    arithmetic = "float64" if "weights" in specs or of_statistics == "float64" else usual_arithmetic
     outputs = {}
     for name in request.outputs(specs):
         role = ROLES[name]
@@ -37,11 +61,10 @@ def check(request: Request, specs: Mapping[str, Spec]) -> Call:
             usual = Spec(shape, dtype if dtype in dtypes.FLOATS else arithmetic)
             aligned[name] = aligned[role.gradient_of]
         else:
-            statistic = Spec(slicing.stats_shape, "float64" if name in PIECE else arithmetic)
+            dtype = of_statistics if name in function.statistics else arithmetic
+            statistic = Spec(slicing.stats_shape, "float64" if name in PIECE else dtype)
             usual = elements.get(name, statistic)
-            if role.span is Span.BLOCKS:
-                usual = Spec(slicing.scales_shape, "float32")
-            aligned[name] = slicing.align(name, specs.get(name, usual).shape)
+            aligned[name] = aligned.get(name) or slicing.align(name, specs.get(name, usual).shape)
         buffer = None if name in elements else specs.get(role.updates or name)
         outputs[name] = usual if buffer is None else _in_place_of(usual, function, name, buffer)
     for name in specs.keys() - inputs.keys() - outputs.keys():
@@ -49,31 +72,52 @@ def check(request: Request, specs: Mapping[str, Spec]) -> Call:
         raise ValueError(complaint(function, name, need, "an array"))
 
     saved = _spares_measuring(request, specs, arithmetic)
-    for name in _unused(request, saved):
+    is_random = any(one.is_random for one in graphs)
+    for name in _unused(request, saved, is_random):
         aligned.pop(name, None)
     summed = tuple(name for name in outputs if _is_summed(name, aligned[name], slicing))
     recipe = Recipe(
         function.norm,
         arithmetic,
-        frozenset(aligned),
+        frozenset([*aligned, *["index"] * bool(is_random or (form and form.tiled))]),
         request.scalars(),
-        post=joined("post", request.post),
-        pre=joined("pre", request.pre),
+        post=post,
+        pre=None if function.adds else pre,
+        before_add=pre if function.adds and "total" in outputs else None,
         summed=summed,
         accumulated=tuple(name for name in summed if request.accumulate and name in specs),
-        skips_nan=request.skip_nan,
+        skips_nan=request.skip_nan and "var" not in specs,
         saved=saved,
         saved_dtype=_saved_dtype(specs, arithmetic),
-        largest=largest,
+        format=form,
+        rotation=rotation,
     )
-    return Call(request, recipe, slicing.shape, slicing.reduced, aligned, outputs)
+    return Call(request, recipe, slicing.shape, slicing.reduced, aligned, outputs, bits_of)
 
 
-def _largest(function: Function, dtype: str) -> float:
-    if dtype not in dtypes.LARGEST:
-        need = f"be one of {', '.join(dtypes.LARGEST)}, with dynamic_scale"
-        raise TypeError(complaint(function, "dtype", need, dtype))
-    return dtypes.LARGEST[dtype]
+def _seeds(function: Function, specs: Mapping[str, Spec], graphs: list[Graph]) -> list[str]:
+    for one in graphs:
+        for name in one.seeds:
+            if name not in specs or name in one.plainly_read:
+                need = "drop out by a seed that is passed as an array, and that nothing else reads"
+                raise ValueError(complaint(function, "post", need, "another"))
+            shape, dtype = specs[name]
+            if dtype not in dtypes.INTEGERS or dtype == "bool":
+                raise TypeError(complaint(function, name, "hold an integer", f"dtype {dtype}"))
+            if math.prod(shape) != 1:
+                raise ValueError(complaint(function, name, "have one element", f"shape {shape}"))
+    return [name for one in graphs for name in one.seeds]
+
+
+def _statistics_dtype(request: Request, arithmetic: str) -> str:
+    if request.function is SUMMARIZE:
+        return "float64"
+    if request.function.normalizes or request.dtype is None:
+        return arithmetic
+    if request.dtype not in dtypes.FLOATS:
+        need = f"be one of {', '.join(dtypes.FLOATS)}"
+        raise TypeError(complaint(request.function, "dtype", need, request.dtype))
+    return request.dtype
 
 
 def _is_summed(name: str, aligned: tuple[int, ...], slicing: Slicing) -> bool:
@@ -95,9 +139,19 @@ def _check_running(function: Function, specs: Mapping[str, Spec], slicing: Slici
     if "var" in specs:
         need = "be None when statistics are given as constants"
         raise ValueError(complaint(function, "running", need, "running statistics as well"))
-    if math.prod(slicing.shape[axis] for axis in slicing.reduced) < 2:
+    if math.prod(slicing.shape[axis] for axis in slicing.reduced) == 1:
         need = "have two or more values in a channel, for the running variance"
         raise ValueError(complaint(function, "x", need, f"shape {slicing.x_shape}"))
+
+
+def _check_summary(function: Function, specs: Mapping[str, Spec], slicing: Slicing) -> None:
+    if "weights" in specs:
+        raise ValueError(complaint(function, "weights", "be None beside using", "an array"))
+    for name in ("count", "mean", "var"):
+        # One of other axes could broadcast too, but along the wrong ones.
+        if len(specs[name].shape) not in (0, len(slicing.stats_shape)):
+            need = f"have shape {slicing.stats_shape}, as a summary over these axes does"
+            raise ValueError(complaint(function, name, need, specs[name].shape))
 
 
 def _check_dtypes(function: Function, specs: Mapping[str, Spec]) -> None:
@@ -106,7 +160,9 @@ def _check_dtypes(function: Function, specs: Mapping[str, Spec]) -> None:
             raise TypeError(complaint(function, name, "hold real numbers", f"dtype {dtype}"))
         if name == "where" and dtype != "bool":
             raise TypeError(complaint(function, name, "hold booleans", f"dtype {dtype}"))
-        if name in ("x", "residual") and dtype not in dtypes.READABLE:
+        if dtype == dtypes.PAIRS and name != "out":
+            raise TypeError(complaint(function, name, "hold one number in each element", dtype))
+        if name in ("x", "residual") and dtype not in dtypes.OF_X:
             floats = ", ".join(dtypes.FLOATS + dtypes.FLOAT8)
             need = f"have a dtype among {floats}, the integers and bool"
             raise TypeError(complaint(function, name, need, dtype))
@@ -127,10 +183,13 @@ def _check_statistics(function: Function, specs: Mapping[str, Spec]) -> None:
             raise ValueError(complaint(function, "saved_mean", need, got))
 
 
-def _element_outputs(request: Request, specs: Mapping[str, Spec]) -> dict[str, Spec]:
+def _element_outputs(
+    request: Request, specs: Mapping[str, Spec]
+) -> tuple[dict[str, Spec], dict[str, str]]:
+    """Those with a value for each element, and `Call.bits_of`."""
     function, x = request.function, specs["x"]
     if not function.normalizes:
-        return {}
+        return {}, {}
 
     def output(name: str, dtype: str, allowed: tuple[str, ...]) -> Spec:
         if dtype not in allowed:
@@ -142,7 +201,7 @@ def _element_outputs(request: Request, specs: Mapping[str, Spec]) -> dict[str, S
     asked = dtypes.default_result(x.dtype) if request.dtype is None else request.dtype
     out = output("dtype", asked, allowed)
     if "out" in specs:
-        if request.dtype not in (None, specs["out"].dtype):
+        if request.dtype and not dtypes.holds(specs["out"].dtype, request.dtype):
             need = f"have the requested dtype {request.dtype}"
             raise TypeError(complaint(function, "out", need, specs["out"].dtype))
         out = output("out", specs["out"].dtype, allowed)
@@ -150,11 +209,13 @@ def _element_outputs(request: Request, specs: Mapping[str, Spec]) -> dict[str, S
         if out.dtype in dtypes.INTEGERS and request.strict and not rounds:
             need = "hold floats, unless dtype, steps or dynamic_scale ask for a rounded result"
             raise TypeError(complaint(function, "out", need, f"dtype {out.dtype}"))
+    element = FLOAT4 if dtypes.PAIRS in (request.dtype, out.dtype) else request.dtype or out.dtype
+    bits_of = {} if element == out.dtype else {"out": element}
     if not function.adds:
-        return {"out": out}
+        return {"out": out}, bits_of
     wider = dtypes.wider(x.dtype, specs.get("residual", x).dtype)
     total = output("total", specs["total"].dtype if "total" in specs else wider, dtypes.FLOATS)
-    return {"out": out, "total": total}
+    return {"out": out, "total": total}, bits_of
 
 
 def _spares_measuring(request: Request, specs: Mapping[str, Spec], arithmetic: str) -> bool:
@@ -174,7 +235,13 @@ def _saved_dtype(specs: Mapping[str, Spec], arithmetic: str) -> str | None:
     return dtype if dtype in ("float16", "bfloat16", "float32") else arithmetic
 
 
-def _unused(request: Request, saved: bool) -> tuple[str, ...]:
+def _unused(request: Request, saved: bool, is_random: bool) -> list[str]:
     """The inputs that no kernel needs to read."""
-    unused = ("saved_var",) if saved else ("saved_var", "saved_mean")
-    return (*unused, "bias") if request.function.backward and not request.post else unused
+    is_unused = {
+        "saved_var": True,
+        "saved_mean": not saved,
+        "bias": request.function.backward and not request.post,
+        "momentum_array": "running_mean" not in request.further,
+        "first_index": not is_random,
+    }
+    return [name for name in is_unused if is_unused[name]]

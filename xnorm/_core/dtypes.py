@@ -6,23 +6,27 @@ from typing import Any
 import numpy as np
 
 from xnorm._core import process
+from xnorm._math.formats import E8M0, FLOAT4
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
-QUANTIZED = ("int8", "uint8", *FLOAT8)
+PAIRS = "float4_e2m1fn_x2"
+"""PyTorch's bytes of two float4. In a layout, it is a record of one byte with this name."""
+QUANTIZED = ("int8", "uint8", *FLOAT8, FLOAT4, PAIRS)
 """These are computed in float32. A forward function also rounds to them, and saturates."""
-LARGEST = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
-"""Of the dtypes that a dynamic scale serves."""
-OF_ML_DTYPES = ("bfloat16", *FLOAT8)
+OF_ML_DTYPES = ("bfloat16", *FLOAT8, FLOAT4, E8M0)
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "bool")
-READABLE = FLOATS + FLOAT8 + INTEGERS
-"""What the kernels read directly."""
+OF_X = FLOATS + FLOAT8 + INTEGERS
+READABLE = (*OF_X, FLOAT4, E8M0, PAIRS)
+"""What the kernels take as it is. `PAIRS` they only write."""
+
+_PAIRS = np.dtype([(PAIRS, np.uint8)])
 
 
 def name_of(dtype: Any) -> str:
     """`float32` for any library's float32, in either byte order."""
     try:
-        return str(np.dtype(dtype).name)
+        return PAIRS if dtype is _PAIRS else str(np.dtype(dtype).name)
     except (TypeError, ValueError):
         return str(dtype).rpartition(".")[2]
 
@@ -30,7 +34,14 @@ def name_of(dtype: Any) -> str:
 def numpy_dtype(name: str) -> Any:
     if name in OF_ML_DTYPES:
         return np.dtype(getattr(process.imported("ml_dtypes"), name))
-    return np.dtype(name)
+    return _PAIRS if name == PAIRS else np.dtype(name)
+
+
+def holds(buffer: str, dtype: str) -> bool:
+    """Whether a buffer takes a result of this dtype. Bytes take the bits of a small float."""
+    if buffer == "uint8" and dtype.startswith(("float8", "float4")):
+        return True
+    return buffer == dtype or (buffer, dtype) == (PAIRS, FLOAT4)
 
 
 def is_real(name: str) -> bool:

@@ -68,10 +68,17 @@ class Function:
         if self.norm is Norm.L2:
             return ("norm_out",)
         if not self.normalizes:
-            return "mean_out", "var_out"
+            return ("count_out",) * (self is SUMMARIZE) + ("mean_out", "var_out")
         return (
             ("mean_out", "var_out", "rstd_out") if self.norm.centered else ("var_out", "rstd_out")
         )
+
+    @property
+    def saved(self) -> tuple[str, ...]:
+        """The statistics that autograd keeps for the backward pass."""
+        if self.normalizes or not self.norm.centered:
+            return tuple([name for name in self.statistics if name != "var_out"])
+        return "count_out", "rstd_out"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans are cached by its identity, which must survive the journey to a Dask worker."""
@@ -121,4 +128,9 @@ ADD_RMS_NORM = _function("add_rms_norm", Norm.RMS, "axes", _ADD)
 MOMENTS = _function("moments", Norm.STANDARD, "axes", ("x",), "correction")
 L2_NORM = _function("l2_norm", Norm.L2, "axes", ("x",))
 STANDARDIZE = _function("standardize", Norm.STANDARD, "axes", ("x", "out"), "correction")
+SUMMARIZE = _function("summarize", Norm.STANDARD, "axes", ("x",))
+# Only autograd calls this one, and never with weights.
+STANDARDIZE_BACKWARD = _function(
+    "standardize_backward", Norm.STANDARD, "axes", ("x", "dy", "out"), "correction"
+)
 BACKWARD_OF |= {ADD_LAYER_NORM: LAYER_NORM_BACKWARD, ADD_RMS_NORM: RMS_NORM_BACKWARD}

@@ -30,7 +30,7 @@ class Argument(NamedTuple):
     """One of a problem's arrays."""
 
     slot: int
-    """Its place among the addresses that a program is given."""
+    """Its place among the addresses that a program is given. `index` starts at 0, not there."""
     dtype: np.dtype[Any]
     alignment: int
     """A power of two that divides its address, up to `MOST_ALIGNMENT`."""
@@ -54,6 +54,9 @@ class Problem:
 
     Neighbours are merged where every array allows it. Typically (K kept, R reduced):
     rows are K R, columns K R K, channels-first groups K K R R, and channels-last groups K R K R.
+
+    If `Recipe.by_rows`, the last is x's last axis alone, whatever its size and its place in memory.
+    Along it, a stride is from one entry of a table to the next, or one scale, or one packed byte.
     """
     device: int | None = None
     """The GPU's number."""
@@ -81,10 +84,12 @@ class Problem:
 
     def after_add(self) -> "Problem":
         """What is left once `total` is stored: the plain function, with that as its x."""
-        recipe = replace(self.recipe, arrays=self.recipe.arrays - {"residual", "total"})
+        recipe = replace(self.recipe, before_add=None)
+        recipe = replace(recipe, arrays=recipe.arrays - {"residual", "total"})
         arguments = {n: self.arguments["total" if n == "x" else n] for n in sorted(recipe.arrays)}
-        dims = (d._replace(strides={**d.strides, "x": d.strides["total"]}) for d in self.dims)
-        return replace(self, recipe=recipe, arguments=arguments, dims=merged(dims, arguments))
+        dims = [d._replace(strides={**d.strides, "x": d.strides["total"]}) for d in self.dims]
+        row = merged([dims.pop()], arguments) if recipe.by_rows else ()
+        return replace(self, recipe=recipe, arguments=arguments, dims=merged(dims, arguments) + row)
 
 
 def memory_order(shape: Shape, strides: Sequence[int]) -> list[int]:
@@ -121,17 +126,23 @@ def aligned_strides(shape: Shape, strides: Sequence[int], aligned: Shape) -> Sha
 
 
 def loops(
-    shape: Shape, reduced: Sequence[int], strides: Mapping[str, Shape], source: str
+    shape: Shape, reduced: Sequence[int], strides: Mapping[str, Shape], recipe: Recipe
 ) -> tuple[Dim, ...]:
     """The `Problem.dims` of arrays with these aligned strides.
 
     With no reduced axis, the innermost loop serves the kernels as a slice.
     """
-    axes = [axis for axis in memory_order(shape, strides[source]) if shape[axis] > 1]
+
+    def dim(axis: int) -> Dim:
+        return Dim(shape[axis], axis in reduced, {n: each[axis] for n, each in strides.items()})
+
+    axes = [axis for axis in memory_order(shape, strides[recipe.source]) if shape[axis] > 1]
+    if recipe.by_rows:
+        last = len(shape) - 1
+        return (*merged((dim(axis) for axis in axes if axis != last), strides), dim(last))
     if not reduced and axes and shape[axes[-1]] >= LONG_AXIS:
         reduced = axes[-1:]
-    dims = (Dim(shape[a], a in reduced, {n: each[a] for n, each in strides.items()}) for a in axes)
-    found = merged(dims, strides)
+    found = merged(map(dim, axes), strides)
     return found if reduced or not found else (*found[:-1], found[-1]._replace(reduced=True))
 
 

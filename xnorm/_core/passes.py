@@ -45,6 +45,12 @@ def over_x(
         )
 
 
+def zeroing(recipe: Recipe) -> Recipe:
+    """Stores 0 in `out`, whatever x holds."""
+    arrays = frozenset({"x", "out"})
+    return Recipe(Norm.NONE, "float32", arrays, recipe.scalars, post="|less v v|t0")
+
+
 def folding(recipe: Recipe, gradient: str) -> Recipe:
     """With no steps, the gradient of a bias is the sum of dy."""
     accumulated = ("dbias",) if gradient in recipe.accumulated else ()

@@ -13,6 +13,7 @@ from xnorm._core.call import Scalars, Shape
 from xnorm._core.geometry import MOST_ALIGNMENT
 from xnorm._core.interfaces import Arrays, Layout, Library
 from xnorm._core.request import Request
+from xnorm._core.roles import ROLES
 
 MOST_PLANS = 8192
 MOST_BLUEPRINTS = 1024
@@ -118,7 +119,8 @@ class Plan:
         """x is empty, but its statistics and sums may not be."""
         blueprint = self.blueprint
         for name, (shape, _) in blueprint.call.outputs.items():
-            if 0 not in shape and name not in blueprint.call.recipe.accumulated:
+            stays = name in blueprint.call.recipe.accumulated or ROLES[name].updates
+            if 0 not in shape and not stays:
                 blueprint.library.fill(
                     arrays[blueprint.slots[name]], blueprint.call.when_empty(name)
                 )

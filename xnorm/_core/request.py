@@ -4,16 +4,15 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from xnorm._core.functions import Function, Gradients, Stats
+from xnorm._core.functions import SUMMARIZE, Function, Gradients, Stats
 from xnorm._core.roles import PIECE
+from xnorm._core.summary import Summary
 from xnorm._math.expressions import differentiable
 from xnorm._math.formulas import Moments, Norm
 from xnorm._math.recipe import gradient_name
 from xnorm._math.steps import Chain, argument_names, joined
 
 WHOLE_SLICE = 0
-LAST_AXIS = -1
-"""For the chunks of a call whose last axis is already cut in two."""
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 """Some fields of a request, each with its name."""
@@ -34,7 +33,9 @@ class Request(NamedTuple):
     pre: Chain = ()
     post: Chain = ()
     dynamic_scale: int | None = None
-    """How many neighbours share a scale, or `WHOLE_SLICE`, or `LAST_AXIS`."""
+    """How many neighbours share a scale, or `WHOLE_SLICE`."""
+    scale_dtype: str | None = None
+    scale_layout: str | None = None
     return_stats: bool = False
     param_grads: bool = False
     return_operand_grads: bool = False
@@ -54,6 +55,11 @@ class Request(NamedTuple):
     """
     stage: Literal["measure", "project", "apply"] | None = None
     """The one to run, if x holds only a piece of each slice."""
+    within: tuple[int, ...] | None = None
+    """If x is a chunk or a shard, and its elements' indices matter, the whole array's `Call.shape`.
+
+    The array `first_index` then has the index of x's first element there.
+    """
 
     def slots(self) -> tuple[str, ...]:
         """The names of the arrays, in order. An absent one is passed as None."""
@@ -94,11 +100,9 @@ class Request(NamedTuple):
             names += [gradient_name(n) for n in parameters + self.differentiated()]
         else:
             every = self.return_stats or not function.normalizes
-            names += [
-                n
-                for n in function.statistics
-                if every or n in given or (self.saves and n != "var_out")
-            ]
+            saved = function.saved if self.saves else ()
+            names += [n for n in function.statistics if every or n in given or n in saved]
+            names += [n for n in saved if n not in names]
             names += ["new_running_mean", "new_running_var"] if "running_mean" in given else []
             names += [] if self.dynamic_scale is None else ["scale_out"]
         return tuple(names)
@@ -114,6 +118,8 @@ class Request(NamedTuple):
                 return usual
             listed = [name for name in self.operands() if name not in self.constants]
             return usual, tuple([get(gradient_name(name)) for name in listed])
+        if function is SUMMARIZE:
+            return Summary(outputs["count_out"], outputs["mean_out"], outputs["var_out"])
         parts = [outputs[name] for name in ("out", "total") if name in outputs]
         if self.return_stats and function.norm is not Norm.L2:
             parts.append(Stats(get("mean_out"), outputs["var_out"], outputs["rstd_out"]))

@@ -15,7 +15,7 @@ class Span(Enum):
     SLICES = "It has the shape of the statistics."
     PARAMETER = "It lies along the slice's axes or the channels, or in other ranks broadcasts."
     OPERAND = "It broadcasts to x."
-    BLOCKS = "It has x's shape, but for one value to each block of the last axis."
+    BLOCKS = "It has a value for each block of the last axis."
 
 
 class Role(NamedTuple):
@@ -45,7 +45,12 @@ _FIXED = (
     Role("weight", "weight", Span.PARAMETER),
     Role("bias", "bias", Span.PARAMETER),
     Role("where", "where", Span.OPERAND),
+    Role("weights", "weights", Span.PARAMETER),
+    # See `Recipe.arrays`.
+    Role("index", "index", Span.ELEMENTS),
+    Role("first_index", "first_index", Span.OPERAND),
     # Given statistics, which are constants, and saved ones, which only spare work.
+    Role("count", "count", Span.SLICES, broadcasts=True),
     Role("mean", "mean", Span.SLICES, broadcasts=True),
     Role("var", "var", Span.SLICES, broadcasts=True),
     Role("saved_mean", "stats.mean", Span.SLICES),
@@ -53,14 +58,16 @@ _FIXED = (
     Role("saved_rstd", "stats.rstd", Span.SLICES),
     Role("running_mean", "running[0]", Span.SLICES),
     Role("running_var", "running[1]", Span.SLICES),
+    Role("momentum_array", "momentum", Span.SLICES, broadcasts=True),
     # Outputs, in the order of a result. `out` is y or dx.
     Role("out", "out", Span.ELEMENTS, True),
     Role("total", "residual_out", Span.ELEMENTS, True),
+    Role("count_out", "count", Span.SLICES, True),
     Role("mean_out", "stats_out.mean", Span.SLICES, True),
     Role("var_out", "stats_out.var", Span.SLICES, True),
     Role("rstd_out", "stats_out.rstd", Span.SLICES, True),
     Role("norm_out", "norm", Span.SLICES, True),
-    Role("scale_out", "scale", Span.BLOCKS, True),
+    Role("scale_out", "scale_out", Span.BLOCKS, True),
     Role("new_running_mean", "running[0]", Span.SLICES, True, updates="running_mean"),
     Role("new_running_var", "running[1]", Span.SLICES, True, updates="running_var"),
     Role("dweight", "grads_out[0]", Span.PARAMETER, True, gradient_of="weight"),

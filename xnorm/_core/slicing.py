@@ -3,43 +3,42 @@
 from typing import NoReturn
 
 from xnorm._core.call import Shape, complaint
-from xnorm._core.request import LAST_AXIS, Request
+from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 
 
 class Slicing:
     """Sizes may be a tracer's symbols, so none is compared with 1 unless it must be."""
 
-    def __init__(self, request: Request, x_shape: Shape) -> None:
+    def __init__(self, request: Request, x_shape: Shape, rotates: bool = False) -> None:
         self.function = function = request.function
         self._strict = request.strict
         self.x_shape = self.shape = x_shape
         self._cut: tuple[int, Shape] | None = None
         """The axis of x that is two in `shape`, and their sizes."""
         least, ndim = 1 if function.slices == "axes" else 2, len(x_shape)
-        stands_alone = function.is_elementwise and request.dynamic_scale is None
+        scales = request.dynamic_scale is not None
+        stands_alone = function.is_elementwise and not (scales or rotates)
         if ndim < least and not stands_alone:
             self._refuse("x", f"have {least} or more dimensions", f"shape {x_shape}")
         self.parameter_axes = () if stands_alone else self._axes(request.axis)
         self.parameter_shape = tuple(x_shape[axis] for axis in self.parameter_axes)
         if function.slices == "axes":
             self.reduced = self.parameter_axes
-            self.stats_axes = tuple(
-                a for a in range(ndim) if request.keepdims or a not in self.reduced
-            )
-            if request.dynamic_scale not in (None, LAST_AXIS):
-                self._cut_into_blocks(request)
+            keeps = request.keepdims
+            self.stats_axes = tuple(a for a in range(ndim) if keeps or a not in self.reduced)
         else:
             (channel_axis,) = self.stats_axes = self.parameter_axes
             if function.slices != "channels":
                 self._cut_into_groups(channel_axis, request.num_groups)
             self.reduced = tuple(a for a in range(len(self.shape)) if a not in self.stats_axes)
         self.stats_shape = tuple(1 if a in self.reduced else self.shape[a] for a in self.stats_axes)
-
-    @property
-    def scales_shape(self) -> Shape:
-        """The shape of the dynamic scales, as the caller gets them."""
-        return self.shape[:-1] if self._cut else (*self.shape[:-1], 1)
+        if scales and self.reduced != (ndim - 1,):
+            self._refuse("axis", "be the last alone, with dynamic_scale", request.axis)
+        last_is_cut = self._cut is not None and self._cut[0] == ndim - 1
+        if rotates and (last_is_cut or len(self.shape) - 1 not in self.reduced):
+            name = "axis" if function.slices == "axes" else "channel_axis"
+            self._refuse(name, "let a slice span the last axis, with a rotation", request.axis)
 
     def align(self, name: str, shape: Shape) -> Shape:
         """The reshape that makes the array of this name broadcast against `self.shape`."""
@@ -48,8 +47,6 @@ class Slicing:
             if shape != self.x_shape:
                 self._refuse(name, f"have x's shape {self.x_shape}", shape)
             return self.shape
-        if role.span is Span.BLOCKS:
-            return (*self.shape[:-1], 1)
         if role.span is Span.SLICES:
             if role.broadcasts:
                 need = f"broadcast to the statistics' shape {self.stats_shape}"
@@ -63,6 +60,12 @@ class Slicing:
                 shape = self._along_axes(name, shape)
             need = f"have shape {self.parameter_shape} or {need}"
         return self._with_cut(self._broadcast(name, shape, self.x_shape, need))
+
+    def align_table(self, name: str, shape: Shape) -> Shape:
+        """The same for an array whose last axis is not x's."""
+        target = (*self.x_shape[:-1], shape[-1])
+        need = f"broadcast to x {self.x_shape} but for its last axis"
+        return self._with_cut(self._broadcast(name, shape, target, need))
 
     def lies_along_axes(self, shape: Shape) -> bool:
         """Whether a weight or bias of this shape lies along `parameter_axes`."""
@@ -110,16 +113,6 @@ class Slicing:
             (channels, 1) if num_groups is None else (num_groups, channels // num_groups),
         )
         self.shape, self.stats_axes = self._with_cut(self.x_shape), (0, axis)
-
-    def _cut_into_blocks(self, request: Request) -> None:
-        last, width, block = len(self.x_shape) - 1, self.x_shape[-1], request.dynamic_scale
-        if self.reduced != (last,):
-            self._refuse("axis", "be the last alone, with dynamic_scale", request.axis)
-        if block:
-            if width % block:
-                self._refuse("dynamic_scale", f"divide the width {width}", block)
-            self._cut = last, (width // block, block)
-            self.shape, self.reduced = self._with_cut(self.x_shape), (last, last + 1)
 
     def _with_cut(self, shape: Shape) -> Shape:
         if self._cut is None:

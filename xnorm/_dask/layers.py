@@ -29,7 +29,7 @@ def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, 
             for name, (shape, dtype) in call.outputs.items()
         }
     chunks = x.chunks
-    if call.recipe.largest is not None and len(chunks[-1]) > 1:
+    if call.recipe.by_rows and len(chunks[-1]) > 1:
         # A scale needs all of its values before the first is stored.
         chunks = x.rechunk(("auto",) * (x.ndim - 1) + (-1,)).chunks
     chunking = Chunking(call, chunks)

@@ -9,7 +9,7 @@ from xnorm import _generic, _libraries
 from xnorm._core import dtypes, threads
 from xnorm._core.call import Array, Call, Scalars, Shape, complaint
 from xnorm._core.functions import BACKWARD_OF, LAYER_NORM, RMS_NORM, Function
-from xnorm._core.request import LAST_AXIS, Request
+from xnorm._core.request import Request
 from xnorm._generic.stages import Arrays, Stages
 from xnorm._libraries import identify
 from xnorm._math.recipe import gradient_name
@@ -31,7 +31,6 @@ def stages_of(call: Call, scalars: Scalars) -> Stages:
         function=call.function if call.function.slices == "axes" else by_axes,
         axis=call.reduced,
         num_groups=None,
-        dynamic_scale=None if call.request.dynamic_scale is None else LAST_AXIS,
         keepdims=True,
     )
     return Stages(call, request, scalars, _kernel)

@@ -1,5 +1,6 @@
 """The formulas in the operations of any array-API library."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +10,12 @@ import numpy as np
 
 from xnorm._core import dtypes, memory, overlap, process, roles
 from xnorm._core.call import Array, Call, Scalars, complaint
+from xnorm._core.functions import SUMMARIZE
 from xnorm._core.roles import ROLES
 from xnorm._generic.evaluation import Evaluation
 from xnorm._generic.followed import FollowedMath
-from xnorm._generic.math import ArrayMath, dtype_of, has_numpy_dtypes
-from xnorm._math import formulas, special
-from xnorm._math.values import Value
+from xnorm._generic.math import ArrayMath, has_numpy_dtypes
+from xnorm._generic.rounding import rounded
 
 
 def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
@@ -36,10 +37,11 @@ def evaluate(
     """The call's outputs by name, all as new arrays. If `followed`, they have derivatives."""
     x = arrays["x"]
     xp = compat.array_namespace(x)
-    of_outputs = _output_dtypes(call, xp, x)
+    call = _within_reach(call, xp, x)
+    of_outputs = {name: spec.dtype for name, spec in call.outputs.items()}
     m = (FollowedMath if followed else ArrayMath)(xp, call.recipe.arithmetic, compat.device(x))
     inputs = {
-        name: xp.reshape(_adopted(m, arrays[name]), shape)
+        name: xp.reshape(_adopted(m, arrays[name], name in call.recipe.integers), shape)
         for name, shape in call.aligned.items()
         if name not in call.outputs or name in call.recipe.accumulated
     }
@@ -51,15 +53,21 @@ def evaluate(
             tied = [a[None][:0] for a in inputs.values()] if followed else []
             zero = sum(xp.sum(xp.astype(nothing, m.dtype)) for nothing in tied)
             values = {name: m.value(call.when_empty(name)) + zero for name in call.outputs}
+            values |= {n: inputs[old] for n in values if (old := ROLES[n].updates)}
         else:
             values = Evaluation(m, call, inputs, scalars, followed).outputs()
         for name in call.recipe.accumulated:
             wide = getattr(xp, dtypes.widest_arithmetic([call.recipe.arithmetic, of_outputs[name]]))
             values[name] = xp.astype(values[name], wide) + xp.astype(inputs[name], wide)
-        return {
-            name: xp.reshape(_rounded(m, values[name], call.aligned[name], of_outputs[name]), shape)
-            for name, (shape, _) in call.outputs.items()
-        }
+        return {name: _stored(m, call, name, values[name]) for name in call.outputs}
+
+
+def _stored(m: ArrayMath, call: Call, name: str, v: Array) -> Array:
+    (shape, holder), form = call.outputs[name], call.recipe.format
+    aligned = call.shape if name == "out" else call.aligned[name]
+    v = v if v.shape == aligned else m.xp.broadcast_to(v, aligned)
+    dtype = form.scale if form and name == "scale_out" else call.bits_of.get(name, holder)
+    return m.xp.reshape(rounded(m, v, dtype, holder), shape)
 
 
 def _check_memory(call: Call, arrays: Mapping[str, Array]) -> None:
@@ -89,7 +97,8 @@ def _check_memory(call: Call, arrays: Mapping[str, Array]) -> None:
                 memory.refuse_overlap(function, name, other)
 
 
-def _output_dtypes(call: Call, xp: Any, x: Array) -> dict[str, str]:
+def _within_reach(call: Call, xp: Any, x: Array) -> Call:
+    """The call with the dtypes that the library has, where the caller has asked for no others."""
     function, own = call.function, dtypes.name_of(x.dtype)
 
     def exists(dtype: str) -> bool:
@@ -97,41 +106,33 @@ def _output_dtypes(call: Call, xp: Any, x: Array) -> dict[str, str]:
             return dtype in xp.__array_namespace_info__().dtypes(device=compat.device(x))
         return has_numpy_dtypes(xp) or hasattr(xp, dtype)
 
-    if not exists(call.recipe.arithmetic):
+    recipe, outputs = call.recipe, dict(call.outputs)
+    if not exists(recipe.arithmetic) and dtypes.arithmetic(own) == "float32" and not function.adds:
+        recipe = dataclasses.replace(recipe, arithmetic="float32")
+    if not exists(recipe.arithmetic):
         name = "x" if dtypes.arithmetic(own) == "float64" else "residual"
         need = f"be an array of floats, as {xp.__name__} has no float64 here"
         raise TypeError(complaint(function, name, need, "values that are computed in float64"))
-    found = {name: spec.dtype for name, spec in call.outputs.items()}
-    for name, dtype in found.items():
+    for name, spec in call.outputs.items():
+        # float8 is rounded by the library, even into bytes.
+        dtype = call.bits_of[name] if call.bits_of.get(name) in dtypes.FLOAT8 else spec.dtype
         if exists(dtype):
             continue
-        if not ROLES[name].gradient_of:
+        # A list has no dtype of its own, and a summary has the widest that there is.
+        if not (ROLES[name].gradient_of or function is SUMMARIZE):
             need = f"be one that {xp.__name__} has here"
-            raise TypeError(complaint(function, "dtype", need, dtype))
-        # The input was a list, which has no dtype of its own.
-        found[name] = call.recipe.arithmetic
-    return found
+            option = "scale_dtype" if name == "scale_out" else "dtype"
+            raise TypeError(complaint(function, option, need, dtype))
+        outputs[name] = spec._replace(dtype=recipe.arithmetic)
+    return dataclasses.replace(call, recipe=recipe, outputs=outputs)
 
 
-def _adopted(m: ArrayMath, array: Array) -> Array:
+def _adopted(m: ArrayMath, array: Array, is_integer: bool) -> Array:
     """An argument that was a list or a number arrives as a NumPy array."""
     if not isinstance(array, np.ndarray):
         return array
     if compat.is_numpy_namespace(m.xp):
         return np.asarray(array)  # A subclass may give the operators other meanings.
+    if is_integer:
+        return m.xp.asarray(array.astype(np.int64).tolist(), device=m.device)
     return m.xp.asarray(array.astype(float).tolist(), dtype=m.dtype, device=m.device)
-
-
-def _rounded(m: ArrayMath, v: Value, shape: tuple[int, ...], dtype: str) -> Array:
-    xp = m.xp
-    if dtype in dtypes.FLOAT8:
-        v = special.clip(m, v, -dtypes.LARGEST[dtype], dtypes.LARGEST[dtype])
-        if m.bits == 64:
-            # A library may go by way of float32, which must not bring v onto a tie.
-            near = formulas.upper_bits(m, v, 12)
-            v = m.where(v == near, v, near + xp.sign(v - near) * m.abs(near) * 2.0**-20)
-    elif dtype in dtypes.QUANTIZED:
-        limits = np.iinfo(dtype)
-        v = m.where(xp.isnan(v), 0.0, m.round(m.value(v)))
-        v = special.clip(m, v, float(limits.min), float(limits.max))
-    return xp.astype(v if v.shape == shape else xp.broadcast_to(v, shape), dtype_of(xp, dtype))

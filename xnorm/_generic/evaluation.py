@@ -1,13 +1,15 @@
 """A recipe, with whole arrays as its values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from xnorm._core import dtypes, roles
 from xnorm._core.call import Array, Call, Scalars
-from xnorm._generic.derivatives import Differentiable
+from xnorm._core.roles import ROLES
+from xnorm._generic import rows
+from xnorm._generic.derivatives import Differentiable, weighted_scores
 from xnorm._generic.math import ArrayMath, dtype_of
-from xnorm._generic.measuring import constant, measure, quantized
+from xnorm._generic.measuring import constant, measure
 from xnorm._math import formulas
 from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
 from xnorm._math.measuring import product
@@ -27,12 +29,23 @@ class Evaluation:
     ) -> None:
         """`followed` says whether the library may differentiate what is done."""
         self.m, self.call, self.recipe, self.inputs = m, call, call.recipe, inputs
-        self.followed = followed
-        named = {**inputs, **dict(zip(self.recipe.scalars, scalars, strict=True))}
-        self.at = at = {name: m.value(value) for name, value in named.items()}
+        self.followed, self.numbers = followed, dict(zip(call.recipe.scalars, scalars, strict=True))
+        rotation = self.recipe.rotation
+        self.pairs = rotation and rows.Pairs(m, rotation, call.shape[-1])
+        self.at = at = self._values(m, [*inputs, *self.numbers])
         for name in roles.by_element(inputs):
-            if name not in ("where", "dresidual"):
+            if name not in ("where", "dresidual", *self.recipe.integers):
                 at[name] = self._screened(at[name])
+
+    def _values(self, m: ArrayMath, names: Iterable[str]) -> dict[str, Value]:
+        given, integers = {**self.inputs, **self.numbers}, self.recipe.integers
+        at = {n: given[n] if n in integers else m.value(given[n]) for n in names if n in given}
+        if "index" in integers:
+            at["index"] = m.words.index(self.call)
+        if pairs := self.pairs:
+            at |= {n: pairs.spread(n, at[n]) for n in pairs.rotation.tables if n in at}
+            at["turn"] = pairs.turn
+        return at
 
     def _screened(self, v: Value) -> Value:
         """v, with no derivative where the mask is false.
@@ -54,17 +67,18 @@ class Evaluation:
             return self._gradients(xhat, by)
         if "out" in recipe.arrays:
             outputs["out"] = recipe.output(m, at, xhat)
-        if recipe.largest is not None:
-            biggest = m.xp.max(m.xp.abs(outputs["out"]), axis=-1, keepdims=True)
-            outputs["scale_out"] = scale = quantized(m, recipe.scale(m, biggest))
-            outputs["out"] = quantized(m, outputs["out"] / scale)
+        if recipe.format:
+            y = m.xp.broadcast_to(outputs["out"], self.call.shape)
+            outputs |= rows.scaled(m, recipe.format, y)
         return {**outputs, **recipe.statistics(m, at, slice_, by)}
 
     def _total(self) -> Array:
         xp, dtype = self.m.xp, self.call.outputs["total"].dtype
         terms = {name: self.inputs[name] for name in ("x", "residual") if name in self.inputs}
         wide = dtypes.widest_arithmetic([dtype, *(dtypes.name_of(a.dtype) for a in terms.values())])
-        total = self.recipe.total({n: xp.astype(a, getattr(xp, wide)) for n, a in terms.items()})
+        m = type(self.m)(xp, wide, self.m.device)
+        names = [*self.recipe.added_arrays, *self.numbers]
+        total = self.recipe.added(m, self._values(m, names))
         return xp.astype(total, dtype_of(xp, dtype))
 
     def _given(self) -> tuple[Moments | None, Normalizer, Value]:
@@ -89,7 +103,8 @@ class Evaluation:
         x, how = recipe.measured(m, at), recipe.measuring
         counted = m.xp.broadcast_to(recipe.counted(m, at), x.shape) if recipe.masked else None
         returned = roles.outputs(roles.by_slice(recipe.arrays))
-        slice_ = measure(m, how, x if returned else constant(m, x), axes, counted)
+        weights = recipe.frequency(m, at, counted) if how.weighted else None
+        slice_ = measure(m, how, x if returned else constant(m, x), axes, counted, weights)
         by = recipe.normalizer(m, at, slice_)
         if recipe.norm is Norm.L2:
             # The norm of a zero vector gets a slope of zero, as in PyTorch.
@@ -101,7 +116,10 @@ class Evaluation:
         if how.corrected:
             # Too short a slice is NaN whatever it holds, and so has a gradient of 0.
             x = m.where(slice_.count > at["correction"], x, constant(m, x))
-        xhat, by = Differentiable(m, how, axes)(x, counted, slice_.count, by)
+        if how.weighted:
+            xhat = weighted_scores(m, axes, x, counted, weights, at["correction"], by)
+        else:
+            xhat, by = Differentiable(m, how, axes)(x, counted, slice_.count, by)
         xhat = m.where(x == x, xhat, math.nan) if recipe.skips_nan else xhat
         return slice_, by, self._screened(xhat)
 
@@ -121,6 +139,8 @@ class Evaluation:
         outputs = {name: product(term) for name, term in terms.items()}
         outputs |= recipe.of_piece(along) if along else {}
         for name in recipe.summed:
-            axes = tuple(axis for axis, size in enumerate(self.call.aligned[name]) if size == 1)
+            axes = tuple(a for a, size in enumerate(self.call.summed_shape(name)) if size == 1)
             outputs[name] = m.sum(outputs[name], axes)
+            if self.pairs and (table := ROLES[name].gradient_of) in self.pairs.rotation.tables:
+                outputs[name] = self.pairs.folded(table, outputs[name])
         return outputs

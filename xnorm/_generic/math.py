@@ -1,5 +1,6 @@
 """The formulas' functions, on whole arrays."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,6 +8,7 @@ import array_api_compat as compat
 import numpy as np
 
 from xnorm._core import dtypes
+from xnorm._generic.words import ArrayWords
 from xnorm._math.values import QUICK_EXP_LIMIT, Value
 
 
@@ -24,6 +26,10 @@ class ArrayMath:
         self.log2, self.log10 = xp.log2, xp.log10
         self.sin, self.cos, self.atan = xp.sin, xp.cos, xp.atan
 
+    @functools.cached_property
+    def words(self) -> ArrayWords:
+        return ArrayWords(self.xp, self.dtype, self.device)
+
     def value(self, v: Value) -> Value:
         """A number or an array, in the dtype of the values."""
         if isinstance(v, float):
@@ -38,6 +44,12 @@ class ArrayMath:
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
+
+    def power_below(self, v: Value) -> Value:
+        """Only libraries with 8-bit floats come here, and each can view an array's bits."""
+        wide = self.dtype != self.xp.float32
+        integers, mask = (self.xp.int64, 0x7FF << 52) if wide else (self.xp.int32, 0xFF << 23)
+        return (v.view(integers) & mask).view(self.dtype)
 
     def quick_divide(self, a: Value, b: Value) -> Value:
         return a / b

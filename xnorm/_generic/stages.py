@@ -27,7 +27,7 @@ OnPiece: TypeAlias = Callable[[Request, Arrays, Scalars], dict[str, Array]]
 class Stages:
     def __init__(self, call: Call, request: Request, scalars: Scalars, run: OnPiece) -> None:
         """`request` is the call's, as a piece sees it."""
-        dtype = call.outputs["out"].dtype if "out" in call.outputs else None
+        dtype = request.dtype or (call.outputs["out"].dtype if "out" in call.outputs else None)
         self.request, self.recipe, self.run = request._replace(dtype=dtype), call.recipe, run
         self.numbers = dict(zip(call.recipe.scalars, scalars, strict=True))
 
@@ -73,7 +73,7 @@ class Stages:
 
     def measured(self, arrays: Arrays) -> Arrays:
         """Those that `measure` needs."""
-        names = ("x", "residual", "total", *self.recipe.measured_arrays)
+        names = ("total", *self.recipe.added_arrays, *self.recipe.measured_arrays)
         return {name: arrays[name] for name in names if name in arrays}
 
     def projected(self, arrays: Arrays) -> Arrays:

@@ -14,7 +14,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from xnorm._math import special
-from xnorm._math.operations import OPERATIONS, Only, Operation
+from xnorm._math.operations import OPERATIONS, Only, Operation, Through
+from xnorm._math.rotation import Rotation
 from xnorm._math.values import Math, Value
 
 Expression: TypeAlias = str
@@ -51,7 +52,7 @@ def differentiable(expression: Expression) -> list[str]:
     names, lines, result = parts(expression)
     used = [result]
     for line in lines:
-        if not OPERATIONS[line[0]].gives_condition:
+        if not (OPERATIONS[line[0]].gives_condition or line[0] == "uniform_by_array"):
             used += line[1 + OPERATIONS[line[0]].conditions :]
     return [name for name in names if name in used]
 
@@ -71,8 +72,10 @@ class _Gradient(NamedTuple):
     def settled(self, m: Math) -> Value:
         return self.value if self.condition is None else m.where(self.condition, self.value, 0.0)
 
-    def times(self, slope: Value) -> "_Gradient":
+    def times(self, m: Math, slope: Value) -> "_Gradient":
         value, condition = self
+        if isinstance(slope, Through):
+            return _Gradient(slope.carried(self.settled(m)))
         if isinstance(slope, Only):
             condition = slope.condition if condition is None else condition & slope.condition
             slope = slope.slope
@@ -116,6 +119,16 @@ class Graph:
         if self.result not in known:
             raise _damaged("a result", self.result)
         self._conditions = {node.name for node in self._nodes if node.operation.gives_condition}
+        self.is_random = any(words[0].startswith("uniform") for words in lines)
+        self.seeds = [words[1] for words in lines if words[0] == "uniform_by_array"]
+        self.rotations = [self._rotation(*words) for words in lines if words[0][:6] == "rotate"]
+        self.plainly_read = {
+            name
+            for operation, *names in lines
+            for name in (names[:1] if operation[:6] == "rotate" else names)
+            if operation != "uniform_by_array"
+        } | {self.result}
+        """What is read as an element's float, which no seed or table can be."""
 
     def value(self, m: Math, at: Mapping[str, Value], v: Value) -> Value:
         """The result, where `at` has the parameters by name."""
@@ -137,7 +150,7 @@ class Graph:
             arriving = _Gradient(_screened(m, condition, value), condition)
             for name, slope in zip(node.arguments, node.operation.slopes, strict=True):
                 if slope and name in leading:
-                    part = arriving.times(slope(m, values[node.name], *inputs[node.name]))
+                    part = arriving.times(m, slope(m, values[node.name], *inputs[node.name]))
                     found[name] = found[name].plus(m, part) if name in found else part
         # A gradient that passes nowhere is 0, but still has its place in a library's graph.
         return {
@@ -159,6 +172,7 @@ class Graph:
             arguments, count = self._arguments(m, values, node), node.operation.conditions
             if used and node.name in used:
                 arguments[count:] = [_screened(m, used[node.name], a) for a in arguments[count:]]
+            arguments = [at, *arguments] if node.operation.placed else arguments
             values[node.name], inputs[node.name] = node.operation.value(m, *arguments), arguments
         if used is None and hasattr(m, "screened") and (used := self._used(m, values, inputs)):
             return self._evaluated(m, at, v, used)
@@ -172,6 +186,8 @@ class Graph:
         for node in reversed(self._nodes):
             if node.name not in used or node.operation.gives_condition:
                 continue
+            if node.operation.placed:  # An element's partner may be used where it is not.
+                used[node.name] = None
             count = node.operation.conditions
             for name, slope in [*zip(node.arguments, node.operation.slopes, strict=True)][count:]:
                 if name not in inputs or name in self._conditions:
@@ -197,6 +213,11 @@ class Graph:
 
     def _number(self, m: Math, values: Mapping[str, Value], name: str) -> Value:
         return special.indicator(m, values[name]) if name in self._conditions else values[name]
+
+    def _rotation(self, operation: str, _: str, cos: str, sin: str, width: str) -> Rotation:
+        if not 0 <= self._constants.get(width, -1) < 2**53:
+            raise _damaged("a width", width)
+        return Rotation(operation != "rotate", int(self._constants[width]), (cos, sin))
 
     def _node(self, name: str, words: list[str], known: set[str]) -> _Node:
         operation, arguments = OPERATIONS.get(words[0]) if words else None, words[1:]

@@ -201,6 +201,13 @@ def given_normalizer(m: Math, mean: Value | None, var: Value, eps: Value) -> Nor
     return Normalizer(scale, pivot, gain, (pivot - mean * scale) * gain, slope, boost, zero)
 
 
+def summarized_variance(m: Math, count: Value, var: Value, correction: Value) -> Value:
+    """What a summary's z-scores divide by the root of. Without a spread, they are only centred."""
+    divisor = count - correction
+    corrected = var * (count / m.where(divisor > 0.0, divisor, 1.0))
+    return m.where(var == 0.0, 1.0, m.where(divisor > 0.0, corrected, math.nan))
+
+
 def can_restore(m: Math, rstd: Value) -> Value:
     """Whether a slice with this saved rstd needs no scale. Any other is measured again."""
     return (rstd > _power_of_two(m, -30)) & (rstd < _power_of_two(m, 50))
@@ -291,16 +298,3 @@ def upper_bits(m: Math, v: Value, bits: int) -> Value:
     """A float64 rounded to so many significant bits, by Veltkamp's splitting."""
     spread = v * (2.0 ** (53 - bits) + 1.0)
     return m.where(m.abs(spread) < math.inf, spread - (spread - v), v)
-
-
-def dynamic_scale(m: Math, biggest: Value, largest: float) -> Value:
-    """What takes a block's `biggest` |v| to the `largest` of a dtype, as a float32 holds it."""
-    scale = biggest / largest
-    if m.bits == 64:
-        scale = upper_bits(m, scale, 24)
-    return m.where(scale < 2.0**-126, 1.0, scale)
-
-
-def scaled(m: Math, v: Value, scale: Value) -> Value:
-    """What is rounded to 8 bits, beside which a quick division's error is nothing."""
-    return m.quick_divide(v, scale)

@@ -1,7 +1,7 @@
 """The formulas of a slice, for the way in which a call counts its elements.
 
 Where every element counts, these are `formulas`' own. Under a mask a count is data, which may be 0
-for a piece or a whole slice, and is summed beside d and d².
+for a piece or a whole slice, and is summed beside d and d². Weights are a mask that is not 0 or 1.
 """
 
 import math
@@ -39,6 +39,9 @@ class Measuring:
     masked: bool = False
     corrected: bool = False
     """Whether the variance divides by count - correction. What is undefined is then NaN, not 0."""
+    weighted: bool = False
+    backward: bool = False
+    """What is undefined depends on no element, and so has a gradient of 0."""
 
     def deviation(self, m: Math, x: Value, counted: Value, scale: Value, pivot: Value) -> Value:
         """d, which is 0 for an element that does not count."""
@@ -46,8 +49,9 @@ class Measuring:
         return m.where(counted, d, 0.0) if self.masked else d
 
     def terms(self, d: Value, weight: Value) -> list[Term]:
-        """What an element adds to a piece's sums. Its weight is 1 if it counts, and else 0."""
-        terms: list[Term] = [(d, d), (d,)] if self.norm.centered else [(d, d)]
+        """What an element adds to a piece's sums. Its weight is 0 if it does not count."""
+        weighted = weight * d if self.weighted else d
+        terms: list[Term] = [(weighted, d), (weighted,)] if self.norm.centered else [(weighted, d)]
         return [*terms, (weight,)] if self.masked else terms
 
     def of_sums(self, sums: Sequence[Value], length: Value) -> tuple[Value, Value, Value]:
@@ -124,12 +128,14 @@ class Measuring:
 
     @property
     def _undefined(self) -> float:
-        return math.nan if self.corrected else 0.0
+        return math.nan if self.corrected and not self.backward else 0.0
 
     def _divided(self, m: Math, slice_: Moments, correction: Value) -> tuple[Value, Moments]:
         """Whether the slice has a variance, and its moments with that divisor as the count."""
         divisor = slice_.count - correction if self.corrected else slice_.count
-        return divisor > 0.0, slice_._replace(count=_or_one(m, divisor))
+        # The NaN of a negative weight is passed on.
+        enough = ~(divisor <= 0.0) if self.weighted else divisor > 0.0
+        return enough, slice_._replace(count=_or_one(m, divisor))
 
 
 def _or_one(m: Math, count: Value) -> Value:

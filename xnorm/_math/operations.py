@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from xnorm._math import special, standard
+from xnorm._math import rotation, special, standard, threefry
 from xnorm._math.values import Value
 
 Formula: TypeAlias = Callable[..., Value]
@@ -20,6 +20,12 @@ class Only(NamedTuple):
     slope: Value = 1.0
 
 
+class Through(NamedTuple):
+    """In place of a slope, where a gradient passes from one element to another."""
+
+    carried: Callable[[Value], Value]
+
+
 class Operation(NamedTuple):
     value: Formula
     """Takes (math, *arguments)."""
@@ -28,6 +34,8 @@ class Operation(NamedTuple):
     conditions: int = 0
     """How many of the first arguments are conditions, and not numbers."""
     gives_condition: bool = False
+    placed: bool = False
+    """Whether it needs more than its arguments, and so gets the element's `at` ahead of them."""
 
 
 def _function(value: Formula, *slopes: Formula | None) -> Operation:
@@ -58,6 +66,19 @@ def _one(*_: Value) -> float:
 def _minus_one(*_: Value) -> float:
     return -1.0
 
+
+_ROTATE = Operation(
+    rotation.rotated,
+    (
+        lambda m, y, at, v, cos, sin, _: Through(
+            lambda g: rotation.rotated_back(m, at, g, cos, sin)
+        ),
+        lambda m, y, at, v, *_: v,
+        lambda m, y, at, v, *_: rotation.turned(m, at, v),
+        None,
+    ),
+    placed=True,
+)
 
 OPERATIONS: dict[str, Operation] = {
     "add": _function(lambda m, a, b: a + b, _one, _one),
@@ -129,6 +150,12 @@ OPERATIONS: dict[str, Operation] = {
     "erf": _function(special.erf, special.erf_slope),
     "tanh": _function(special.tanh, special.tanh_slope),
     "sigmoid": _function(special.sigmoid, special.sigmoid_slope),
+    # Their arguments are v, cos, sin and the width, a constant.
+    "rotate": _ROTATE,
+    "rotate_interleaved": _ROTATE,
+    # Their arguments are a seed: four numbers, or one array of integers.
+    "uniform": Operation(threefry.uniform, (None,) * 4, placed=True),
+    "uniform_by_array": Operation(threefry.uniform, (None,), placed=True),
     # Derived from their parts, these would miss a kink, a limit at infinity or the accuracy bound.
     "relu": _function(special.relu, lambda m, y, v, slope: m.where(v <= 0.0, slope, 1.0), None),
     "silu": _function(special.silu, special.silu_slope, None),

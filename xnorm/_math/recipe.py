@@ -8,14 +8,18 @@ at hand. The names are the recipe's scalars, and its arrays, which `_core/roles.
 """
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from xnorm._math import formulas
 from xnorm._math.expressions import Expression, graph
+from xnorm._math.formats import Format
 from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
 from xnorm._math.measuring import Measuring, Term
+from xnorm._math.rotation import Rotation
 from xnorm._math.special import indicator
 from xnorm._math.values import Math, Value
 
@@ -34,11 +38,17 @@ class Recipe:
     arithmetic: str
     """float32 or float64."""
     arrays: frozenset[str]
-    """The names of all inputs and outputs. Any output may be absent, `out` too."""
+    """The names of all inputs and outputs. Any output may be absent, `out` too.
+
+    `index` has no memory. It is an element's place in x in C order, plus `first_index` if there is
+    one, and a backend finds it by its strides, as it finds an address.
+    """
     scalars: tuple[str, ...]
     """The names of the numbers, in the order in which a call passes them."""
     post: Expression | None = None
     pre: Expression | None = None
+    before_add: Expression | None = None
+    """What a function that adds a residual has in place of `pre`."""
     summed: tuple[str, ...] = ()
     """The gradients that are sums of their terms. Any other has x's shape, and is its term."""
     accumulated: tuple[str, ...] = ()
@@ -48,21 +58,32 @@ class Recipe:
     """Whether saved statistics spare measuring. If not, a saved rstd still stands for eps."""
     saved_dtype: str | None = None
     """If there is a saved rstd, the narrower of its dtype and the arithmetic."""
-    largest: float | None = None
-    """With a dynamic scale, the largest value of out's dtype.
+    format: Format | None = None
+    """How the `output`s become `out` and `scale_out`, if there are dynamic scales."""
+    rotation: Rotation | None = None
+    """That of `post`."""
 
-    The elements along which `scale_out` has no stride are a block. Their `output`s give a `scale`,
-    by way of their biggest magnitude, which is NaN if any is. `out` is the output over that scale.
-    """
+    @property
+    def by_rows(self) -> bool:
+        """Whether an element's place along x's last axis matters, so that this is a loop alone."""
+        return bool(self.format or self.rotation)
+
+    @functools.cached_property
+    def integers(self) -> tuple[str, ...]:
+        """The arrays that are read as integers of 64 bits, and not as floats."""
+        graphs = [graph(steps) for steps in (self.before_add, self.pre, self.post) if steps]
+        names = ("index", "first_index", *(name for one in graphs for name in one.seeds))
+        return tuple(name for name in dict.fromkeys(names) if name in self.arrays)
 
     @property
     def masked(self) -> bool:
         """Whether some elements may not count, so that measuring must also sum `counted`."""
-        return self.skips_nan or "where" in self.arrays
+        return self.skips_nan or "where" in self.arrays or "weights" in self.arrays
 
     @functools.cached_property
     def measuring(self) -> Measuring:
-        return Measuring(self.norm, self.masked, "correction" in self.scalars)
+        corrected, weighted = "correction" in self.scalars, "weights" in self.arrays
+        return Measuring(self.norm, self.masked, corrected, weighted, self.backward)
 
     @property
     def backward(self) -> bool:
@@ -102,9 +123,16 @@ class Recipe:
 
     @functools.cached_property
     def measured_arrays(self) -> tuple[str, ...]:
-        """What `moment_terms` reads: the source, the arrays of `pre`, and the mask."""
-        arguments = [*_parameters(self.pre), "where"]
-        return (self.source, *(name for name in arguments if name in self.arrays))
+        """What `moment_terms` reads: the source, the arrays of `pre`, the mask and the weights."""
+        return self._present(self.source, *_read_by(self.pre), "where", "weights")
+
+    @functools.cached_property
+    def added_arrays(self) -> tuple[str, ...]:
+        """What `added` reads."""
+        return self._present("x", "residual", *_read_by(self.before_add))
+
+    def _present(self, *names: str) -> tuple[str, ...]:
+        return tuple(name for name in names if name in self.arrays)
 
     @functools.cached_property
     def stored(self) -> tuple[str, ...]:
@@ -112,25 +140,42 @@ class Recipe:
         names = ("out", *self._wanted(self.pre), *self._wanted(self.post))
         return tuple(name for name in names if name in self.arrays and name not in self.summed)
 
-    def total(self, at: At) -> Value:
-        """x + residual, for values loaded in float64 if x, residual or total is float64."""
-        return at["x"] + at["residual"] if "residual" in self.arrays else at["x"]
+    def total(self, at: At) -> Value:  # TEMPORARY
+        assert not self.before_add
+        return self.added(None, at)
+
+    @property
+    def largest(self) -> float | None:  # TEMPORARY
+        assert not self.by_rows
+        return None
+
+    def added(self, m: Math, at: At) -> Value:
+        """pre(x) + residual, for values loaded in float64 if x, residual or total is float64."""
+        v = _through(self.before_add, m, self._placed(at), at["x"])
+        return v + at["residual"] if "residual" in self.arrays else v
 
     def measured(self, m: Math, at: At) -> Value:
         """The value that the statistics are of."""
-        return _through(self.pre, m, at, at[self.source])
+        return _through(self.pre, m, self._placed(at), at[self.source])
 
     def counted(self, m: Math, at: At) -> Value:
         """If `masked`, the condition that an element is in the statistics."""
-        if not self.skips_nan:
-            return at["where"] != 0.0
-        v = self.measured(m, at)
-        return (v == v) & (at["where"] != 0.0) if "where" in self.arrays else v == v
+        conditions = [at[name] != 0.0 for name in self._present("where", "weights")]
+        if self.skips_nan:
+            v = self.measured(m, at)
+            conditions.insert(0, v == v)
+        return functools.reduce(operator.and_, conditions)
+
+    def frequency(self, m: Math, at: At, counted: Value) -> Value:
+        """How many times an element counts. A negative weight makes its slice NaN."""
+        if "weights" not in self.arrays:
+            return indicator(m, counted)
+        return m.where(counted, m.where(at["weights"] < 0.0, math.nan, at["weights"]), 0.0)
 
     def moment_terms(self, m: Math, at: At, scale: Value, pivot: Value) -> list[Term]:
         counted = self.counted(m, at) if self.masked else None
         d = self.measuring.deviation(m, self.measured(m, at), counted, scale, pivot)
-        return self.measuring.terms(d, indicator(m, counted) if self.masked else 1.0)
+        return self.measuring.terms(d, self.frequency(m, at, counted) if self.masked else 1.0)
 
     def whole_moments(self, at: At) -> Moments:
         return Moments(*(at[f"whole_{field}"] for field in Moments._fields))
@@ -146,8 +191,10 @@ class Recipe:
     def given_normalizer(self, m: Math, at: At) -> Normalizer:
         if self.norm is Norm.NONE:
             return _IDENTITY
-        mean = at["mean"] if self.norm.centered else None
-        return formulas.given_normalizer(m, mean, at["var"], at["eps"])
+        mean, var = at["mean"] if self.norm.centered else None, at["var"]
+        if "count" in self.arrays:
+            var = formulas.summarized_variance(m, at["count"], var, at["correction"])
+        return formulas.given_normalizer(m, mean, var, at["eps"])
 
     def restored_normalizer(self, m: Math, at: At, count: Value) -> Normalizer:
         mean = at["saved_mean"] if self.norm.centered else None
@@ -160,15 +207,17 @@ class Recipe:
             values |= {"mean_out": lambda: at["mean"], "var_out": lambda: at["var"]}
         else:
             of = self.measuring
+            momentum = "momentum_array" if "momentum_array" in self.arrays else "momentum"
             values |= {
+                "count_out": lambda: slice_.count,
                 "mean_out": lambda: of.mean(m, slice_),
                 "var_out": lambda: of.variance(m, slice_, self._correction(at)),
                 "norm_out": lambda: formulas.length(m, slice_),
                 "new_running_mean": lambda: of.running_mean(
-                    m, slice_, at["running_mean"], at["momentum"]
+                    m, slice_, at["running_mean"], at[momentum]
                 ),
                 "new_running_var": lambda: of.running_variance(
-                    m, slice_, at["running_var"], at["momentum"]
+                    m, slice_, at["running_var"], at[momentum]
                 ),
             }
         found = {name: value() for name, value in values.items() if name in self.arrays}
@@ -185,11 +234,8 @@ class Recipe:
 
     def output(self, m: Math, at: At, xhat: Value) -> Value:
         """y, before it is rounded to its dtype."""
-        return self.kept(m, at, _through(self.post, m, at, self._affine(m, at, xhat)))
-
-    def scale(self, m: Math, biggest: Value) -> Value:
-        assert self.largest is not None
-        return formulas.dynamic_scale(m, biggest, self.largest)
+        y = _through(self.post, m, self._placed(at), self._affine(m, at, xhat))
+        return self.kept(m, at, y)
 
     def upstream(self, m: Math, at: At, xhat: Value) -> Value:
         """dy, carried back through `post`."""
@@ -211,6 +257,8 @@ class Recipe:
         if not sums:
             return by, Projection(at["whole_mean_g"] if centered else None, at["whole_mean_g_xhat"])
         count = length if self.measures else at["whole_count"]
+        if self.measures and self.masked and self.measuring.corrected:
+            count = 1.0 / by.share + at["correction"]
         along = self.measuring.projection(by, count, sums[centered], sums[0])
         return formulas.corrected(by, along, sums[2]) if sums[2:] else (by, along)
 
@@ -244,8 +292,13 @@ class Recipe:
         return {name: terms[name] for name in (*self.stored, *self.summed)}
 
     def kept(self, m: Math, at: At, v: Value) -> Value:
-        """0 where the mask is false, whatever v is there."""
+        """0 where the mask is false, whatever v is there. A skipped NaN has no gradient either."""
+        if self.skips_nan and self.backward:
+            return m.where(self.counted(m, at), v, 0.0)
         return m.where(at["where"] != 0.0, v, 0.0) if "where" in self.arrays else v
+
+    def _placed(self, at: At) -> At:
+        return _Placed(at, self.arrays)
 
     def _correction(self, at: At) -> Value:
         return at["correction"] if self.measuring.corrected else None
@@ -283,12 +336,32 @@ class Recipe:
         if steps is None:
             return gradient, {}
         operands = [name for name in _parameters(steps) if gradient_name(name) in wanted]
-        found = graph(steps).gradients(m, at, v, gradient, ["v", *operands])
+        found = graph(steps).gradients(m, self._placed(at), v, gradient, ["v", *operands])
         return found["v"], {gradient_name(n): (self.kept(m, at, found[n]),) for n in operands}
 
 
 def _parameters(steps: Expression | None) -> list[str]:
     return graph(steps).parameters if steps else []
+
+
+def _read_by(steps: Expression | None) -> list[str]:
+    is_random = steps and graph(steps).is_random
+    return _parameters(steps) + (["index", "first_index"] if is_random else [])
+
+
+class _Placed(dict[str, Value]):
+    """An element's values as the steps see them, who may ask which arrays there are."""
+
+    def __init__(self, at: At, arrays: frozenset[str]) -> None:
+        self._at, self._arrays = at, arrays
+
+    def __missing__(self, name: str) -> Value:
+        if name == "index" and "first_index" in self._arrays:
+            return self._at["index"] + self._at["first_index"]
+        return self._at[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._arrays
 
 
 def _through(steps: Expression | None, m: Math, at: At, v: Value) -> Value:

@@ -18,6 +18,13 @@ Chain: TypeAlias = tuple[tuple[Expression, tuple[bool, ...]], ...]
 """Steps without their values: each expression, and which of its arguments are arrays."""
 
 
+class Drawn:
+    """Stands for a seed that each call draws from PyTorch's generator."""
+
+    def __repr__(self) -> str:
+        return "None"
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """A step of `pre` or `post` with its arguments, each a Python float or an array."""
@@ -37,6 +44,11 @@ class Step:
     def __repr__(self) -> str:
         if self.name == "function":
             return f"post.function({', '.join(map(repr, (self.expression, *self.arguments)))})"
+        if self.name == "dropout":
+            _, gain, *seed = self.arguments
+            if len(seed) > 1:
+                seed = [sum(int(part) << 16 * i for i, part in enumerate(seed))]
+            return f"post.dropout({1 - 1 / gain:.12g}, {seed[0]!r})"
         name, _, activation = self.name.partition("/")
         if activation:
             operand, *numbers = self.arguments

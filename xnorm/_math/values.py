@@ -13,6 +13,26 @@ QUICK_EXP_LIMIT = {32: 80.0, 64: 700.0}
 """exp is finite up to here, and its reciprocal a normal number."""
 
 
+class Words(Protocol):
+    """Unsigned integers of 32 bits. A Python int may stand for a second argument."""
+
+    def halves(self, integer: Value) -> tuple[Value, Value]:
+        """The low and the high word of one of `Recipe.integers`, extended to 64 bits."""
+
+    def of_number(self, v: Value) -> Value:
+        """From a float that is whole and below 2**16."""
+
+    def add(self, a: Value, b: Value) -> Value: ...
+
+    def xor(self, a: Value, b: Value) -> Value: ...
+
+    def rotated(self, a: Value, bits: int) -> Value:
+        """To the left."""
+
+    def upper_bits(self, a: Value, bits: int) -> Value:
+        """The whole number that so many make, as a float."""
+
+
 class Math(Protocol):
     """The functions of values. A Python float may stand for any argument but the first.
 
@@ -22,6 +42,9 @@ class Math(Protocol):
 
     bits: int
     """The width of the arithmetic dtype, 32 or 64. A slice's statistics may be held wider."""
+
+    @property
+    def words(self) -> Words: ...
 
     def narrow(self, v: Value) -> Value:
         """v rounded to the arithmetic dtype, in its own dtype."""
@@ -43,6 +66,9 @@ class Math(Protocol):
 
     def round(self, v: Value) -> Value:
         """The nearest whole number, half to even."""
+
+    def power_below(self, v: Value) -> Value:
+        """v with its exponent's bits alone: for a normal number, a power of two up to |v|."""
 
     def remainder(self, a: Value, b: Value) -> Value:
         """a % b exactly, where neither is negative."""

@@ -17,7 +17,7 @@ from xnorm._torch import autograd, routes
 
 def serves(call: Call, named: Mapping[str, Tensor]) -> bool:
     """A dynamic scale needs all of its values, and the stages have only a norm's first gradient."""
-    if call.recipe.largest is not None or routes.transforming() or 0 in call.shape:
+    if call.recipe.by_rows or routes.transforming() or 0 in call.shape:
         return False
     if call.recipe.given:  # Then there is nothing to exchange.
         return not roles.by_slice(call.outputs)

@@ -1,0 +1,31 @@
+"""The merge of two summaries, in their own array library."""
+
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from xnorm._core import dtypes
+from xnorm._core.summary import Summary
+from xnorm._generic.math import ArrayMath
+from xnorm._math.formulas import Moments, Norm
+from xnorm._math.measuring import Measuring
+
+
+@np.errstate(all="ignore")
+def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
+    if not isinstance(b, Summary):
+        raise TypeError(f"Summary.merge: other must be a Summary, got {type(b).__name__}")
+    fields = [v if compat.is_array_api_obj(v) else np.asarray(v) for v in (*a, *b)]
+    if len(shapes := {tuple(v.shape) for v in fields}) > 1:
+        got = " and ".join(map(str, sorted(shapes)))
+        raise ValueError(f"Summary.merge: all fields must have one shape, got {got}")
+    dtype = dtypes.widest_arithmetic(dtypes.name_of(v.dtype) for v in fields)
+    m = ArrayMath(compat.array_namespace(*fields), dtype, compat.device(fields[0]))
+    one, zero, how = m.value(1.0), m.value(0.0), Measuring(Norm.STANDARD, True, weighted=True)
+
+    def moments(count: Any, mean: Any, var: Any) -> Moments:
+        return Moments(m.value(count), one, m.value(mean), zero, m.value(var) * m.value(count))
+
+    both = how.merge(m, moments(*fields[:3]), moments(*fields[3:]))
+    return Summary(both.count, how.mean(m, both), how.variance(m, both, None))
