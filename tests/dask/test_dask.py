@@ -367,10 +367,10 @@ def test_dynamic_scale(chunks, block, rng):
 def test_a_data_array_stays_lazy(kernel_calls, rng):
     xarray = pytest.importorskip("xarray")
     x = normal(rng, (6, 40))
-    lazy, weight = xarray.DataArray(x).chunk({"dim_0": 2}), xarray.DataArray(x[0])
+    lazy, weight = xarray.DataArray(x).chunk({"dim_0": 2}), xarray.DataArray(x[0], dims="dim_1")
     y = xnorm.layer_norm(lazy, weight, weight.chunk())
-    assert (type(y), y.chunksize, kernel_calls) == (da.Array, (2, 40), [])
-    assert_same_bits(y.compute(), xnorm.layer_norm(xarray.DataArray(x), weight, weight.chunk()))
+    assert (type(y.data), y.data.chunksize, kernel_calls) == (da.Array, (2, 40), [])
+    assert_same_bits(y.values, xnorm.layer_norm(x, weight, weight.chunk()))
 
 
 def test_a_dask_that_xnorm_cannot_serve_is_refused_in_one_line():

@@ -70,8 +70,8 @@ class Backend:
         moved = {}
 
         def there(value):
-            if isinstance(value, xnorm.Stats):
-                return xnorm.Stats(*map(there, value))
+            if isinstance(value, xnorm.Stats | xnorm.Summary):
+                return value._make(map(there, value))
             if not isinstance(value, np.ndarray):
                 return value
             if id(value) not in moved:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xnorm._core import process
-from xnorm._math.formats import E8M0, FLOAT4
+from xnorm._math.formats import E8M0, FLOAT4, LARGEST  # noqa: F401  TEMPORARY
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
@@ -17,7 +17,7 @@ QUANTIZED = ("int8", "uint8", *FLOAT8, FLOAT4, PAIRS)
 OF_ML_DTYPES = ("bfloat16", *FLOAT8, FLOAT4, E8M0)
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "bool")
 OF_X = FLOATS + FLOAT8 + INTEGERS
-READABLE = (*OF_X, FLOAT4, E8M0, PAIRS)
+READABLE = (*OF_X, E8M0, PAIRS)  # TEMPORARY: FLOAT4
 """What the kernels take as it is. `PAIRS` they only write."""
 
 _PAIRS = np.dtype([(PAIRS, np.uint8)])

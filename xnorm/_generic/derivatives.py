@@ -13,7 +13,7 @@ import array_api_compat as compat
 from xnorm._generic.math import ArrayMath
 from xnorm._generic.measuring import constant, kept
 from xnorm._math import formulas
-from xnorm._math.formulas import Normalizer
+from xnorm._math.formulas import Norm, Normalizer
 from xnorm._math.measuring import Measuring
 from xnorm._math.values import Value
 
@@ -65,3 +65,29 @@ class Differentiable:
 
         held.defjvp(rule)
         return held(*arguments)
+
+
+def weighted_scores(
+    m: ArrayMath,
+    axes: tuple[int, ...],
+    x: Value,
+    counted: Value,
+    weights: Value,
+    correction: Value,
+    by: Normalizer,
+) -> Value:
+    """z-scores with their derivatives by x and the weights: as they are, standardized once more.
+
+    That changes no value, since their mean and variance enter as changes from themselves.
+    """
+    by = Normalizer(*(constant(m, field) for field in by))
+    z = formulas.normalized(m, Norm.STANDARD, constant(m, x), by)
+    finite = m.xp.isfinite(z) & m.xp.isfinite(by.rstd)
+    u = m.where(finite, z + (x - constant(m, x)) * m.where(finite, by.rstd, 0.0), 0.0)
+    count = m.sum(weights, axes)
+    enough = count > correction
+    mean = m.sum(weights * kept(m, counted, u), axes) / m.where(enough, count, 1.0)
+    d = kept(m, counted, u - mean)
+    var = m.sum(weights * d * d, axes) / m.where(enough, count - correction, 1.0)
+    again = (u - (mean - constant(m, mean))) / m.sqrt(1.0 + (var - constant(m, var)))
+    return m.where(finite, again, z)

@@ -30,23 +30,26 @@ def quantized(m: ArrayMath, v: Value) -> Value:
 
 
 def measure(
-    m: ArrayMath, how: Measuring, x: Value, axes: tuple[int, ...], counted: Value = None
+    m: ArrayMath, how: Measuring, x: Value, axes: tuple[int, ...], counted: Value, weights: Value
 ) -> Moments:
-    """The slices' moments. `counted` has x's shape, if `how` is masked.
+    """The slices' moments. `counted` has x's shape if `how` is masked, and `weights` if weighted.
 
     Arrays cannot branch by slice, so every slice takes the steps that only a hard one needs. JAX
     can branch for the whole array, and first tries without them.
     """
     x = kept(m, counted, x)
     count = m.count(x, axes) if counted is None else m.count_true(counted, axes)
-    zero = m.value(0.0)
+    count, zero = count if weights is None else m.sum(weights, axes), m.value(0.0)
+
+    def summed(v: Value) -> Value:
+        return m.sum(v if weights is None else weights * v, axes)
 
     def about(scale: Value, pivot: Value) -> Moments:
         d, offset = how.deviation(m, x, counted, scale, pivot), pivot
         if how.norm.centered:
-            offset = how.moments(m, count, scale, pivot, m.sum(d, axes), zero).offset
+            offset = how.moments(m, count, scale, pivot, summed(d), zero).offset
             d = kept(m, counted, d - offset)
-        m2 = m.sum(d * d, axes)
+        m2 = summed(d * d)
         # A mere broadcast of a number would be a plain tensor among DTensors.
         scale, pivot, offset = (
             v if v.ndim else v + m.xp.zeros_like(m2) for v in (scale, pivot, offset)
@@ -54,13 +57,13 @@ def measure(
         return Moments(count, scale, pivot, offset, m2)
 
     def carefully() -> Moments:
-        scale = how.scale_for(m, count, m.sum(x * x, axes))
+        scale = how.scale_for(m, count, summed(x * x))
         if not how.norm.centered:
             return about(scale, zero)
         # From one of its elements, a constant slice deviates by exactly 0.
         element = constant(m, _element(m, x, axes, counted))
         d = how.deviation(m, x, counted, scale, element * scale)
-        rough = how.moments(m, count, scale, element * scale, m.sum(d, axes), zero)
+        rough = how.moments(m, count, scale, element * scale, summed(d), zero)
         return about(scale, constant(m, formulas.recentered(m, rough).pivot))
 
     if not compat.is_jax_namespace(m.xp):
