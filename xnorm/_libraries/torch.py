@@ -20,10 +20,12 @@ from xnorm._libraries.torch_layouts import ORDINARY as ORDINARY
 from xnorm._libraries.torch_layouts import describe as describe
 
 DTYPES: dict[torch.dtype, np.dtype[Any]] = {
-    getattr(torch, name): dtypes.numpy_dtype(name) for name in dtypes.READABLE
+    getattr(torch, name): dtypes.numpy_dtype(name)
+    for name in dtypes.READABLE
+    if hasattr(torch, name)
 }
 """What the kernels read, and NumPy's dtype for each."""
-_OWN_DTYPES = {theirs: own for own, theirs in DTYPES.items()}
+_OWN_DTYPES = {dtypes.name_of(theirs): own for own, theirs in DTYPES.items()}
 
 DEVICES = ("cpu",) * has_kernels("numpy") + ("cuda",) * (torch.version.hip is None)
 """The types of device that have kernels here."""
@@ -65,10 +67,25 @@ def backend(device: Device) -> Backend:
         raise ModuleNotFoundError(message, name=error.name) from error
 
 
+def dtype_named(name: str) -> torch.dtype:
+    if name not in _OWN_DTYPES:
+        raise TypeError(
+            f"PyTorch {torch.__version__} has no dtype {name}. For two float4 to a byte, pass a "
+            f"uint8 tensor as out, or from PyTorch 2.8 on, dtype=torch.{dtypes.PAIRS}."
+        )
+    return _OWN_DTYPES[name]
+
+
+@functools.cache
+def _own_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    """NumPy takes microseconds to name a dtype, and each new batch asks."""
+    return dtype_named(dtypes.name_of(dtype))
+
+
 def allocator(layout: Layout) -> Callable[[], Tensor]:
     shape, strides, dtype, device, *_ = layout
     itemsize = dtype.itemsize
-    arguments = shape, tuple([stride // itemsize for stride in strides]), _OWN_DTYPES[dtype]
+    arguments = shape, tuple([stride // itemsize for stride in strides]), _own_dtype(dtype)
     if device is not None:
         return _allocator_on(device, *arguments)
     if spare.serves(nbytes := math.prod(shape) * itemsize):

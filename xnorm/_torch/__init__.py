@@ -13,5 +13,6 @@ if torch.__version__ < "2.7.dev0":
 
 from xnorm._torch import operators  # noqa: F401  (defines them)
 from xnorm._torch.entry import run
+from xnorm._torch.seeds import drawn_seed
 
-__all__ = ["run"]
+__all__ = ["drawn_seed", "run"]

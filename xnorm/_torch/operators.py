@@ -72,7 +72,7 @@ def _fake_kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
 
 def _new_output(call: Call, name: str, x: Tensor) -> Tensor:
     """With the strides that a plan gives it. A contiguous x has no symbolic size compared."""
-    shape, dtype = call.outputs[name].shape, getattr(torch, call.outputs[name].dtype)
+    shape, dtype = call.outputs[name].shape, library.dtype_named(call.outputs[name].dtype)
     if not call.lies_as_x(name) or x.is_contiguous():
         return x.new_empty(shape, dtype=dtype)
     order = geometry.memory_order(x.shape, x.stride())
