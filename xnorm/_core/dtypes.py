@@ -17,7 +17,7 @@ QUANTIZED = ("int8", "uint8", *FLOAT8, FLOAT4, PAIRS)
 OF_ML_DTYPES = ("bfloat16", *FLOAT8, FLOAT4, E8M0)
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "bool")
 OF_X = FLOATS + FLOAT8 + INTEGERS
-READABLE = (*OF_X, E8M0, PAIRS)  # TEMPORARY: FLOAT4
+READABLE = (*OF_X, FLOAT4, E8M0, PAIRS)
 """What the kernels take as it is. `PAIRS` they only write."""
 
 _PAIRS = np.dtype([(PAIRS, np.uint8)])

@@ -1,4 +1,4 @@
-"""Checks of what depends on an element's place along the last axis: a rotation, and block formats."""
+"""Checks of what depends on an element's place in its row: a rotation, and block formats."""
 
 import math
 from collections.abc import Mapping

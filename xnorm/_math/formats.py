@@ -1,4 +1,4 @@
-"""Results with dynamic scales: each block of a row is divided by a scale that fits it to a dtype."""
+"""Dynamic scales: each block of a row is divided by a scale that fits it to a dtype."""
 
 import math
 from typing import NamedTuple
