@@ -1,5 +1,6 @@
 """pandas and xarray objects are matched by their labels, and the results keep them."""
 
+import pickle
 import tracemalloc
 from decimal import Decimal
 
@@ -149,16 +150,63 @@ def test_a_series(table):
     np.testing.assert_allclose(xnorm.moments(table.b), (table.b.mean(), table.b.var(ddof=0)))
 
 
+def test_a_rotations_tables_follow_their_rows(cube, table, rng):
+    angles = normal(rng, (5, 2), "float64")
+    by_time = xr.DataArray(angles[:4], {"time": cube.time}, ("time", "pair"))[::-1].T
+    for x, labelled, plain in [
+        (cube, by_time, angles[:4, None]),
+        (table, pd.DataFrame(angles, table.index)[::-1], angles),
+    ]:
+        y = xnorm.rms_norm(x, post=post.rotate(np.cos(labelled), np.sin(labelled)))
+        step = post.rotate(np.cos(plain), np.sin(plain))
+        assert_labelled(y, x, xnorm.rms_norm(x.values, post=step))
+
+
 def test_statistics_of_groups(cube):
     y, stats = xnorm.group_norm(cube, 2, return_stats=True)
-    mean, var = (xr.DataArray(s, {"time": cube.time}, ("time", "band")) for s in stats[:2])
+    mean, var = (xr.DataArray(s, {"time": cube.time}, ("time", "group")) for s in stats[:2])
     assert_labelled(xnorm.group_norm(cube, 2, mean=mean.T, var=var[::-1]), cube, y)
 
 
-@pytest.mark.parametrize("function", [xnorm.moments, xnorm.standardize])
+@pytest.mark.parametrize("function", [xnorm.moments, xnorm.standardize, xnorm.summarize])
 def test_a_data_frame_needs_axis(function, table):
     with pytest.raises(TypeError, match="axis must be given for a DataFrame"):
         function(table)
+
+
+@pytest.mark.parametrize(("kind", "axis"), [("table", "index"), ("cube", "time")])
+def test_summaries_merge_and_apply_by_label(kind, axis, request):
+    x = request.getfixturevalue(kind)
+    first, second = (xnorm.summarize(part, axis=axis) for part in (x[:1], shuffled(x[1:])))
+    seen = pickle.loads(pickle.dumps(first.merge(second)))
+    assert type(seen) is xnorm.Summary
+    for field, values in zip(seen, (len(x), x.mean(axis=0), x.var(axis=0, ddof=0)), strict=True):
+        assert_labelled(field, x.mean(axis=0), values)
+    z = xnorm.standardize(shuffled(x), axis=axis, using=seen)
+    assert_labelled(z, shuffled(x), shuffled(xnorm.standardize(x, axis=axis)))
+
+    fewer = xnorm.Summary(*(field[1:] for field in second))
+    for call in (first.merge, lambda using: xnorm.standardize(x, axis=axis, using=using)):
+        with pytest.raises(ValueError, match="missing"):
+            call(fewer)
+    with pytest.raises(ValueError, match="must have the same labels"):
+        fewer.merge(first)
+
+
+def test_summaries_with_no_axis_left(table, cube):
+    for x in (table.a, cube):
+        seen = xnorm.summarize(x[:2], axis=None).merge(xnorm.summarize(x[2:], axis=None))
+        z = xnorm.standardize(x, axis=None, using=seen)
+        assert_labelled(z, x, xnorm.standardize(x.values, axis=None))
+
+
+def test_weights_are_matched(table, cube):
+    mean, _ = xnorm.moments(table, axis="index", weights=shuffled(table.a**2))
+    assert_labelled(mean, table.mean(), np.average(table, 0, table.a**2))
+    area = np.cos(cube.site / 4)
+    mean, _ = xnorm.moments(cube, axis=("time", "site"), weights=shuffled(area))
+    expected = cube.weighted(area).mean(("time", "site"))
+    assert_labelled(mean, expected.rename("light"), expected)
 
 
 def test_a_series_lies_along_the_axis_whose_labels_it_has(table):
@@ -370,7 +418,9 @@ def test_dask_stays_lazy(cube):
 
     def results(x, weight):
         grads = xnorm.layer_norm_backward(shuffled(x**2), x, weight, axis="band")
-        return xnorm.standardize(x, axis="time"), *xnorm.moments(x, axis="band"), *grads[:2]
+        seen = xnorm.summarize(x, axis="time").merge(xnorm.summarize(shuffled(x**2), axis="time"))
+        z = xnorm.standardize(x, axis="time", using=seen)
+        return z, *seen, *xnorm.moments(x, axis="band"), *grads[:2]
 
     with dask.config.set(scheduler=lambda *_, **__: pytest.fail("computed")):
         found = results(lazy, weight.chunk())

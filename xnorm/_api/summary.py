@@ -5,18 +5,39 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
+from xnorm._api.labels.containers import Container, container
+from xnorm._api.labels.matching import Match
 from xnorm._core import dtypes
+from xnorm._core.functions import SUMMARIZE
 from xnorm._core.summary import Summary
 from xnorm._generic.math import ArrayMath
+from xnorm._libraries import identify
 from xnorm._math.formulas import Moments, Norm
 from xnorm._math.measuring import Measuring
 
 
-@np.errstate(all="ignore")
 def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
     if not isinstance(b, Summary):
         raise TypeError(f"Summary.merge: other must be a Summary, got {type(b).__name__}")
-    fields = [v if compat.is_array_api_obj(v) else np.asarray(v) for v in (*a, *b)]
+    given = [*a, *b]
+    if not (labelled := [v for v in given if identify.has_labels(v)]):
+        return _merged(given)
+    like = container(SUMMARIZE, "the first summary", labelled[0])
+    both = _merged([_in_order_of(like, v) if identify.has_labels(v) else v for v in given])
+    return Summary(*map(like.like, both))
+
+
+def _in_order_of(like: Container, field: Any) -> Any:
+    own, every = container(SUMMARIZE, "a merged summary", field), range(len(like.shape))
+    match = Match(own, like, every)
+    match.require_same_labels()
+    return match.aligned(own.array(), every)
+
+
+@np.errstate(all="ignore")
+def _merged(given: list[Any]) -> Summary[Any]:
+    """From the fields of both."""
+    fields = [v if compat.is_array_api_obj(v) else np.asarray(v) for v in given]
     if len(shapes := {tuple(v.shape) for v in fields}) > 1:
         got = " and ".join(map(str, sorted(shapes)))
         raise ValueError(f"Summary.merge: all fields must have one shape, got {got}")

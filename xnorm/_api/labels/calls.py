@@ -15,6 +15,8 @@ from xnorm._core.request import Options, Request, known_request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
 from xnorm._libraries import identify
+from xnorm._math.expressions import graph
+from xnorm._math.steps import joined
 
 _NEED_AXIS = ("moments", "standardize", "summarize")
 """pandas' own statistics run down the columns by default, and these along the rows."""
@@ -48,6 +50,8 @@ class _Labels:
         by_axes = request.function.slices == "axes"
         others = tuple(a for a in self._every if a not in slicing.parameter_axes)
         self._kept = others if by_axes else slicing.stats_axes
+        steps = joined("post", request.post)
+        self._tables = [t for one in graph(steps).rotations for t in one.tables] if steps else []
         self._matches: dict[str, Match] = {}
         self._buffers: dict[str, Array] = {}
         self.arrays = given | {"x": x.array()}
@@ -99,16 +103,13 @@ class _Labels:
             match = Match(own, x, slicing.parameter_axes)
             along = tuple(sorted(match.axes)) == slicing.parameter_axes
             return match, slicing.parameter_axes if along else self._every
-        if role.span is not Span.SLICES:
-            return Match(own, x, self._every), self._every
-        reduced = [a for a in self._every if a not in self._kept]
-        groups = slicing.parameter_axes if self._function.slices == "groups" else ()
-        match = Match(own, x, self._kept, unlabelled=(*reduced, *groups))
-        for axis, size in zip(match.axes, own.shape, strict=True):
-            if axis in reduced and size != 1:
-                match.refuse("have one value for each slice", f"{size} along {x.dims[axis]!r}")
-        of_summary = "count" in self._given
-        return match, self._kept if of_summary else slicing.stats_axes
+        if role.span is Span.SLICES:
+            reduced = [a for a in self._every if a not in self._kept]
+            groups = self._kept[-1] if self._function.slices == "groups" else None
+            return Match(own, x, self._kept, reduced, groups), slicing.stats_axes
+        if own.name in self._tables and self._every:
+            return Match(own, x, self._every[-1:], coarse=self._every[-1]), self._every
+        return Match(own, x, self._every), self._every
 
     def _check_order_is_known(self, buffer: str) -> None:
         """A plain buffer for a gradient could be in x's order, or in its parameter's."""

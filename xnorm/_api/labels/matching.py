@@ -14,17 +14,28 @@ class Match:
     """An argument's axes and labels, matched to x's."""
 
     def __init__(
-        self, own: Container, x: Container, usual: Sequence[int], unlabelled: Collection[int] = ()
+        self,
+        own: Container,
+        x: Container,
+        usual: Sequence[int],
+        reduced: Collection[int] = (),
+        coarse: int | None = None,
     ) -> None:
         """`usual` has the axes of x that an argument in this role lies along, unless it names
-        others. Along the `unlabelled` ones, its values do not stand for x's.
+        others. It has one value along the `reduced` axes. Along the `coarse` one it may have a
+        value for each group or pair of x's, and then goes by position, under any name.
         """
         self.own, self._x = own, x
-        self.axes = self._axes(usual)
+        self.axes = self._axes(usual, coarse)
         """For each of its axes, x's."""
         self._order = sorted(range(len(self.axes)), key=self.axes.__getitem__)
-        found = {i: self._positions(i, a) for i, a in enumerate(self.axes) if a not in unlabelled}
-        self._taken = {i: positions for i, positions in found.items() if positions is not None}
+        self._taken: dict[int, Array] = {}
+        for i, (axis, size) in enumerate(zip(self.axes, own.shape, strict=True)):
+            if axis in reduced and size != 1:
+                self.refuse("have one value for each slice", f"{size} along {self._dim(i)}")
+            by_position = axis in reduced or (axis == coarse and size != x.shape[axis])
+            if not by_position and (positions := self._positions(i, axis)) is not None:
+                self._taken[i] = positions
 
     @property
     def takes_copy(self) -> bool:
@@ -67,11 +78,13 @@ class Match:
     def _dim(self, i: int) -> str:
         return repr(self._x.dims[self.axes[i]])
 
-    def _axes(self, usual: Sequence[int]) -> tuple[int, ...]:
+    def _axes(self, usual: Sequence[int], coarse: int | None) -> tuple[int, ...]:
         own, x, rank = self.own, self._x, len(self.own.shape)
         of_xarray = isinstance(own, Xarray) + isinstance(x, Xarray)
-        if not rank or (of_xarray and len(set(own.names) & set(x.names)) == rank):
-            return tuple(map(x.names.index, own.names))
+        unknown = coarse if of_xarray == 2 else None
+        named = [x.names.index(name) if name in x.names else unknown for name in own.names]
+        if not rank or (of_xarray and len(set(named) - {None}) == rank):
+            return tuple(axis for axis in named if axis is not None)
         if of_xarray == 2 or rank not in (len(x.shape), len(usual), min(1, len(usual))):
             self.refuse(f"have dimensions among {x.name}'s {x.dims}", own.dims)
         # pandas' axes need have no names.
