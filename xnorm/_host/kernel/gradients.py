@@ -1,10 +1,19 @@
 """The summed gradients, such as dweight. Each task sums them in its thread's own memory."""
 
-from xnorm._host.kernel.lines import CACHE_LINE, TERMS, Access, Line, Terms, plain_steps
+from xnorm._host.kernel.lines import (
+    BAND,
+    CACHE_LINE,
+    TERMS,
+    Access,
+    Alignment,
+    Line,
+    Terms,
+    plain_steps,
+)
 from xnorm._host.kernel.scratch import Scratch
 from xnorm._host.kernel.tiles import Site, Tile
 from xnorm._host.kernel.variant import Variant
-from xnorm._host.llvm.vector import Vector
+from xnorm._host.llvm.vector import Vector, select
 
 
 class Accumulators:
@@ -25,19 +34,19 @@ class Accumulators:
         with code.loop(0, scratch.accumulator_count, CACHE_LINE) as accumulator:
             code.store(scratch.counter(accumulator), code.constant("i8", 0, CACHE_LINE))
 
-    def add(self, site: Site, line: Line, terms: Terms) -> None:
+    def add(self, site: Site, line: Line, terms: Terms, alignment: Alignment) -> None:
         """Walk a line, and add its elements' terms to their accumulators."""
         code, sums = self.code, self.scratch.accumulators(site.position["accumulator"])
         if self.one_per_line:
             for total, v in zip(sums.totals, line.sums(len(sums.totals), terms), strict=True):
                 total.store(0, total.load(0, 1, "double") + v)
             return
-        for at in line.steps((16, 8, 1)):
-            sums.add(at, terms(at))
+        sums.add(line, terms, alignment)
         counter = self.scratch.counter(site.position["accumulator"])
-        lines = code.load(counter, "i8") + 1
-        code.store(counter, lines % TERMS)
-        with code.when(lines == TERMS):
+        lines = code.load(counter, "i8") + site.lines.cast("trunc", "i8")
+        full = lines > TERMS - (1 if site.depth is None else BAND)
+        code.store(counter, select(full, 0, lines))
+        with code.when(full):
             sums.flush(site.length)
 
     def set_aside(self, task: Vector) -> None:

@@ -1,10 +1,10 @@
 """The innermost loops: several arrays, walked together along the vector axis."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from xnorm._host.llvm.math import absolute, fma, from_bits, to_bits
 from xnorm._host.llvm.vector import Vector, VectorLike, gathered, maximum, minimum, select, totals
 from xnorm._math.measuring import Term, plus
 
-SUM_WIDTHS = (32, 8, 1)
+WIDTHS = (32, 8, 1)
 """A line is covered by vectors of each width in turn, so nothing past its end is touched.
 
 The widths are logical: LLVM splits them for the CPU at hand. Where it has masks, one partial vector
@@ -26,6 +26,9 @@ TERMS = 32
 
 SIDE_BY_SIDE = 4
 """So many short lines are summed at once."""
+
+BAND = 4
+"""The most lines in a band."""
 
 CACHE_LINE = 64
 ALIGNED_BYTES = 2560
@@ -40,6 +43,8 @@ class Access(Enum):
     DENSE = "dense"
     FIXED = "fixed"
     STRIDED = "strided"
+    BY_SLICE = "by slice"
+    """It has one element for each slice, and no line walks it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,14 +102,29 @@ class View:
             address += self.stride if count is None else select(count > lane, self.stride, 0)
 
 
+class Alignment(NamedTuple):
+    """When a line goes by small steps until its stores to `out` are aligned."""
+
+    bypasses: Vector
+    """Then whole cache lines of `out` go past the caches."""
+    when_long: bool
+
+
 class Elements(dict[str, Vector]):
     """The values at one step of a line, by name. Each is loaded when it is first asked for."""
 
     def __init__(
-        self, line: "Line", index: Vector, lanes: int, count: Vector | None = None
+        self,
+        line: "Line",
+        index: Vector,
+        lanes: int,
+        count: Vector | None = None,
+        bypasses: bool = False,
     ) -> None:
+        """If it `bypasses`, the step is one cache line of `out`, which goes past the caches."""
         super().__init__()
         self.line, self.index, self.lanes, self.count = line, index, lanes, count
+        self.bypasses = bypasses
 
     def __missing__(self, name: str) -> Vector:
         fixed = self.line.fixed.get(name)
@@ -116,10 +136,26 @@ class Elements(dict[str, Vector]):
         return view.load(self.index, self.lanes, kind or self.line.kind, self.count)
 
     def store(self, view: View | str, v: VectorLike) -> None:
-        if not isinstance(v, Vector):
-            v = self.index.code.constant(self.line.kind, v)
+        code, bypasses = self.index.code, self.bypasses and view == "out"
+        v = (v if isinstance(v, Vector) else code.constant(self.line.kind, v)).splat(self.lanes)
         view = self.line.views[view] if isinstance(view, str) else view
-        view.store(self.index, v.splat(self.lanes), self.count)
+        if bypasses:
+            code.store_past_caches(view.at(self.index), conversions.encode(v, view.dtype))
+        else:
+            view.store(self.index, v, self.count)
+
+    def prefetch(self) -> None:
+        """A prefetch takes the place of a load, so a branch around several costs less than they."""
+        line = self.line
+        ahead = [
+            view
+            for name, view in line.views.items()
+            if view.ahead is not None and not (self.bypasses and name == "out")
+        ]
+        if ahead and line.prefetches is not None and self.lanes >= 8:
+            with line.code.when(line.prefetches):
+                for view in ahead:
+                    view.prefetch(self.index, self.lanes)
 
 
 class Line:
@@ -135,64 +171,74 @@ class Line:
     ) -> None:
         self.prefetches = prefetches
         self.code, self.length, self.kind, self.views = length.code, length, kind, views
-        self.fixed = {name: v.to(kind) for name, v in scalars.items()} | {
+        self.scalars = {name: v.to(kind) for name, v in scalars.items()}
+        self.fixed = self.scalars | {
             name: view.load(0, 1, kind)
             for name, view in views.items()
             if view.access is Access.FIXED
         }
 
-    def steps(self, widths: Sequence[int]) -> Iterator[Elements]:
+    def steps(
+        self, widths: Sequence[int] = WIDTHS, alignment: Alignment | None = None
+    ) -> Iterator[Elements]:
         """Generates a loop of each width, with the body of the `for` statement inside."""
-        return self._steps(self.code.variable(0), self.length, widths)
+        for strip in self.strips(widths, alignment):
+            yield from self.down(strip)
 
-    def fill(
-        self, name: str, value: Callable[[Elements], Vector], widths: Sequence[int], bypass: Vector
-    ) -> None:
-        """Store each element's value. If `bypass` holds, whole cache lines go past the caches.
+    def strips(
+        self, widths: Sequence[int] = WIDTHS, alignment: Alignment | None = None
+    ) -> Iterator[Elements]:
+        """The same loops, but a body that wants a `Band`'s elements must go `down` itself."""
+        position, out = self.code.variable(0), self.views.get("out")
+        if alignment and out and out.access is Access.DENSE:
+            lanes = CACHE_LINE // out.dtype.itemsize
+            if lanes <= widths[0]:
+                yield from self._aligned_strips(position, out, lanes, alignment)
+        if any(view.access is Access.STRIDED for view in self.views.values()):
+            # The addresses of more lanes would not fit the registers.
+            widths = [lanes for lanes in widths if lanes <= 8]
+        yield from self._strips(position, self.length, widths)
 
-        Such a store is a loss unless it fills its line at once, so the two ends are stored plainly.
-        """
-        code, view, position = self.code, self.views[name], self.code.variable(0)
-        itemsize, lanes = view.dtype.itemsize, CACHE_LINE // view.dtype.itemsize
-        if view.access is Access.DENSE and lanes <= widths[0]:
-            gap = -view.address.cast("ptrtoint", "i64") & (CACHE_LINE - 1)
-            aligns = bypass | (self.length * itemsize >= ALIGNED_BYTES)
-            with code.when(aligns), code.when(gap % itemsize == 0):
-                for at in self._steps(position, minimum(gap // itemsize, self.length), (4, 1)):
-                    at.store(view, value(at))
-                inputs = [other for other in self.views.values() if other is not view]
-                with code.when(bypass), self._loop(position, self.length, lanes, inputs) as at:
-                    bits = conversions.encode(value(at), view.dtype)
-                    code.store_past_caches(view.at(at.index), bits)
-        for at in self._steps(position, self.length, widths):
-            at.store(view, value(at))
+    def down(self, strip: Elements) -> Iterator[Elements]:
+        yield strip
 
-    def prefetch(self, views: Iterable[View], i: Vector, lanes: int) -> None:
-        """A prefetch takes the place of a load, so a branch around several costs less than they."""
-        if self.prefetches is not None and (
-            ahead := [view for view in views if view.ahead is not None]
-        ):
-            with self.code.when(self.prefetches):
-                for view in ahead:
-                    view.prefetch(i, lanes)
-
-    def _steps(self, position: Variable, stop: Vector, widths: Sequence[int]) -> Iterator[Elements]:
-        for lanes in widths:
-            if lanes == 1 and 8 in widths and self.code.target.has_masks:
-                with self._rest(position, stop, 8) as at:
+    def _aligned_strips(
+        self, position: Variable, out: View, lanes: int, alignment: Alignment
+    ) -> Iterator[Elements]:
+        """A store past the caches must fill a cache line at once, so the two ends are plain."""
+        code, itemsize = self.code, out.dtype.itemsize
+        gap = -out.address.cast("ptrtoint", "i64") & (CACHE_LINE - 1)
+        aligns = alignment.bypasses
+        if alignment.when_long:
+            aligns |= self.length * itemsize >= ALIGNED_BYTES
+        with code.when(aligns), code.when(gap % itemsize == 0):
+            stop = minimum(gap // itemsize, self.length)
+            if code.target.has_masks:
+                with self._rest(position, stop, lanes) as at:
                     yield at
+                position.set(stop)
             else:
-                prefetched = self.views.values() if lanes == widths[0] else ()
-                with self._loop(position, stop, lanes, prefetched) as at:
-                    yield at
+                yield from self._strips(position, stop, (4, 1))
+            with code.when(alignment.bypasses), self.loop(position, self.length, lanes, True) as at:
+                yield at
+
+    def _strips(
+        self, position: Variable, stop: Vector, widths: Sequence[int]
+    ) -> Iterator[Elements]:
+        for lanes in widths:
+            masked = lanes == 1 and 8 in widths and self.code.target.has_masks
+            with (
+                self._rest(position, stop, 8) if masked else self.loop(position, stop, lanes) as at
+            ):
+                yield at
 
     def sums(self, count: int, terms: Terms) -> list[Vector]:
         """The `count` sums of the elements' terms, in float64."""
-        code, block = self.code, TERMS * SUM_WIDTHS[0]
+        code, block = self.code, TERMS * WIDTHS[0]
         wide = [code.variable(code.constant("double", 0.0)) for _ in range(count)]
         with code.loop(0, self.length, block) as start:
             position, stop = code.variable(start), minimum(start + block, self.length)
-            sums = [code.constant(self.kind, 0.0, SUM_WIDTHS[0])] * count
+            sums = [code.constant(self.kind, 0.0, WIDTHS[0])] * count
             for lanes, step in self._sum_steps(position, stop):
                 running = [code.variable(v.folded(lanes)) for v in sums]
                 with step as at:
@@ -209,7 +255,7 @@ class Line:
     def biggest(self, value: Callable[[Elements], Vector]) -> Vector:
         """The biggest magnitude among the elements' values. As integers, NaNs come out on top."""
         best = self.code.variable(to_bits(self.code.constant(self.kind, 0.0, 8)))
-        for at in self.steps(SUM_WIDTHS):
+        for at in self.steps(WIDTHS):
             bits = to_bits(absolute(value(at)))
             if at.count is not None:
                 bits = select(self.code.first(at.count, at.lanes), bits, 0)
@@ -219,41 +265,74 @@ class Line:
     def _sum_steps(
         self, position: Variable, stop: Vector
     ) -> Sequence[tuple[int, AbstractContextManager[Elements]]]:
-        widest, *narrower = SUM_WIDTHS
-        steps = [(widest, self._loop(position, stop, widest, self.views.values()))]
+        widest, *narrower = WIDTHS
+        steps = [(widest, self.loop(position, stop, widest))]
         if self.code.target.has_masks:
             return [*steps, (widest, self._rest(position, stop, widest))]
-        return steps + [(n, self._loop(position, stop, n, ())) for n in narrower]
+        return steps + [(n, self.loop(position, stop, n)) for n in narrower]
 
     @contextmanager
     def _rest(self, position: Variable, stop: Vector, lanes: int) -> Iterator[Elements]:
         start = position.get()
         with self.code.when(start < stop):
-            self.prefetch(self.views.values(), start, lanes)
-            yield Elements(self, start, lanes, stop - start)
+            at = Elements(self, start, lanes, stop - start)
+            at.prefetch()
+            yield at
 
     @contextmanager
-    def _loop(
-        self, position: Variable, stop: Vector, lanes: int, prefetched: Iterable[View]
+    def loop(
+        self, position: Variable, stop: Vector, lanes: int, bypasses: bool = False
     ) -> Iterator[Elements]:
         start = position.get()
         end = start + ((stop - start) & -lanes)
         with self.code.hoisting(), self.code.loop(start, end, lanes) as i:
-            self.prefetch(prefetched, i, lanes)
-            yield Elements(self, i, lanes)
+            at = Elements(self, i, lanes, None, bypasses)
+            at.prefetch()
+            yield at
         position.set(end)
 
 
+class Band(Line):
+    """A few lines, walked in *strips*: a vector of each in turn.
+
+    What the lines share, such as their slices' fields and sums, so stays in registers.
+    """
+
+    def __init__(self, first: Line, depth: Vector, pitches: Mapping[str, Vector]) -> None:
+        """`pitches` has the bytes from one line to the next, for each view that is not shared."""
+        super().__init__(first.length, first.kind, first.views, first.scalars)
+        self._prefetches, self._depth, self._pitches = first.prefetches, depth, pitches
+
+    def down(self, strip: Elements) -> Iterator[Elements]:
+        shared = {name: strip[name] for name in self.views if name not in self._pitches}
+        starts = {name: self.views[name].address for name in self._pitches}
+        with self.code.stepping(starts, self._pitches, self._depth) as (_, addresses):
+            views = {name: replace(self.views[name], address=a) for name, a in addresses.items()}
+            line = Line(
+                self.length, self.kind, {**self.views, **views}, self.scalars, self._prefetches
+            )
+            at = Elements(line, strip.index, strip.lanes, strip.count, strip.bypasses)
+            at.update(shared)
+            at.prefetch()
+            yield at
+
+
 def sums_side_by_side(lines: Sequence[Line], count: int, terms: Terms) -> list[Vector]:
-    """`Line.sums`, with a lane for each line. Each is the same, at most `TERMS` vectors of 8."""
-    code, zeros = lines[0].code, lines[0].code.constant(lines[0].kind, 0.0, 8)
-    running = [[code.variable(zeros) for _ in range(count)] for _ in lines]
-    with code.hoisting(), code.loop(0, lines[0].length, 8) as i:
-        for line, sums in zip(lines, running, strict=True):
-            line.prefetch(line.views.values(), i, 8)
-            for variable, term in zip(sums, terms(Elements(line, i, 8)), strict=True):
-                variable.set(plus(fma, variable.get(), term))
-    return [totals(*(sums[k].get() for sums in running)).to("double") for k in range(count)]
+    """`Line.sums`, with a lane for each line. All have one length, a small multiple of 8."""
+    first, code = lines[0], lines[0].code
+    widths = (16, 8) if code.target.has_masks else (8,)
+    position = code.variable(0)
+    sums = [[code.constant(first.kind, 0.0, widths[0])] * count for _ in lines]
+    for lanes in widths:
+        running = [[code.variable(v.folded(lanes)) for v in own] for own in sums]
+        with Line(first.length, first.kind, {}, {}).loop(position, first.length, lanes) as step:
+            for line, own in zip(lines, running, strict=True):
+                at = Elements(line, step.index, lanes)
+                at.prefetch()
+                for variable, term in zip(own, terms(at), strict=True):
+                    variable.set(plus(fma, variable.get(), term))
+        sums = [[variable.get() for variable in own] for own in running]
+    return [totals(*each).to("double") for each in zip(*sums, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -265,9 +344,14 @@ class CrossSums:
     totals: Sequence[View]
     """In float64."""
 
-    def add(self, at: Elements, terms: Sequence[Term]) -> None:
-        for recent, term in zip(self.recent, terms, strict=True):
-            at.store(recent, plus(fma, at.load(recent), term))
+    def add(self, line: Line, terms: Terms, alignment: Alignment | None = None) -> None:
+        for strip in line.strips(WIDTHS, alignment):
+            running = [line.code.variable(strip.load(recent)) for recent in self.recent]
+            for at in line.down(strip):
+                for variable, term in zip(running, terms(at), strict=True):
+                    variable.set(plus(fma, variable.get(), term))
+            for recent, variable in zip(self.recent, running, strict=True):
+                strip.store(recent, variable.get())
 
     def values(self, at: Elements) -> list[Vector]:
         return [at.load(a) + at.load(b) for a, b in zip(self.totals, self.recent, strict=True)]

@@ -22,8 +22,6 @@ from xnorm._math.formulas import Moments, Normalizer, Projection
 
 FLOAT64 = np.dtype(np.float64)
 
-SETTLED_FIELDS = Normalizer._fields + Projection._fields
-"""What is known of a slice when its elements are computed."""
 MOST_SUMS = 3
 """Over a slice, in one pass."""
 KEPT_VALUES = 16384
@@ -169,7 +167,7 @@ def _working_fields(variant: Variant) -> dict[str, dict[str, np.dtype[Any]]]:
         # Sums across lines. A group's have a number for each column, as its spread fields do.
         "recent": dict.fromkeys(sums, variant.arithmetic),
         "by_column": dict.fromkeys(sums, FLOAT64),
-        "spread": dict.fromkeys(SETTLED_FIELDS, variant.arithmetic),
+        "spread": dict.fromkeys(_settled_fields(variant), variant.arithmetic),
     }
 
 
@@ -183,8 +181,14 @@ def _working(variant: Variant) -> _Layout:
     )
 
 
+def _settled_fields(variant: Variant) -> tuple[str, ...]:
+    """What is known of a slice when its elements are computed."""
+    return (*Normalizer._fields, *Projection._fields, *variant.slice_parameters)
+
+
 def _settled(variant: Variant) -> _Layout:
-    return _laid_out(dict.fromkeys(SETTLED_FIELDS, _field_bytes(variant, variant.arithmetic)))
+    size = _field_bytes(variant, variant.arithmetic)
+    return _laid_out(dict.fromkeys(_settled_fields(variant), size))
 
 
 def _field_bytes(variant: Variant, dtype: np.dtype[Any]) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from xnorm._core import dtypes, roles
+from xnorm._core import dtypes
 from xnorm._host.kernel.gradients import Accumulators
 from xnorm._host.kernel.lines import Elements, Line, View
 from xnorm._host.kernel.scratch import KEPT_VALUES, TileState
@@ -27,10 +27,11 @@ class TileStages:
         self.recipe = tile.variant.recipe
         self.m = VectorMath(self.recipe.arithmetic)
         self.first_pieces, self.state, self.settled = first_pieces, state, state.settled
+        self.parameters = tile.variant.slice_parameters
+        self.y_fields = {name: self.settled[name] for name in (*_XHAT_FIELDS, *self.parameters)}
         if not self.recipe.backward:
-            self.settled = self._settled(_XHAT_FIELDS)
-        by_slice = roles.by_slice(self.recipe.arrays)
-        self.element_names = [name for name in tile.position if name not in by_slice]
+            self.settled = self.y_fields
+        self.element_names = [name for name in tile.position if name not in tile.variant.by_slice]
 
     def run(self, accumulators: Accumulators | None) -> None:
         work: dict[Stage, Callable[[], None]] = {
@@ -53,7 +54,7 @@ class TileStages:
             self._pieces("all", [a.name for a in arrays]) as (_, piece),
             self.tile.sites(piece, {}) as site,
         ):
-            for at in self.tile.line(site, kind, "all.ahead").steps((32, 8, 1)):
+            for at in self.tile.line(site, kind, "all.ahead").steps():
                 at.store("total", self.recipe.total(at))
 
     def measure(self) -> None:
@@ -67,6 +68,10 @@ class TileStages:
     def merge_moments(self) -> None:
         """Find each slice's normalizer, and store the statistics that the call returns."""
         m, recipe, count = self.m, self.recipe, self._slice_length()
+        if self.parameters:
+            for at in self.tile.slices({}):
+                for name in self.parameters:
+                    at.store(self.settled[name], at[name])
         with self._unless_restored():
             for at in self.tile.slices(self.settled):
                 if recipe.given:
@@ -88,19 +93,23 @@ class TileStages:
                     at.store(name, select(restorable, v, at[name]))
 
     def project(self) -> None:
-        """Summarize each piece by its sums of g * xhat, and as needed of g and xhat."""
+        """Summarize each piece by its sums of g * xhat, and as needed of g and xhat.
+
+        A weight that is constant within a slice is left out, and multiplies the finished sums.
+        """
+        unweighted = replace(self.recipe, arrays=self.recipe.arrays - {*self.parameters})
 
         def terms(at: Elements) -> list[Term]:
-            return self.recipe.projection_terms(self.m, at, *self._backward_values(at))
+            return unweighted.projection_terms(self.m, at, *self._backward_values(at))
 
         names = [name for name in self.element_names if name not in self.recipe.stored]
         with self._pieces("all", names) as (index, piece):
             totals = self.state.summary(index)[: self.recipe.projection_sums]
-            self.tile.sum(piece, self._settled(_XHAT_FIELDS), terms, totals)
+            self.tile.sum(piece, self.y_fields, terms, totals)
 
     def merge_projections(self) -> None:
         """Find each slice's projection."""
-        code, recipe = self.code, self.recipe
+        code, m, recipe = self.code, self.m, self.recipe
         for at in self.tile.slices(self.settled):
             zero = code.constant("double", 0.0, at.lanes)
             totals = [code.variable(zero) for _ in range(recipe.projection_sums)]
@@ -108,12 +117,27 @@ class TileStages:
                 for total, view in zip(totals, self.state.summary(index), strict=False):
                     total.add(at.load(view))
             sums = [total.get() for total in totals]
+            self._store_slice_gradients(at, sums)
+            if "weight" in self.parameters:
+                weight = m.narrow(at["weight"] + m.narrow(at["weight_offset"]))
+                of_g = 1 + recipe.norm.centered
+                sums[:of_g] = [v * weight for v in sums[:of_g]]
             by, along = recipe.projection(at, _normalizer(at), self._slice_length(), sums)
             if recipe.corrects_mean:
                 at.store("shift", by.shift)
             for name, v in (along._asdict() | recipe.of_piece(along)).items():
                 if v is not None:
                     at.store(name, v)
+
+    def _store_slice_gradients(self, at: Elements, sums: Sequence[Vector]) -> None:
+        """Where a slice has its own dweight and dbias, they are its unweighted sums."""
+        found = dict(zip(("dweight", "dbias"), sums, strict=False))
+        if self.recipe.corrects_mean and sums:
+            _, totals = formulas.corrected(_normalizer(at), Projection(sums[1], sums[0]), sums[2])
+            found["dweight"] = totals.mean_g_xhat
+        for name, v in found.items():
+            if name in self.tile.variant.by_slice:
+                at.store(name, at[name] + v if name in self.recipe.accumulated else v)
 
     def apply(self, accumulators: Accumulators | None) -> None:
         """Store y or dx, and the operands' gradients, and add to the summed ones."""
@@ -135,15 +159,20 @@ class TileStages:
             if not recipe.backward and recipe.largest is None:
                 tile.fill(piece, self.settled, forward)
                 return
-            with tile.sites(piece, self.settled) as site:
+            banded: Vector | None = self.code.constant("i1", 1)
+            if accumulators is not None:
+                # A band's lines must meet the same accumulators, column by column.
+                same = self.table["all.inner.accumulator"] == 0
+                banded = None if accumulators.one_per_line else same
+            with tile.sites(piece, self.settled, banded) as site:
                 line = tile.line(site, ahead="all.ahead")
                 if recipe.largest is not None:
                     self._store_scaled(line, forward)
                 elif accumulators is None:
-                    for at in line.steps((16, 8, 1)):
+                    for at in line.steps(alignment=tile.alignment(site)):
                         backward(at)
                 else:
-                    accumulators.add(site, line, backward)
+                    accumulators.add(site, line, backward, tile.alignment(site))
 
     def _store_scaled(self, line: Line, value: Callable[[Elements], Vector]) -> None:
         """The line is all that shares a dynamic scale."""
@@ -160,7 +189,7 @@ class TileStages:
             with self.code.when(condition):
                 scale = self.recipe.scale(self.m, line.biggest(first))
                 line.views["scale_out"].store(0, scale)
-                for at in line.steps((32, 8, 1)):
+                for at in line.steps():
                     at.store("out", formulas.scaled(self.m, again(at), scale))
 
     def store_gradients(self, accumulators: Accumulators) -> None:
@@ -238,9 +267,6 @@ class TileStages:
 
     def _slice_length(self) -> Vector:
         return self.table["slice_length"].to("double")
-
-    def _settled(self, names: Sequence[str]) -> dict[str, View]:
-        return {name: self.settled[name] for name in names}
 
     @contextmanager
     def _pieces(self, partition: str, names: Sequence[str]) -> Iterator[tuple[Vector, Piece]]:

@@ -1,8 +1,7 @@
 """The sizes and strides that a kernel reads at run time, so that a new shape compiles nothing."""
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -82,17 +81,8 @@ class Table:
         """The position this many steps along an axis."""
         return {name: v + distance * self[f"{axis}.{name}"] for name, v in position.items()}
 
-    @contextmanager
-    def stepping(
-        self, position: Position, axis: str, count: Vector
-    ) -> Iterator[tuple[Vector, Position]]:
-        """A loop along an axis, which spares `moved`'s products."""
-        code = count.code
-        moving = {name: code.variable(v) for name, v in position.items()}
-        with code.loop(0, count) as i:
-            yield i, {name: variable.get() for name, variable in moving.items()}
-            for name, variable in moving.items():
-                variable.add(self[f"{axis}.{name}"])
+    def steps(self, names: Iterable[str], axis: str) -> dict[str, Vector]:
+        return {name: self[f"{axis}.{name}"] for name in names}
 
     def reached(self, position: Position, nest: str, index: Vector) -> Position:
         """The position that a nest of loops, of any depth, reaches in this iteration."""

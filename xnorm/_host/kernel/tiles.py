@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from xnorm._core import roles
 from xnorm._core.roles import ROLES, Span
 from xnorm._host.kernel.lines import (
+    BAND,
+    CACHE_LINE,
     SIDE_BY_SIDE,
     TERMS,
+    WIDTHS,
     Access,
+    Alignment,
+    Band,
     CrossSums,
     Elements,
     Line,
@@ -23,7 +27,7 @@ from xnorm._host.kernel.scratch import Fields, Scratch
 from xnorm._host.kernel.table import Position, Table
 from xnorm._host.kernel.variant import CachePolicy, Family, Variant
 from xnorm._host.llvm.math import VectorMath
-from xnorm._host.llvm.vector import Vector, minimum
+from xnorm._host.llvm.vector import Vector, minimum, select
 
 SHORT_ROW = 128
 """Up to this length, to set up a row's loops would take about as long as to run them."""
@@ -45,6 +49,13 @@ class Site(NamedTuple):
     length: Vector
     axis: str
     fields: Fields
+    depth: Vector | None = None
+    """For a band, the number of its lines. They follow each other along the axis `down`."""
+    down: str = ""
+
+    @property
+    def lines(self) -> Vector:
+        return self.length.code.integer(1) if self.depth is None else self.depth
 
 
 @dataclass
@@ -63,11 +74,10 @@ class Tile(ABC):
 
     def slices(self, fields: Fields) -> Iterator[Elements]:
         """Loops over the slices, with these fields and the call's statistics in float64."""
-        by_slice = roles.by_slice(self.variant.recipe.arrays)
         views = {
             name: View(self.position[name], dtype, Access.STRIDED, self.table[f"slice.{name}"])
-            for name, dtype, _ in self.variant.arrays
-            if name in by_slice
+            for name, dtype, access in self.variant.arrays
+            if access is Access.BY_SLICE
         }
         return Line(self.size, "double", {**views, **fields}, self.scalars).steps((4, 1))
 
@@ -102,13 +112,24 @@ class Tile(ABC):
             views[name] = view
         writes = any(name in views for name in self.variant.recipe.stored)
         prefetches = self._uses(CachePolicy.LATE if writes else CachePolicy.PREFETCHING)
-        return Line(site.length, kind or self.kind, views, self.scalars, prefetches)
+        line = Line(site.length, kind or self.kind, views, self.scalars, prefetches)
+        if site.depth is None:
+            return line
+        arrays = [name for name in views if name in site.position]
+        return Band(line, site.depth, self.table.steps(arrays, site.down))
 
     def fill(self, piece: Piece, fields: Fields, value: Callable[[Elements], Vector]) -> None:
         """Store each element's value in `out`."""
-        with self.sites(piece, fields) as site:
-            bypass = self._uses(CachePolicy.BYPASSING)
-            self.line(site, ahead="all.ahead").fill("out", value, (32, 8, 1), bypass)
+        with self.sites(piece, fields, banded=self.code.constant("i1", 1)) as site:
+            for at in self.line(site, ahead="all.ahead").steps(WIDTHS, self.alignment(site)):
+                at.store("out", value(at))
+
+    def alignment(self, site: Site) -> Alignment:
+        bypasses = self._uses(CachePolicy.BYPASSING)
+        if site.depth is not None and "out" in site.position:
+            bypasses &= self.table[f"{site.down}.out"] % CACHE_LINE == 0
+        # To align the stores would put the accumulators out of line.
+        return Alignment(bypasses, when_long=not self.variant.recipe.summed)
 
     def _uses(self, policy: CachePolicy) -> Vector:
         uses: Vector = self.table.counts.policy >= policy.value
@@ -120,8 +141,11 @@ class Tile(ABC):
 
     @abstractmethod
     @contextmanager
-    def sites(self, piece: Piece, fields: Fields) -> Iterator[Site]:
-        """A loop over the piece's lines, with the fields of each element's slice."""
+    def sites(self, piece: Piece, fields: Fields, banded: Vector | None = None) -> Iterator[Site]:
+        """A loop over the piece's lines, with the fields of each element's slice.
+
+        Where `banded` holds, lines that share their fields may come as bands.
+        """
 
     @abstractmethod
     def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
@@ -129,26 +153,24 @@ class Tile(ABC):
 
 
 class Rows(Tile):
-    """A forward pass has leaner loops for short rows that are one line of whole vectors."""
+    """There are leaner loops for short rows that are one line of whole vectors."""
 
     @contextmanager
-    def sites(self, piece: Piece, fields: Fields) -> Iterator[Site]:
+    def sites(self, piece: Piece, fields: Fields, banded: Vector | None = None) -> Iterator[Site]:
         with self.code.loop(0, self.size) as row, self._lines_of(row, piece, fields) as site:
             yield site
 
     def fill(self, piece: Piece, fields: Fields, value: Callable[[Elements], Vector]) -> None:
-        short = self._is_short(piece)
-        rows = self.table.stepping(piece.position, "slice", self.size)
+        short = self._is_short(piece) & ~self._uses(CachePolicy.BYPASSING)
+        steps = self.table.steps(piece.position, "slice")
+        rows = self.code.stepping(piece.position, steps, self.size)
         with self.code.when(short), rows as (row, position):
-            for at in self._short_line(row, position, piece, fields, True).steps((8,)):
+            for at in self._short_line(row, position, piece, fields, True).steps((32, 8)):
                 at.store("out", value(at))
         with self.code.when(~short):
             super().fill(piece, fields, value)
 
     def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
-        if self.variant.recipe.backward:
-            self._sum_in_turn(piece, fields, terms, totals)
-            return
         short = self._is_short(piece)
         with self.code.when(short):
             self._sum_side_by_side(piece, fields, terms, totals)
@@ -209,24 +231,30 @@ class Columns(Tile):
         return self.size
 
     @contextmanager
-    def sites(self, piece: Piece, fields: Fields) -> Iterator[Site]:
+    def sites(self, piece: Piece, fields: Fields, banded: Vector | None = None) -> Iterator[Site]:
+        down = f"{piece.partition}.inner"
+        if not self.variant.has_bands:
+            banded = None
+        most = 1 if banded is None else select(banded, self.code.integer(BAND), 1)
         with self.code.loop(0, piece.outer) as i:
             start = self.table.moved(piece.position, f"{piece.partition}.outer", i)
-            with self.code.loop(0, piece.inner) as j:
-                position = self.table.moved(start, f"{piece.partition}.inner", j)
-                yield Site(position, self.width, "column", fields)
+            with self.code.loop(0, piece.inner, most) as j:
+                depth = None if banded is None else minimum(piece.inner - j, most)
+                position = self.table.moved(start, down, j)
+                yield Site(position, self.width, "column", fields, depth, down)
 
     def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
         code = self.code
         sums = CrossSums([*self.scratch.working("recent").values()][: len(totals)], totals)
         sums.clear(self.width)
-        lines, last = code.variable(0), piece.outer * piece.inner
-        with self.sites(piece, fields) as site:
-            for at in self.line(site, ahead=f"{piece.partition}.ahead").steps((16, 8, 1)):
-                sums.add(at, terms(at))
-            lines.add(1)
-            with code.when((lines.get() % TERMS == 0) | (lines.get() == last)):
+        recent, left = code.variable(0), code.variable(piece.outer * piece.inner)
+        with self.sites(piece, fields, banded=code.constant("i1", 1)) as site:
+            sums.add(self.line(site, ahead=f"{piece.partition}.ahead"), terms)
+            recent.add(site.lines)
+            left.add(-site.lines)
+            with code.when((recent.get() > TERMS - BAND) | (left.get() == 0)):
                 sums.flush(self.width)
+                recent.set(0)
 
 
 class Groups(Columns):
@@ -240,18 +268,19 @@ class Groups(Columns):
         return super().count(piece) * self.table["group"]
 
     @contextmanager
-    def sites(self, piece: Piece, fields: Fields) -> Iterator[Site]:
+    def sites(self, piece: Piece, fields: Fields, banded: Vector | None = None) -> Iterator[Site]:
         group = self.table["group"]
         spread = {
             name: view for name, view in self.scratch.working("spread").items() if name in fields
         }
+        lanes = CACHE_LINE // self.variant.arithmetic.itemsize
         with self.code.loop(0, self.size) as i:
-            values = {name: view.load(i, 1, self.kind).splat(8) for name, view in fields.items()}
+            values = {name: v.load(i, 1, self.kind).splat(lanes) for name, v in fields.items()}
             # What spills past a group is overwritten by the next, or lands in the padding.
-            with self.code.loop(0, group, 8) as column:
+            with self.code.loop(0, group, lanes) as column:
                 for name, v in values.items():
                     spread[name].store(i * group + column, v)
-        with super().sites(piece, spread) as site:
+        with super().sites(piece, spread, banded) as site:
             yield site
 
     def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
@@ -259,12 +288,17 @@ class Groups(Columns):
         by_column = [*self.scratch.working("by_column").values()][: len(totals)]
         super().sum(piece, fields, terms, by_column)
         with code.loop(0, self.size) as i:
-            running = [code.variable(code.constant("double", 0.0)) for _ in totals]
-            with code.loop(i * group, (i + 1) * group) as column:
-                for variable, view in zip(running, by_column, strict=True):
-                    variable.add(view.load(column, 1, "double"))
-            for total, variable in zip(totals, running, strict=True):
-                total.store(i, variable.get())
+            column, stop = i * group, (i + 1) * group
+            sums = [code.constant("double", 0.0, 8)] * len(totals)
+            for lanes in (8, 1):
+                running = [code.variable(v.folded(lanes)) for v in sums]
+                start, column = column, column + ((stop - column) & -lanes)
+                with code.loop(start, column, lanes) as j:
+                    for variable, view in zip(running, by_column, strict=True):
+                        variable.add(view.load(j, lanes, "double"))
+                sums = [variable.get() for variable in running]
+            for total, v in zip(totals, sums, strict=True):
+                total.store(i, v)
 
 
 TILES: Mapping[Family, type[Tile]] = {

@@ -9,6 +9,8 @@ from xnorm._host.kernel.lines import Access
 from xnorm._math.formulas import Norm
 from xnorm._math.recipe import Recipe
 
+PARAMETERS = ("weight", "bias")
+
 
 class Family(Enum):
     """What the vector axis runs along. A tile is up to `capacity` neighbouring slices."""
@@ -62,6 +64,22 @@ class Variant(NamedTuple):
     @property
     def arithmetic(self) -> np.dtype[Any]:
         return np.dtype(self.recipe.arithmetic)
+
+    @property
+    def has_bands(self) -> bool:
+        """Narrow elements wait for the loads of their fields. Wider ones wait for memory, which
+        is quickest when it is read in order."""
+        source = next(a for a in self.arrays if a.name == self.recipe.source)
+        return self.family is not Family.ROWS and source.dtype.itemsize <= 2
+
+    @property
+    def by_slice(self) -> list[str]:
+        return [name for name, _, access in self.arrays if access is Access.BY_SLICE]
+
+    @property
+    def slice_parameters(self) -> list[str]:
+        """Those that are constant within a slice, as BatchNorm's are. They become its fields."""
+        return [name for name in PARAMETERS if name in self.by_slice]
 
     @property
     def stages(self) -> Stage:

@@ -1,7 +1,7 @@
 """One LLVM function, written as text: its instructions, variables and control flow."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 
@@ -190,6 +190,17 @@ class Code:
             # This call does nothing, but hides the step from LLVM's strength reduction, which would
             # double the time to compile and gain nothing.
             index.set((i + step).intrinsic("expect", self.integer(0)))
+
+    @contextmanager
+    def stepping(
+        self, starts: Mapping[str, Vector], steps: Mapping[str, Vector], count: Vector
+    ) -> Iterator[tuple[Vector, dict[str, Vector]]]:
+        """A loop in which each of these values moves on by its step."""
+        moving = {name: self.variable(v) for name, v in starts.items()}
+        with self.loop(0, count) as i:
+            yield i, {name: variable.get() for name, variable in moving.items()}
+            for name, variable in moving.items():
+                variable.add(steps[name])
 
     @contextmanager
     def hoisting(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xnorm._core.geometry import Dim
 from xnorm._host.kernel.variant import CachePolicy, Family
-from xnorm._host.planning.tiling import Partition, Tiling
+from xnorm._host.planning.tiling import COLUMN_TILE_BYTES, Partition, Tiling
 
 PREFETCH_BYTES = 2 << 20
 """A smaller x is likely in the cores' own caches, where to prefetch its rows only costs time."""
@@ -24,14 +24,20 @@ MARGIN = 0.97
 
 def distances(tiling: Tiling, partition: Partition) -> dict[str, int]:
     """How many bytes ahead each array is prefetched."""
+    slices, inner = tiling.slices, partition.inner.dim
+    next_tile = _steps(slices.dim, slices.most)
+    fits = slices.most * tiling.slice_bytes <= COLUMN_TILE_BYTES
     if tiling.variant.family is not Family.ROWS:
-        return _steps(partition.inner.dim, LINES_AHEAD)
-    if tiling.slice_bytes <= BYTES_AHEAD:
-        return _steps(tiling.slices.dim, tiling.slices.most)
-    line_bytes = partition.inner.dim.size * tiling.itemsize
-    if line_bytes <= BYTES_AHEAD:
-        return _steps(partition.outer.dim, min(LINES_AHEAD, BYTES_AHEAD // line_bytes))
-    return dict.fromkeys(partition.inner.dim.strides, BYTES_AHEAD)
+        if fits and slices.most < slices.dim.size:
+            return next_tile
+        line_bytes = slices.most * tiling.columns.size * tiling.itemsize
+        return _steps(inner, max(LINES_AHEAD, BYTES_AHEAD // line_bytes))
+    line_bytes = inner.size * tiling.itemsize
+    if line_bytes > BYTES_AHEAD:
+        return dict.fromkeys(inner.strides, BYTES_AHEAD)
+    if fits:
+        return next_tile
+    return _steps(partition.outer.dim, min(LINES_AHEAD, BYTES_AHEAD // line_bytes))
 
 
 def _steps(dim: Dim, count: int) -> dict[str, int]:
@@ -41,8 +47,7 @@ def _steps(dim: Dim, count: int) -> dict[str, int]:
 def candidates(tiling: Tiling) -> tuple[CachePolicy, ...]:
     """The ways worth trying. The first serves until the others have been timed."""
     recipe, family, arrays = tiling.variant
-    # Only y bypasses the caches, since its loop stores nothing beside it.
-    itemsize = 0 if recipe.backward else sum(a.dtype.itemsize for a in arrays if a.name == "out")
+    itemsize = sum(a.dtype.itemsize for a in arrays if a.name == "out")
     bypassing = tiling.x_bytes // tiling.itemsize * itemsize >= BYPASS_BYTES
     if tiling.x_bytes < PREFETCH_BYTES and not bypassing:
         return (CachePolicy.PLAIN if family is Family.ROWS else CachePolicy.PREFETCHING,)

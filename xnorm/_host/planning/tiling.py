@@ -5,17 +5,20 @@ The pieces depend on a slice's own shape alone, so its bits depend on no batch o
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from xnorm._core import roles
 from xnorm._core.geometry import Dim, Problem, continues, merged
 from xnorm._host.kernel.lines import Access
-from xnorm._host.kernel.variant import ArrayKind, Family, Variant
+from xnorm._host.kernel.variant import PARAMETERS, ArrayKind, Family, Variant
 
 SHORT_SLICE = 16
 """Below this length, a slice's own vectors would be mostly tail."""
 FEW_COLUMNS = 8
 WIDEST_GROUP = 256
+COLUMNS_PER_LINE = 4
+"""To spread fields over so many columns costs what it does to start a row's line."""
 
 ROW_PIECE = 16384
 """Elements. A piece may be measured again, and should then still be in the cache."""
@@ -132,7 +135,9 @@ class Tiling(NamedTuple):
 
 def tile(problem: Problem) -> Tiling:
     recipe, arguments = problem.recipe, problem.arguments
-    by_element = roles.by_element(arguments)
+    by_slice = _by_slice(problem)
+    by_element = [name for name in roles.by_element(arguments) if name not in by_slice]
+    recipe = replace(recipe, summed=tuple(name for name in recipe.summed if name not in by_slice))
     single = Dim(1, True, dict.fromkeys(arguments, 0))
     *batches, slices = [dim for dim in problem.dims if not dim.reduced] or [single]
     reduced = [dim for dim in problem.dims if dim.reduced]
@@ -157,7 +162,7 @@ def tile(problem: Problem) -> Tiling:
         partitions["summed"] = Partition([cut.dim for cut in sections], outer, inner)
     along = partitions["all"].inner.dim if family is Family.ROWS else columns
     arrays = tuple(
-        ArrayKind(name, dtype, _access(along, name, dtype.itemsize, name in by_element))
+        ArrayKind(name, dtype, _access(along, name, dtype.itemsize, name in by_slice))
         for name, (_, dtype, _) in arguments.items()
     )
     length, itemsize = problem.slice_length, arguments[recipe.source].dtype.itemsize
@@ -167,11 +172,30 @@ def tile(problem: Problem) -> Tiling:
     return Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
 
 
+def _by_slice(problem: Problem) -> set[str]:
+    """The statistics, and the parameters and their gradients where they lie as those do."""
+    recipe, dims = problem.recipe, problem.dims
+    found = set(roles.by_slice(problem.arguments))
+    for name in recipe.arrays.intersection(PARAMETERS):
+        if not any(dim.strides[name] for dim in dims if dim.reduced):
+            found.add(name)
+    # Gradients that no two slices share are sums which a projection takes anyway.
+    weighted = "weight" in recipe.arrays - found
+    summed_anyway = () if weighted else ("dweight", "dbias")[: recipe.projection_sums]
+    if all(
+        name in summed_anyway and all(dim.reduced == (dim.strides[name] == 0) for dim in dims)
+        for name in recipe.summed
+    ):
+        found.update(recipe.summed)
+    return found
+
+
 def _family(problem: Problem, by_element: Sequence[str]) -> Family:
     dims = problem.dims
     if problem.recipe.largest is not None:
         return Family.ROWS
-    if problem.slice_length < SHORT_SLICE:
+    one_vector = problem.slice_length == 8 and dims[-1].reduced and dims[-1].size == 8
+    if problem.slice_length < SHORT_SLICE and not one_vector:
         return Family.COLUMNS
     if not dims[-1].reduced:
         # Going by the source alone, so that no other array's layout changes the bits.
@@ -179,7 +203,9 @@ def _family(problem: Problem, by_element: Sequence[str]) -> Family:
         return Family.COLUMNS if columns >= FEW_COLUMNS else Family.ROWS
     if len(dims) > 2 and not dims[-2].reduced and any(dim.reduced for dim in dims[:-2]):
         size, _, strides = dims[-1]
-        if size <= WIDEST_GROUP and continues(dims[-2], size, strides, by_element):
+        lines = problem.slice_length // size
+        widest = min(WIDEST_GROUP, max(SHORT_SLICE, COLUMNS_PER_LINE * lines))
+        if size <= widest and continues(dims[-2], size, strides, by_element):
             return Family.GROUPS
     return Family.ROWS
 
@@ -199,10 +225,10 @@ def _even_part(size: int, most: int, multiple: int) -> int:
     return min(size, -(-units // parts) * unit)
 
 
-def _access(along: Dim, name: str, itemsize: int, by_element: bool) -> Access:
+def _access(along: Dim, name: str, itemsize: int, by_slice: bool) -> Access:
     stride = along.strides[name]
-    if not by_element:
-        return Access.STRIDED
+    if by_slice:
+        return Access.BY_SLICE
     if stride == itemsize:
         return Access.DENSE
     return Access.STRIDED if stride else Access.FIXED
