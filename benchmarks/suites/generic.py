@@ -1,5 +1,6 @@
-"""The generic path under jax.jit, against the plain formula."""
+"""The generic path on JAX, against the plain formula used in the same way."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -22,9 +23,13 @@ def gradient(function, dy, *inputs):
     return jax.vjp(function, *inputs)[1](dy)
 
 
-def jitted(way, function, inputs):
-    compiled = jax.jit(partial(way, function))
-    return lambda: jax.block_until_ready(compiled(*inputs))
+WAYS = {"outside jit": (), "jit": ("jit",), "vmap": ("vmap",), "jit of vmap": ("jit", "vmap")}
+
+
+def runner(passes, way, function, inputs):
+    run = partial(passes, jax.vmap(function, (0, None, None)) if "vmap" in way else function)
+    run = jax.jit(run) if "jit" in way else run
+    return lambda: jax.block_until_ready(run(*inputs))
 
 
 def check(expected, found):
@@ -33,10 +38,11 @@ def check(expected, found):
 
 
 def run(bench):
-    rng, rows = np.random.default_rng(0), 300 if bench.small else 4096
-    shapes = [(rows, 1024)] * 2 + [1024] * 2
-    inputs = [jax.numpy.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
-    for way in (forward, gradient):
-        ours, theirs = (jitted(way, function, inputs) for function in (xnorm.layer_norm, plain))
-        case = f"LayerNorm {way.__name__} float32 {rows}×1024"
-        yield from bench.compare(case, ours, {"Plain formula": theirs}, check)
+    rng = np.random.default_rng(0)
+    for rows, width in [(300, 1024)] if bench.small else [(4096, 1024), (512, 768), (8, 768)]:
+        shapes = [(rows, width)] * 2 + [width] * 2
+        inputs = [jax.numpy.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
+        for passes, (name, way) in itertools.product((forward, gradient), WAYS.items()):
+            ours, theirs = (runner(passes, way, f, inputs) for f in (xnorm.layer_norm, plain))
+            case = f"LayerNorm {passes.__name__} float32 {rows}×{width}, {name}"
+            yield from bench.compare(case, ours, {"Plain formula": theirs}, check)
