@@ -57,6 +57,15 @@ def test_vmap_measures_again_only_if_it_must(rng):
     judge(np.asarray(batched(x)), "layer_norm", x)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((3, 768), 1), ((2, 2**21), 1), ((2**19, 3), 0)])
+def test_means_on_both_sides_of_each_further_step(shape, axis, rng):
+    noise = rng.standard_normal(shape)
+    noise = (noise - noise.mean(axis, keepdims=True)) / noise.std(axis, keepdims=True)
+    for mean in 0.99, 1.01, 5.9, 6.1, 100:
+        x = (noise + mean).astype(np.float32)
+        judge(np.asarray(xnorm.layer_norm(jnp.asarray(x), axis=axis)), "layer_norm", x, axis=axis)
+
+
 SHARDED = """
 import jax, jax.numpy as jnp, numpy as np, xnorm
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P

@@ -1,6 +1,7 @@
 """The slices' moments, in few passes over whole arrays."""
 
 import sys
+from collections.abc import Callable
 
 import array_api_compat as compat
 
@@ -35,7 +36,7 @@ def measure(
     """The slices' moments. `counted` has x's shape if `how` is masked, and `weights` if weighted.
 
     Arrays cannot branch by slice, so every slice takes the steps that only a hard one needs. JAX
-    can branch for the whole array, and first tries without them.
+    can branch for the whole array, and takes each further step only if some slice needs it.
     """
     x = kept(m, counted, x)
     count = m.count(x, axes) if counted is None else m.count_true(counted, axes)
@@ -68,11 +69,21 @@ def measure(
 
     if not compat.is_jax_namespace(m.xp):
         return carefully()
-    quick = about(m.value(1.0), zero)
-    near = quick.offset * quick.offset * count <= _FARTHEST_PIVOT**2 * quick.m2
-    fine = near & (how.scale_for(m, count, quick.m2) == 1.0)
-    found: Moments = process.imported("xnorm._generic.jax").either(fine, quick, carefully)
-    return found
+    either: Callable[..., Moments] = process.imported("xnorm._generic.jax").either
+    one = m.value(1.0)
+
+    def about_the_mean() -> Moments:
+        quick = about(one, zero)
+        near = quick.offset * quick.offset * count <= _FARTHEST_PIVOT**2 * quick.m2
+        return either(near & (how.scale_for(m, count, quick.m2) == 1.0), quick, carefully)
+
+    if not how.norm.centered:
+        return about_the_mean()
+    # As in a kernel's first round. XLA sums x * x much sooner than the squares of a difference.
+    sum_dd = summed(x * x)
+    first = how.moments(m, count, one, zero, summed(x), sum_dd)
+    again, *_ = how.next_round(m, first, sum_dd, True)
+    return either(~again, first, about_the_mean)
 
 
 def _element(m: ArrayMath, x: Value, axes: tuple[int, ...], counted: Value) -> Value:

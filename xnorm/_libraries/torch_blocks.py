@@ -7,7 +7,7 @@ PyTorch's, including the allocator with which it grows.
 
 import ctypes
 import mmap
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,14 +22,12 @@ _quick: Any = torch._C._dynamo.guards
 
 
 def in_block(shape: Shape, strides: Shape, dtype: torch.dtype, nbytes: int) -> Tensor:
-    tensor: Tensor
     if nbytes <= spare.get_spare_memory() and not _profiles_memory():
         seed = _quick._empty_strided_cpu((1,), (1,), dtype)
         if _exchange((seed.untyped_storage()._cdata, seed.data_ptr(), seed.nbytes, nbytes, _free)):
             # Autograd does not take this for a view. PyTorch's own compiled code returns such.
-            tensor = _quick._reinterpret_tensor(seed, shape, strides, 0)
-            return tensor
-    tensor = _quick._empty_strided_cpu(shape, strides, dtype)
+            return cast(Tensor, _quick._reinterpret_tensor(seed, shape, strides, 0))
+    tensor = cast(Tensor, _quick._empty_strided_cpu(shape, strides, dtype))
     # As in NumPy: a fresh result this large would otherwise spend its time in page faults.
     skipped = -tensor.data_ptr() % mmap.PAGESIZE
     _madvise(tensor.data_ptr() + skipped, nbytes - skipped, blocks.MADV_HUGEPAGE)
