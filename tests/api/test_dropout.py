@@ -127,6 +127,22 @@ def test_the_seed_may_be_an_array(way):
     assert_mask(y, seed=seed)
 
 
+@thorough
+@pytest.mark.parametrize("wide", [False, True], ids=["32_bits", "64_bits"])
+def test_a_numpy_seed_beside_a_jax_x(wide):
+    jax, x = pytest.importorskip("jax"), np.ones(99, np.float32)
+    seeds = [(2**32 - 1, "int64"), (7, ">u8"), (-5, "int64"), (2**32, "int64"), (SEED, "uint64")]
+    with jax.enable_x64(wide):
+        for seed, dtype in seeds:
+            step = post.dropout(0.3, np.array([seed], dtype))
+            if wide or seed < 2**32:
+                y = xnorm.elementwise(jax.numpy.asarray(x), step)
+                assert_mask(np.asarray(y), seed=seed % 2**64)
+            else:
+                with pytest.raises(ValueError, match=f"seed must fit 32 bits.* got {seed}"):
+                    xnorm.elementwise(jax.numpy.asarray(x), step)
+
+
 def test_a_kept_step_reads_its_seed_at_each_call():
     x, seed = np.ones(99, np.float32), np.array(SEED, np.uint64)
     step = post.dropout(0.3, seed)

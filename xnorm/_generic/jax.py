@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from xnorm._core import dtypes
-from xnorm._core.call import Array, Call, Scalars
+from xnorm._core.call import Array, Call, Scalars, complaint
 from xnorm._core.request import Request
 from xnorm._generic import evaluate
 from xnorm._libraries import checked
@@ -21,7 +21,9 @@ from xnorm._math.values import Value
 
 def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
     """As one program, whose arguments are the arrays and the numbers."""
-    adopted = {name: _adopted(a) if isinstance(a, np.ndarray) else a for name, a in arrays.items()}
+    adopted = {
+        n: _adopted(call, n, a) if isinstance(a, np.ndarray) else a for n, a in arrays.items()
+    }
     # A number beyond float32 becomes infinite, as it does in a kernel.
     with np.errstate(over="ignore"):
         outputs: dict[str, Array] = _program(call.request, adopted, scalars)
@@ -35,9 +37,15 @@ def _program(request: Request, arrays: Mapping[str, Array], scalars: Scalars) ->
     return evaluate(call, arrays, scalars, followed=True)
 
 
-def _adopted(array: Array) -> Array:
+def _adopted(call: Call, role: str, array: Array) -> Array:
     """JAX takes no other byte order and no long double, and would wrap 64-bit integers."""
     name = array.dtype.name
+    if role in call.recipe.integers:
+        held = array.astype(jax.dtypes.canonicalize_dtype("int64" if array < 0 else "uint64"))
+        if held.item() != array.item():
+            need = "fit 32 bits, or be a Python int, as JAX has no wider integers here"
+            raise ValueError(complaint(call.function, role, need, array.item()))
+        return held
     taken = name in dtypes.READABLE and name not in ("int64", "uint64")
     return np.asarray(array, dtypes.numpy_dtype(name) if taken else np.float64)
 
