@@ -23,10 +23,8 @@ class Chunking:
     def __init__(self, call: Call, chunks: Chunks) -> None:
         self._axes = [_Axis(sizes) for sizes in chunks]
         if len(call.shape) > len(chunks):
-            # The blocks of a dynamic scale are to the last axis what groups are to the channels.
-            axis = -1 if call.function.slices == "axes" else call.request.axis
-            assert isinstance(axis, int)
-            channel = axis % len(chunks)
+            assert isinstance(call.request.axis, int)
+            channel = call.request.axis % len(chunks)
             self._axes[channel] = _ChannelAxis(chunks[channel], call.shape[channel + 1])
         first = self.extent((0,) * len(chunks))
         self.splits_slices = any(axis.splits_groups for axis in self._axes) or any(
@@ -39,6 +37,13 @@ class Chunking:
     def extent(self, piece: Index) -> Shape:
         """The piece's shape, with the channel axis as two."""
         return sum((axis.extent(i) for axis, i in zip(self._axes, piece, strict=True)), ())
+
+    def first_index(self, piece: Index) -> int:
+        """That of the piece's first element in x, in C order."""
+        index = 0
+        for axis, i in zip(self._axes, piece, strict=True):
+            index = index * axis.starts[-1] + axis.starts[i]
+        return index
 
     def chunks(self, aligned: Shape) -> Chunks:
         """The array's chunks, in as many dimensions as x has."""
@@ -70,14 +75,16 @@ class _Axis:
 
     def __init__(self, sizes: Shape) -> None:
         self.sizes = tuple(size for size in sizes if size)
+        self.starts = (0, *itertools.accumulate(self.sizes))
 
     def extent(self, piece: int) -> Shape:
         return (self.sizes[piece],)
 
     def blocks(self, aligned: Shape) -> tuple[Shape, Index]:
         """The block sizes of an array that is this long here, and the block of each piece."""
-        if math.prod(aligned) == 1:
-            return (1,), (0,) * len(self.sizes)
+        # An array that is shorter than x, as scales are, lies along an axis that is not cut.
+        if (length := math.prod(aligned)) != self.starts[-1]:
+            return (length,), (0,) * len(self.sizes)
         return self.sizes, tuple(range(len(self.sizes)))
 
 

@@ -35,7 +35,7 @@ class Graph:
         arrays: Mapping[str, Source],
         others: Sequence[Source],
     ) -> str:
-        """A layer of `task(blocks, shapes by name, *others)`, on the blocks that a piece meets."""
+        """A layer of `task(blocks, shapes by name, first index, *others)` for each piece."""
         sources = [*arrays.values(), *others]
         blocks = {shape: self._chunking.blocks(shape) for _, shape in sources}
 
@@ -43,7 +43,8 @@ class Graph:
             extent = self._chunking.extent(piece)
             refs = [TaskRef((name, *blocks[shape][piece])) for name, shape in sources]
             shapes = {key: tuple(map(min, shape, extent)) for key, (_, shape) in arrays.items()}
-            return List(*refs[: len(arrays)]), shapes, *refs[len(arrays) :]
+            first_index = self._chunking.first_index(piece)
+            return List(*refs[: len(arrays)]), shapes, first_index, *refs[len(arrays) :]
 
         layer = self._layer(label)
         tasks = (

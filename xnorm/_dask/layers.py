@@ -14,13 +14,14 @@ from xnorm._core.roles import ROLES, Span
 from xnorm._dask.chunking import Chunking
 from xnorm._dask.graph import Graph, Source, added
 from xnorm._dask.tasks import chunk_library, on_blocks, stages_of
-from xnorm._generic.stages import Stages
+from xnorm._generic.stages import Stages, check_scale_layout
 
 
 def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
     """The call's outputs by name. Nothing is computed."""
     x = arrays["x"]
     _check(call.function, arrays)
+    check_scale_layout(call, "a Dask array")
     if 0 in call.shape:
         return {
             name: da.full_like(
@@ -30,7 +31,7 @@ def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, 
         }
     chunks = x.chunks
     if call.recipe.by_rows and len(chunks[-1]) > 1:
-        # A scale needs all of its values before the first is stored.
+        # A scale needs all of its values, and a rotation both of a pair.
         chunks = x.rechunk(("auto",) * (x.ndim - 1) + (-1,)).chunks
     chunking = Chunking(call, chunks)
     stages, aligned = stages_of(call, scalars), _inputs(call)
@@ -48,7 +49,8 @@ def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, 
         array = gather(layers[name], name, call.aligned[name], meta).reshape(shape)
         role = ROLES[name]
         like = None if role.span in (Span.SLICES, Span.BLOCKS) else arrays[role.gradient_of or "x"]
-        outputs[name] = array.rechunk(like.chunks) if isinstance(like, da.Array) else array
+        is_alike = isinstance(like, da.Array) and like.shape == shape
+        outputs[name] = array.rechunk(like.chunks) if like is not None and is_alike else array
     return outputs
 
 
@@ -75,6 +77,7 @@ def _sample(array: Array) -> Array:
 def _inputs(call: Call) -> dict[str, tuple[int, ...]]:
     """The aligned shape of each array that the tasks read."""
     aligned = {name: shape for name, shape in call.aligned.items() if name not in call.outputs}
+    aligned = {"x": aligned["x"], **aligned}
     if "dbias" in call.outputs:
         aligned["bias"] = call.aligned["dbias"]
     if "saved_rstd" in aligned and call.recipe.norm.centered:
@@ -102,8 +105,8 @@ def _layers(
     if call.function.adds:
         layers["total"] = measured
         inputs["x"] = graph.field(measured, "total"), call.shape
-        inputs.pop("residual", None)
     if call.function.backward:
         shares = each_piece(Stages.project, stages.projected(inputs), *merged)
         merged.append(graph.reduced("projection", added, shares, slices))
-    return dict.fromkeys(call.outputs, each_piece(Stages.apply, inputs, *merged)) | layers
+    applied = each_piece(Stages.apply, stages.applied(inputs), *merged)
+    return dict.fromkeys(call.outputs, applied) | layers

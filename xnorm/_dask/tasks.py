@@ -10,7 +10,7 @@ from xnorm._core import dtypes, threads
 from xnorm._core.call import Array, Call, Scalars, Shape, complaint
 from xnorm._core.functions import BACKWARD_OF, LAYER_NORM, RMS_NORM, Function
 from xnorm._core.request import Request
-from xnorm._generic.stages import Arrays, Stages
+from xnorm._generic.stages import Arrays, Stages, for_pieces
 from xnorm._libraries import identify
 from xnorm._math.recipe import gradient_name
 
@@ -33,7 +33,7 @@ def stages_of(call: Call, scalars: Scalars) -> Stages:
         num_groups=None,
         keepdims=True,
     )
-    return Stages(call, request, scalars, _kernel)
+    return Stages(call, for_pieces(call, request), scalars, _kernel)
 
 
 def on_blocks(
@@ -41,6 +41,7 @@ def on_blocks(
     stages: Stages,
     blocks: Sequence[Array],
     shapes: Mapping[str, Shape],
+    first_index: int,
     *merged: Array,
 ) -> Any:
     """Run a method of `Stages` on a piece. `shapes` are its blocks' aligned ones, x's first."""
@@ -55,6 +56,9 @@ def on_blocks(
             wide = dtypes.widest_arithmetic([stages.recipe.arithmetic, block.dtype.name])
             block = block.astype(wide, copy=False)
         arrays[name] = block.reshape(shapes[name])
+    if stages.request.within and arrays:
+        xp = compat.array_namespace(x := blocks[0])
+        arrays["first_index"] = xp.asarray(first_index, dtype=xp.int64, device=x.device)
     return stage(stages, arrays, *merged)
 
 

@@ -12,7 +12,7 @@ import array_api_compat as compat
 import numpy as np
 
 from xnorm._core import roles
-from xnorm._core.call import Array, Call, Scalars
+from xnorm._core.call import Array, Call, Scalars, complaint
 from xnorm._core.functions import FUNCTIONS
 from xnorm._core.request import Request
 from xnorm._generic.math import ArrayMath
@@ -24,11 +24,29 @@ OnPiece: TypeAlias = Callable[[Request, Arrays, Scalars], dict[str, Array]]
 """Gives the outputs of a call on one piece's arrays."""
 
 
+def for_pieces(call: Call, request: Request) -> Request:
+    """Dropout's mask is the whole array's, so a piece then passes its `first_index`."""
+    if "index" not in call.recipe.arrays:
+        return request
+    whole = tuple(map(int, call.shape))  # A request holds no tracer's symbols.
+    return request._replace(within=whole, further=(*request.further, "first_index"))
+
+
+def check_scale_layout(call: Call, kind: str) -> None:
+    if layout := call.request.scale_layout:
+        need = f"be None for {kind}, since a tile mixes the scales of several pieces"
+        raise ValueError(complaint(call.function, "scale_layout", need, repr(layout)))
+
+
 class Stages:
     def __init__(self, call: Call, request: Request, scalars: Scalars, run: OnPiece) -> None:
         """`request` is the call's, as a piece sees it."""
         dtype = request.dtype or (call.outputs["out"].dtype if "out" in call.outputs else None)
         self.request, self.recipe, self.run = request._replace(dtype=dtype), call.recipe, run
+        # Steps before an add have run by then, as the total was measured.
+        self._applying = self.request._replace(
+            stage="apply", pre=() if call.function.adds else request.pre
+        )
         self.numbers = dict(zip(call.recipe.scalars, scalars, strict=True))
 
     def together(self, arrays: Arrays) -> dict[str, Array]:
@@ -68,17 +86,21 @@ class Stages:
 
     def apply(self, arrays: Arrays, moments: Array, projection: Array = ()) -> dict[str, Array]:
         """The piece's outputs. If the call adds a total, that is to be passed as x."""
-        read = {name: a for name, a in arrays.items() if name not in ("residual", "total")}
-        return self._run(self.request._replace(stage="apply"), read, [*moments, *projection])
+        return self._run(self._applying, self.applied(arrays), [*moments, *projection])
 
     def measured(self, arrays: Arrays) -> Arrays:
         """Those that `measure` needs."""
-        names = ("total", *self.recipe.added_arrays, *self.recipe.measured_arrays)
+        names = ("total", *self.recipe.added_arrays, *self.recipe.measured_arrays, "first_index")
         return {name: arrays[name] for name in names if name in arrays}
 
     def projected(self, arrays: Arrays) -> Arrays:
         """Those that `project` needs."""
         return {name: arrays[name] for name in roles.inputs(arrays) if name != "dresidual"}
+
+    def applied(self, arrays: Arrays) -> Arrays:
+        """Those that `apply` needs."""
+        names = {*self._applying.slots()} - {"residual", "total"}
+        return {name: a for name, a in arrays.items() if name in names}
 
     def _run(self, request: Request, arrays: Arrays, known: Array = ()) -> dict[str, Array]:
         whole = dict(zip(roles.WHOLE, known, strict=False))
