@@ -11,7 +11,7 @@ from torch import Tensor
 from xnorm._core.call import Scalars
 from xnorm._core.plan import find
 from xnorm._core.request import Request
-from xnorm._torch import routes, scaled
+from xnorm._torch import routes, scaled, statistics
 from xnorm._torch.routes import TENSORS, describe
 from xnorm._torch.schema import Tensors
 from xnorm._torch.wiring import Wiring, wiring_of
@@ -63,6 +63,8 @@ class _Normalization(torch.autograd.Function):
         ctx.save_for_backward(*wiring.pick_saved(tensors + computed))
         ctx.set_materialize_grads(False)
         ctx.wiring, ctx.scalars = wiring, scalars
+        if wiring.before_add:
+            ctx.x_dtype = tensors[0].dtype
         outputs = wiring.pick_outputs(computed)
         if wiring.constants:
             ctx.mark_non_differentiable(*(outputs[i] for i in wiring.constants))
@@ -72,32 +74,59 @@ class _Normalization(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> Any:
         wiring: Wiring = ctx.wiring
         saved, scalars = ctx.saved_tensors, ctx.scalars
-        if incoming[0] is not None and not wiring.scaled:
-            gradients = wiring.pick_gradients(_by_kernel(wiring, saved + incoming, scalars))
-        else:
-            gradients = _without_dy(wiring, saved, incoming)
-        if wiring.statistics or wiring.given_statistics:
-            return _with_statistics(wiring, saved, incoming, scalars, gradients)
-        return gradients
+        if wiring.is_plain and incoming[0] is not None:
+            return _by_kernel(wiring, saved + incoming, scalars)
+        saved, for_steps = saved[: len(wiring.saved)], saved[len(wiring.saved) :]
+        gradients = [*_up_to_total(wiring, saved, incoming, wiring.pick_scalars(scalars))]
+        if (steps := wiring.before_add) and (dtotal := gradients[0]) is not None:
+            found = _run(wiring, *steps.call(for_steps, dtotal, scalars, ctx.x_dtype))
+            for slot, place in steps.places.items():
+                gradients[slot] = None if place is None else found[place]
+        return None, None, None, *gradients
 
 
 apply_directly: Callable[..., Any] = super(torch.autograd.Function, _Normalization).apply
 """`apply` without its Python wrapper, which only looks for torch.func's tensors."""
 
 
-def _by_kernel(wiring: Wiring, at_hand: Tensors, scalars: Scalars) -> Sequence[Tensor]:
-    """The outputs of the backward call."""
-    tensors = wiring.pick_backward(at_hand)
+def _run(wiring: Wiring, request: Request, tensors: Tensors, scalars: Scalars) -> Sequence[Tensor]:
+    """The outputs of a call in the backward pass."""
     if wiring.route:
-        return wiring.route(wiring.backward, tensors, scalars)
+        return wiring.route(request, tensors, scalars)
     if not (torch.is_grad_enabled() or routes.watched()) and (
-        plan := find(TENSORS, wiring.backward, describe(tensors))
+        plan := find(TENSORS, request, describe(tuple(tensors)))
     ):
-        return plan.outputs(tensors, scalars)
-    return compute(wiring.backward, tensors, scalars, routes.indirect(tensors))
+        return plan.outputs(tuple(tensors), scalars)
+    return compute(request, tensors, scalars, routes.indirect(tensors))
 
 
-def _without_dy(wiring: Wiring, saved: Tensors, incoming: Tensors) -> Tensors:
+def _by_kernel(wiring: Wiring, at_hand: Tensors, scalars: Scalars) -> Any:
+    """What `_Normalization.backward` returns, from the backward call."""
+    found = _run(wiring, wiring.backward, wiring.pick_backward(at_hand), scalars)
+    return wiring.pick_gradients(found)
+
+
+def _up_to_total(wiring: Wiring, saved: Any, incoming: Any, scalars: Scalars) -> Tensors:
+    """The gradients by slot. If there are steps before an add, x's is that of their result."""
+    named = dict(zip(wiring.saved, saved, strict=True))
+    arriving = {n: g for n, g in zip(wiring.outputs, incoming, strict=True) if g is not None}
+    if wiring.function.normalizes:
+        if "out" in arriving and not wiring.scaled:
+            gradients = _by_kernel(wiring, saved + incoming, scalars)[3:]
+        else:
+            gradients = _without_dy(wiring, named, incoming)
+        if wiring.statistics or wiring.given_statistics:
+            return _with_statistics(wiring, named, arriving, scalars, gradients)
+        return gradients  # type: ignore[no-any-return]
+    arriving.pop("count_out", None)
+    nothing = (None,) * len(wiring.slots)
+    if torch.is_grad_enabled() or not arriving:  # The saved statistics have no derivatives.
+        return _with_statistics(wiring, named, arriving, scalars, nothing)
+    call = statistics.call_for_dx(wiring.request, named, scalars, arriving)
+    return *_run(wiring, *call), *nothing[1:]
+
+
+def _without_dy(wiring: Wiring, named: dict[str, Any], incoming: Tensors) -> Tensors:
     """Only a total can pass anything on, and only to its two terms."""
     total = incoming[1] if wiring.function.adds else None
     found = {name: total for name in wiring.needed if name in ("x", "residual")}
@@ -105,23 +134,25 @@ def _without_dy(wiring: Wiring, saved: Tensors, incoming: Tensors) -> Tensors:
         wiring.scaled
         and (zero := scaled.refuse(wiring.function, incoming[0], incoming[-1])) is not None
     ):
-        named: dict[str, Any] = dict(zip(wiring.saved, saved, strict=True))
         for name in wiring.needed:
             like, known = named.get(name, named["x"]), found.get(name)
             found[name] = zero.expand_as(like) if known is None else known + zero
-    return None, None, None, *map(found.get, wiring.slots)
+    return tuple(map(found.get, wiring.slots))
 
 
 def _with_statistics(
-    wiring: Wiring, saved: Tensors, incoming: Tensors, scalars: Scalars, so_far: Tensors
+    wiring: Wiring,
+    named: dict[str, Any],
+    arriving: dict[str, Tensor],
+    scalars: Scalars,
+    so_far: Tensors,
 ) -> Tensors:
     """Add what flows into given statistics, and out of returned ones."""
-    request = wiring.request._replace(further=wiring.backward.further, dynamic_scale=None)
-    named = dict(zip(wiring.saved, saved, strict=True))
-    arriving = {n: g for n, g in zip(wiring.outputs, incoming, strict=True) if g is not None}
+    request = wiring.request._replace(dynamic_scale=None, scale_dtype=None, scale_layout=None)
     if wiring.scaled:
+        request = request._replace(dtype=None)
         arriving.pop("out", None)
-    gradients = dict(zip(wiring.slots, so_far[3:], strict=True))
+    gradients = dict(zip(wiring.slots, so_far, strict=True))
     gradients |= _by_autograd(request, named, scalars, arriving, wiring.given_statistics)
 
     # A total was saved as x.
@@ -135,7 +166,7 @@ def _with_statistics(
     for name, source in measured.items():
         if (more := found.get(source)) is not None:
             gradients[name] = more if (known := gradients[name]) is None else known + more
-    return None, None, None, *gradients.values()
+    return tuple(gradients.values())
 
 
 def _by_autograd(

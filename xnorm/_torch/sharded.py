@@ -16,7 +16,7 @@ from xnorm._core.call import Call, Scalars, Shape, complaint, label
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
-from xnorm._generic.stages import Stages
+from xnorm._generic.stages import Stages, check_scale_layout, for_pieces
 from xnorm._libraries import checked
 from xnorm._torch import autograd, routes, shards, spanning
 from xnorm._torch.schema import Tensors
@@ -30,7 +30,8 @@ def compute(
     """The outputs of a call that has a DTensor among its arguments. `kept` is `spanning`'s."""
     named = _on_one_mesh(request, request.by_name(tensors))
     call = checked(request, named)
-    sharding = _Sharding(request, named["x"], may_span=spanning.serves(call, named))
+    check_scale_layout(call, "a DTensor")
+    sharding = _Sharding(call, named["x"], may_span=spanning.serves(call, named))
     in_stages = any(sharding.spans) and call.recipe.measures
     if in_stages and autograd.wants_gradient(tensors):
         route = functools.partial(compute, kept={})
@@ -39,6 +40,8 @@ def compute(
         groups //= sharding.ranks_along(*sharding.slicing.parameter_axes)
         request = request._replace(num_groups=groups)
     own = {name: sharding.shard(name, tensor) for name, tensor in named.items()}
+    if (request := for_pieces(call, request)).within:
+        own["first_index"] = torch.full((), sharding.first_index(), device=own["x"].device)
     for name in call.recipe.accumulated:
         if not sharding.is_first_to_share(name, tuple(named[name].shape)):
             own[name] = torch.zeros_like(own[name])  # or each rank would add the buffer
@@ -73,9 +76,9 @@ def _on_one_mesh(request: Request, named: dict[str, Tensor]) -> dict[str, DTenso
 class _Sharding:
     """The placements of x while the kernels run, and those that follow for each other array."""
 
-    def __init__(self, request: Request, x: DTensor, may_span: bool) -> None:
-        self.x, self.mesh = x, x.device_mesh
-        self.slicing = Slicing(request, tuple(x.shape))
+    def __init__(self, call: Call, x: DTensor, may_span: bool) -> None:
+        self.x, self.mesh, request = x, x.device_mesh, call.request
+        self.slicing = Slicing(request, tuple(x.shape), call.recipe.rotation is not None)
         self.given = [p.dim % x.ndim if type(p) is Shard else None for p in x.placements]
         """For each dimension of the mesh, the axis that it cuts in the caller's x."""
         self.cuts = list(self.given)
@@ -96,6 +99,18 @@ class _Sharding:
         return math.prod(
             n for n, cut in zip(self.mesh.shape, self.cuts, strict=True) if cut == axis
         )
+
+    def first_index(self) -> int:
+        """That of this rank's first element in x, in C order. Shards are `torch.chunk`'s."""
+        index = 0
+        for axis, length in enumerate(map(int, self.x.shape)):
+            start, rest = 0, length
+            for dimension in (d for d, cut in enumerate(self.cuts) if cut == axis):
+                most = -(-rest // self.mesh.size(dimension))
+                before = min(most * self.mesh.get_local_rank(dimension), rest)
+                start, rest = start + before, min(most, rest - before)
+            index = index * length + start
+        return index
 
     def _axes_within_slices(self) -> list[int]:
         if self.slicing.function.slices == "axes":

@@ -16,12 +16,13 @@ from xnorm._torch import autograd, routes
 
 
 def serves(call: Call, named: Mapping[str, Tensor]) -> bool:
-    """A dynamic scale needs all of its values, and the stages have only a norm's first gradient."""
+    """A scale or a rotation needs whole rows, and the stages have only a norm's gradient."""
     if call.recipe.by_rows or routes.transforming() or 0 in call.shape:
         return False
     if call.recipe.given:  # Then there is nothing to exchange.
         return not roles.by_slice(call.outputs)
-    differentiable = call.function in BACKWARD_OF and not call.request.return_stats
+    by_one_call = call.function in BACKWARD_OF and "weights" not in named
+    differentiable = by_one_call and not call.request.return_stats
     has_kernels = named["x"].device.type in DEVICES
     return has_kernels and (differentiable or not autograd.wants_gradient([*named.values()]))
 

@@ -10,6 +10,7 @@ from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._math.recipe import gradient_name
+from xnorm._torch.before_add import BeforeAdd
 from xnorm._torch.routes import Route
 
 Needs = tuple[bool | None, ...]
@@ -25,7 +26,6 @@ class Wiring:
     def __init__(self, request: Request, needs: Needs, in_place: bool) -> None:
         """If `in_place`, the forward call writes to the caller's tensors by itself."""
         self.function = function = request.function
-        self.request = request
         self.slots = slots = request.slots()
         given = [name for name, need in zip(slots, needs, strict=True) if need is not None]
         self.needed = [name for name, need in zip(slots, needs, strict=True) if need]
@@ -34,7 +34,10 @@ class Wiring:
         """Whether y has a dynamic scale, so that there is no backward call."""
 
         # The forward call, which also gives the statistics that the backward call can use.
-        takes_saved = "saved_rstd" in BACKWARD_OF[function].standing_slots
+        if function.normalizes:
+            takes_saved = "saved_rstd" in BACKWARD_OF[function].standing_slots
+        else:
+            takes_saved = function.norm.centered
         saves = takes_saved and "var" not in given and not self.scaled
         self.saving = request._replace(saves=saves)
         computed = self.saving.outputs(given)
@@ -42,38 +45,61 @@ class Wiring:
             name for name in request.outputs(given) if not (in_place and ROLES[name].updates)
         ]
         self.pick_outputs = picker(tuple(map(computed.index, self.outputs)))
-        self.constants = [i for i, name in enumerate(self.outputs) if ROLES[name].updates]
+        self.constants = [
+            i for i, name in enumerate(self.outputs) if ROLES[name].updates or name == "count_out"
+        ]
         self.result = picker(request.result({n: i for i, n in enumerate(self.outputs)}))
 
-        # Each is found among the forward call's arguments, followed by its outputs.
-        saved = {n: slots.index(n) for n in given if n not in ("residual", *roles.written(given))}
-        for i, name in enumerate(computed, len(slots)):
-            if name == "total" or (saves and name in _SAVED_AS):
-                saved[_SAVED_AS[name]] = i
-        self.saved = list(saved)
-        self.pick_saved = picker(tuple(saved.values()))
+        self.request = request._replace(pre=()) if function.adds else request
+        """The call from its total on, if it has one. The total is then known as x."""
+        self.pick_scalars = picker(tuple(map(request.scalars().index, self.request.scalars())))
+        own = self.request.slots()
+        self.before_add = None
+        if self.request != request and any(n == "x" or n not in own for n in self.needed):
+            self.before_add = BeforeAdd(request, self.needed)
+            self.needed = ["x", *(name for name in self.needed if name != "x" and name in own)]
 
-        # The backward call finds its arguments among the saved tensors and the outputs' gradients.
-        constants = tuple(name for name in request.operands() if name not in self.needed)
-        self.backward = request._replace(
-            function=BACKWARD_OF[function],
-            dtype=None,
-            return_stats=False,
-            param_grads="weight" in self.needed or "bias" in self.needed,
-            return_operand_grads=constants != request.operands(),
-            further=tuple(name for name in request.further if not roles.written([name])),
-            constants=constants,
-        )
-        at_hand = [*saved, *({"out": "dy", "total": "dresidual"}.get(n) for n in self.outputs)]
-        self.pick_backward = picker(_places(self.backward.slots(), at_hand))
-        wanted = [_gradient_of(name) if name in self.needed else None for name in slots]
-        found = self.backward.outputs(saved)
-        self.pick_gradients = picker(_places([None, None, None, *wanted], found))
+        # Each is found among the forward call's arguments, followed by its outputs.
+        unread = ("residual", *roles.written(given))
+        saved = {n: slots.index(n) for n in given if n in own and n not in unread}
+        for i, name in enumerate(computed, len(slots)):
+            if name == "total" or (saves and name in function.saved):
+                saved[_SAVED_AS.get(name, name)] = i
+        self.saved = list(saved)
+        for_steps = map(slots.index, self.before_add.saved if self.before_add else ())
+        self.pick_saved = picker((*saved.values(), *for_steps))
 
         self.given_statistics = [n for n in self.needed if ROLES[n].span is Span.SLICES]
         """The inputs whose gradients no kernel computes."""
         self.statistics = [n for n in self.outputs if n in function.statistics]
-        """The outputs whose gradients no kernel takes."""
+        """The outputs whose gradients no backward call takes."""
+        self.request = self.request._replace(
+            further=tuple(name for name in request.further if not roles.written([name]))
+        )
+        if function.normalizes:
+            self._wire_backward_call()
+        self.is_plain = self.request.pre == request.pre and not (
+            self.scaled or self.statistics or self.given_statistics
+        )
+        """Whether the backward call alone gives all gradients."""
+
+    def _wire_backward_call(self) -> None:
+        """It finds its arguments among the saved tensors and the outputs' gradients."""
+        operands = self.request.operands()
+        constants = tuple(name for name in operands if name not in self.needed)
+        self.backward = self.request._replace(
+            function=BACKWARD_OF[self.function],
+            dtype=None,
+            return_stats=False,
+            param_grads="weight" in self.needed or "bias" in self.needed,
+            return_operand_grads=constants != operands,
+            constants=constants,
+        )
+        incoming = ({"out": "dy", "total": "dresidual"}.get(name) for name in self.outputs)
+        self.pick_backward = picker(_places(self.backward.slots(), [*self.saved, *incoming]))
+        wanted = [_gradient_of(name) if name in self.needed else None for name in self.slots]
+        found = self.backward.outputs(self.saved)
+        self.pick_gradients = picker(_places([None, None, None, *wanted], found))
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
@@ -81,7 +107,7 @@ def wiring_of(request: Request, needs: Needs, in_place: bool) -> Wiring | None:
     """None if the kernels have no backward pass for the call, or may not write to its tensors."""
     given = {n: need for n, need in zip(request.slots(), needs, strict=True) if need is not None}
     spoils = any(given[name] or name not in roles.RUNNING for name in roles.written(given))
-    if request.function not in BACKWARD_OF or (in_place and spoils):
+    if request.function.backward or "weights" in given or (in_place and spoils):
         return None
     return Wiring(request, needs, in_place)
 

@@ -1,0 +1,92 @@
+"""The gradients of `moments`, `summarize`, `l2_norm` and `standardize`, which run on the kernels."""
+
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch.testing import assert_close
+
+import xnorm
+from tests.support.ways_torch import Tagged
+from xnorm import _generic
+
+WHERE = torch.tensor([[1, 1, 1, 1, 1], [0, 1, 1, 0, 1], [0, 0, 1, 0, 0], [0] * 5, [1] * 5]).bool()
+
+CALLS = {
+    "moments": lambda x, **o: xnorm.moments(x, correction=1, **o),
+    "mean alone": lambda x, **o: xnorm.moments(x, correction=1, keepdims=True, **o)[:1],
+    "variance alone": lambda x, **o: xnorm.moments(x, dtype=torch.float64, **o)[1:],
+    "summarize": lambda x, **o: xnorm.summarize(x, **o)[1:],
+    "standardize": lambda x, **o: [xnorm.standardize(x, correction=1, **o)],
+    "l2_norm": lambda x, skip_nan=False, **o: [xnorm.l2_norm(x.nan_to_num(), **o)],
+}
+
+
+def gradient(call, x, **options):
+    results = call(x.requires_grad_(), **options)
+    weights = [torch.arange(1, y.numel() + 1).cos().view(y.shape).to(y.dtype) for y in results]
+    return torch.autograd.grad(results, x, weights)[0].as_subclass(torch.Tensor)
+
+
+def on_kernels(call, x, **options):
+    with mock.patch.object(_generic, "evaluate", side_effect=AssertionError):
+        return gradient(call, x, **options)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("gaps", [None, "where", "skip_nan"])
+@pytest.mark.parametrize("axis", [1, pytest.param(None, marks=pytest.mark.thorough)])
+def test_gaps_and_constant_and_short_slices_are_as_on_the_generic_path(name, gaps, axis):
+    x = torch.randn(5, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    x[4] = 0 if name == "l2_norm" else 3
+    options = {"where": {"where": WHERE}, "skip_nan": {"skip_nan": True}}.get(gaps, {})
+    x = x.where(WHERE, torch.nan) if gaps else x
+    found = on_kernels(CALLS[name], x, axis=axis, **options)
+    assert found.isfinite().all()
+    expected = gradient(CALLS[name], x.detach().as_subclass(Tagged), axis=axis, **options)
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(("mean", "std"), [(1e6, 1), (0, 1e18), (0, 1e-25)])
+def test_a_large_mean_and_extreme_scales(name, mean, std):
+    x = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)) * std + mean
+    exact = gradient(CALLS[name], x.double().as_subclass(Tagged), axis=0)
+    found = on_kernels(CALLS[name], x, axis=0)
+    assert_close(found.double(), exact, rtol=0, atol=1e-6 * exact.abs().max())
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_second_derivatives(name):
+    x = torch.randn(2, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+    def call(x):
+        return tuple(CALLS[name](x, where=WHERE[:2]))
+
+    assert torch.autograd.gradcheck(call, x.requires_grad_(), check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(call, x)
+
+
+def test_weights_and_a_summary_get_their_gradients():
+    torch.manual_seed(0)
+    x, weights, *using = (torch.rand(s).double().add(2) for s in [(4, 3), 4, 3, 3, 3])
+    inputs = [t.requires_grad_() for t in (x, weights, *using)]
+
+    def call(x, weights, *using):
+        options = {"axis": 0, "correction": 1}
+        return (
+            *xnorm.summarize(x, axis=0, weights=weights),
+            xnorm.standardize(x, weights=weights, **options),
+            xnorm.standardize(x, using=using, **options),
+        )
+
+    assert torch.autograd.gradcheck(call, inputs)
+
+
+def test_no_slices_and_slices_of_nothing():
+    for shape in [(0, 3), (3, 0)]:
+        for call in CALLS.values():
+            assert gradient(call, torch.ones(shape)).shape == shape
