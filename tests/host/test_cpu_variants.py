@@ -10,7 +10,7 @@ import xnorm
 from tests.support import backends, cpus, reference_post
 from tests.support.bounds import STEP_TOLERANCE, assert_within, check
 from tests.support.float8 import float8, roundings
-from tests.support.samples import GEOMETRIES, OPERATIONS, each, normal
+from tests.support.samples import GEOMETRIES, OPERATIONS, Case, each, normal
 from tests.support.steps import CHAINS, SHAPE, sweep, value_and_derivative
 from xnorm import post
 from xnorm._core import plan
@@ -57,6 +57,13 @@ def assert_same_numbers(actual, expected):
 def test_families_and_dtypes(cpu, case, dtype, rng):
     case = case._replace(shape=(*case.shape[:-1], 3 * 19))
     case.check(HOST, rng, normal(rng, case.shape, dtype, mean=3))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.usefixtures("always_bypassing")
+def test_small_images_and_rows_past_the_caches(cpu, dtype, rng):
+    for case in (Case("batch_norm", (13, 32, 3, 3)), Case("layer_norm", (7, 72))):
+        case.check(HOST, rng, normal(rng, case.shape, dtype, mean=3))
 
 
 @each(OPERATIONS, "rows", "rms_columns", "l2_rows", "groups_first")

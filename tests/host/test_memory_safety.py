@@ -40,6 +40,7 @@ FAMILIES = {
     "groups_last": lambda n: Case(
         "group_norm", (2, 35, 3 * (2 + n)), {"num_groups": 3, "channel_axis": -1}
     ),
+    "small_images": lambda n: Case("batch_norm", (13, 5, 2 + n)),
 }
 TAILS = (0, 1, 7, 15, 16, 27, 47)
 LARGE = {
@@ -51,6 +52,7 @@ LARGE = {
     "pieces_of_columns": Case("layer_norm", (1, 1025, 513), {"axis": 1}),
     "pieces_of_groups_first": Case("group_norm", (1, 6, 33_001), {"num_groups": 2}),
     "full_group_tiles": Case("group_norm", (3, 99, 1022), {"num_groups": 146, "channel_axis": -1}),
+    "full_tiles_of_images": Case("batch_norm", (600, 257, 4)),
     "widest_groups": Case("group_norm", (1, 1025, 768), {"num_groups": 3, "channel_axis": -1}),
 }
 
@@ -216,11 +218,13 @@ def test_where_out_starts_and_how_it_is_stored_change_no_bit(dtype, width, reque
 
 @pytest.mark.parametrize("rows", [1, 3, 4, 7, 65])
 def test_short_rows_side_by_side(host, rows, rng):
-    for width in (16, 24, 128):
-        x = normal(rng, (rows, width))
+    for width in (8, 16, 24, 128):
+        x, dy = normal(rng, (2, rows, width))
         x[-1] += 1000
         y = check(host, "layer_norm", x)
         assert_same_bits(y, np.concatenate([host.call("layer_norm", row[None]) for row in x]))
+        dx = check(host, "layer_norm_backward", dy, x, x[0]).dx
+        assert_same_bits(host.call("layer_norm_backward", dy[-1:], x[-1:], x[0]).dx, dx[-1:])
 
 
 def spread(shape, dtype, value):
