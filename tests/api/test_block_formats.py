@@ -168,3 +168,50 @@ def test_errors(backend, wrong, error, words):
     with pytest.raises(error, match=words):
         backend.call("rms_norm", **options)
     assert all((options[name] == 77).all() for name in ("out", "scale_out"))
+
+
+@thorough
+@backends.on_kernels
+@pytest.mark.parametrize("block", [512, 32768])
+def test_long_blocks_with_a_short_last_one(backend, block, rng):
+    x = varied(rng, (2, 2 * block + 38))
+    check_bits(backend, Format(FLOAT4, E8M0, block), x)
+    y, scales = (form := Format("float8_e4m3fn", E8M0, block)).quantize(x)
+    found = form.call(backend, "elementwise", x, None, scale_layout="128x4")
+    assert_same_bits(found, (y, tiled(scales)))
+
+
+@thorough
+@backends.on("host")
+@pytest.mark.parametrize("shape", [(37, 104), (3, 700, 70)], ids=str)
+def test_rows_that_lie_across_memory(backend, shape, rng, set_threads):
+    x = np.asfortranarray(varied(rng, shape))
+    x[..., 5, 40] = np.nan
+    for threads in (1, 3):
+        set_threads(threads)
+        found, expected = MXFP8.call(backend, "elementwise", x, None), MXFP8.quantize(x)
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_array_equal(ours.astype(float), theirs.astype(float))
+    whole = {"dtype": "int8", "dynamic_scale": True}
+    across, along = (backend.call("elementwise", a, None, **whole) for a in (x, x.copy("C")))
+    np.testing.assert_equal(across, along)
+    check_norm(backend, MXFP8, "rms_norm", np.nan_to_num(x))
+
+
+@thorough
+@backends.on("host")
+@pytest.mark.parametrize("block", [16, 32768, True])
+def test_after_the_rotation_of_long_rows(backend, block, rng):
+    x, steps = normal(rng, (2, 40_002)), [("rotate", *normal(rng, (2, 20_000)), {"width": 40_000})]
+    options = NVFP4.keywords | {"dynamic_scale": block, "out": new(2, 20_001)}
+    found = [a.copy() for a in backend.call("elementwise", x, steps=steps, **options)]
+    rotated = backend.call("elementwise", x, steps=steps)
+    assert_same_bits(tuple(found), backend.call("elementwise", rotated, None, **options))
+
+
+@backends.on("host")
+@pytest.mark.parametrize(("dtype", "count"), [(FLOAT4, 16), (E8M0, 256)])
+def test_every_value_is_read_as_an_operand(backend, dtype, count):
+    every = np.arange(count, dtype=np.uint8).view(dtype)
+    y = backend.call("elementwise", np.ones(count), steps=[("multiply", every)])
+    np.testing.assert_array_equal(y, every.astype(float))

@@ -196,3 +196,33 @@ def test_errors(backend, width, options, words):
     with pytest.raises(ValueError, match=words):
         backend.call("rms_norm", x, out=x, **options)
     assert (x == 77).all()
+
+
+@thorough
+@backends.on("host", "generic", "cuda")
+def test_a_masked_element_gives_its_partner_nothing(backend, rng):
+    (x, dy), step = normal(rng, (2, 3, 40), "float64"), rotation(rng, (3, 20), "float64")
+    where = rng.random(x.shape) < 0.6
+    masking = [("where", where, 0.0), step, ("where", where, 0.0)]
+    weight, bias = normal(rng, (2, 40), "float64")
+    x, dy = np.where(where, x, np.nan), np.where(where, dy, np.nan)
+    plain = backend.call("rms_norm", x, weight, bias, where=where)
+    y = backend.call("rms_norm", x, weight, bias, where=where, post=[step])
+    np.testing.assert_allclose(y, backend.call("elementwise", plain, steps=masking), atol=1e-13)
+    upstream = backend.call("elementwise_backward", dy, plain, steps=masking)
+    expected = backend.call("rms_norm_backward", upstream, x, weight, bias, where=where)
+    found = backend.call("rms_norm_backward", dy, x, weight, bias, where=where, post=[step])
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-12, equal_nan=False)
+
+
+def test_within_a_function_of_one_s_own(rng):
+    x, (_, cos, sin, _) = normal(rng, (3, 8)), rotation(rng, (4,))
+    y = xnorm.elementwise(x, lambda v: post.rotate(cos, sin)(2 * v))
+    assert_same_bits(y, xnorm.elementwise(x, [post.multiply(2), post.rotate(cos, sin)]))
+    for misuse in (
+        lambda v, c: post.rotate(2 * c, sin)(v),
+        lambda v, c: post.rotate(c, sin)(v * c),
+    ):
+        with pytest.raises(ValueError, match="tables that are passed as arrays"):
+            xnorm.elementwise(x, post.function(misuse, cos))

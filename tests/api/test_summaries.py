@@ -39,7 +39,7 @@ def tolerance_of(way):
 def test_a_summary_of_float32_has_the_widest_floats(way, rng):
     x = normal(rng, (70, 9), mean=1000)
     x[::3, 1], x[:, 2] = np.nan, np.nan
-    found = backend_for(way, 4).call("summarize", x, axis=0, skip_nan=True)
+    found = backend_for(way, 2).call("summarize", x, axis=0, skip_nan=True)
     assert {field.dtype.name for field in found} == {"float32" if way == "jax" else "float64"}
     assert_summary(found, exact(x, 0, x == x), tolerance_of(way))
     assert [field[2] for field in found] == [0, 0, 0]
@@ -52,7 +52,7 @@ def test_weights_lie_as_a_weight_does(way, axis, shape, rng):
     x, weights = normal(rng, (6, 6, 40), mean=30), rng.integers(0, 4, shape).astype(np.float32)
     along = weights[:, None, None] if axis == 0 else weights
     x = np.where(along == 0, np.float32(np.nan), x)
-    backend, expected = backend_for(way, 4), exact(x, axis, along)
+    backend, expected = backend_for(way, 3), exact(x, axis, along)
     found = backend.call("summarize", x, axis=axis, weights=weights)
     assert_summary(found, expected, tolerance_of(way))
 
@@ -129,7 +129,7 @@ def test_summaries_that_do_not_match_are_refused():
 def test_using_a_summary_of_other_data(way, rng):
     x = normal(rng, (5, 4), mean=3)
     using = Summary(*np.array([[10, 10, 1, 1], [3, 2, 1, 0], [4, 0, 0, 2]], np.float32))
-    z = backend_for(way, 3).call("standardize", x, axis=0, using=using, correction=1)
+    z = backend_for(way, 2).call("standardize", x, axis=0, using=using, correction=1)
     np.testing.assert_allclose(z, (x - using.mean) / [(40 / 9) ** 0.5, 1, 1, np.nan], atol=1e-6)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xnorm._core import process
-from xnorm._math.formats import E8M0, FLOAT4, LARGEST  # noqa: F401  TEMPORARY
+from xnorm._math.formats import E8M0, FLOAT4
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")

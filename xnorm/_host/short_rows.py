@@ -45,7 +45,7 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
 
 def _can_join(problem: Problem) -> bool:
     recipe = problem.recipe
-    if recipe.norm is not Norm.NONE or recipe.largest is not None or len(problem.dims) != 2:
+    if recipe.norm is not Norm.NONE or recipe.by_rows or recipe.integers or len(problem.dims) != 2:
         return False
     outer, (width, _, strides) = problem.dims
     varying = [name for name in problem.arguments if outer.strides[name]]

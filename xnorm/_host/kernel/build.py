@@ -107,6 +107,7 @@ def _run_task(
         name: code.load_invariant(addresses + table[f"slot.{name}"] * 8, "ptr")
         for name, _, _ in variant.arrays
     }
+    origin |= {"index": Vector(code, "ptr", 1, "null")} if "index" in origin else {}
     partitions = ("measured", "all", *["summed"] * bool(recipe.summed))
     indices = ("first_slice", "state", *(f"first.{name}" for name in partitions))
     origin |= dict.fromkeys(indices, code.integer(0))

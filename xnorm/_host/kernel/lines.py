@@ -71,7 +71,7 @@ class View:
         """Of a partial vector, only `count` lanes lie within the line."""
         code, bits = self.address.code, f"i{8 * self.dtype.itemsize}"
         if self.access is Access.STRIDED:
-            v = gathered([code.load(address, bits) for address in self._addresses(i, lanes, count)])
+            v = gathered([code.load(address, bits) for address in self.addresses(i, lanes, count)])
         elif count is not None:
             v = code.load_first(count, self.at(i), bits, lanes)
         else:
@@ -79,10 +79,13 @@ class View:
         return conversions.decode(v, self.dtype, kind)
 
     def store(self, i: VectorLike, v: Vector, count: Vector | None = None) -> None:
-        code, bits = self.address.code, conversions.encode(v, self.dtype)
+        self.store_bits(i, conversions.encode(v, self.dtype), count)
+
+    def store_bits(self, i: VectorLike, bits: Vector, count: Vector | None = None) -> None:
+        code = self.address.code
         if self.access is Access.STRIDED:
             # Backwards, so that the last element gets its own lane's value last.
-            for lane, address in reversed([*enumerate(self._addresses(i, v.lanes, count))]):
+            for lane, address in reversed([*enumerate(self.addresses(i, bits.lanes, count))]):
                 code.store(address, bits.part(lane, 1))
         elif count is not None:
             code.store_first(count, self.at(i), bits)
@@ -94,7 +97,7 @@ class View:
             for offset in range(0, lanes * self.dtype.itemsize, CACHE_LINE):
                 self.address.code.prefetch(self.at(i) + self.ahead + offset)
 
-    def _addresses(self, i: VectorLike, lanes: int, count: Vector | None) -> Iterator[Vector]:
+    def addresses(self, i: VectorLike, lanes: int, count: Vector | None) -> Iterator[Vector]:
         """Lanes beyond the count repeat the last element's."""
         address = self.at(i)
         for lane in range(1, lanes + 1):
@@ -259,7 +262,7 @@ class Line:
             bits = to_bits(absolute(value(at)))
             if at.count is not None:
                 bits = select(self.code.first(at.count, at.lanes), bits, 0)
-            best.set(maximum(best.get(), bits.folded(8, maximum)))
+            best.set(maximum(best.get(), bits.folded(8 if at.lanes >= 8 else 1, maximum)))
         return from_bits(best.get().folded(1, maximum))
 
     def _sum_steps(

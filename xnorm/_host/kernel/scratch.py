@@ -25,7 +25,10 @@ FLOAT64 = np.dtype(np.float64)
 MOST_SUMS = 3
 """Over a slice, in one pass."""
 KEPT_VALUES = 16384
-"""The most that wait in the scratch for their dynamic scale. More are computed twice."""
+"""The most that wait in the scratch for their dynamic scale, unless they are a rotated row."""
+SMALL_BLOCK = 256
+BLOCKS_AT_ONCE = 8
+"""So many small blocks' scales are found together, of which some may lie past the line's end."""
 
 Fields: TypeAlias = Mapping[str, View]
 
@@ -46,16 +49,21 @@ class Sizes(NamedTuple):
         return states, partials, partials + tasks * self.task + CACHE_LINE
 
 
-def sizes(variant: Variant, accumulators: int, pieces: int, tile_size: int, shared: bool) -> Sizes:
-    """`shared` says that the tiles' states outlast a launch."""
+def sizes(
+    variant: Variant, accumulators: int, pieces: int, tile_size: int, line: int, shared: bool
+) -> Sizes:
+    """`line` is the longest one. `shared` says that the tiles' states outlast a launch."""
     summed, itemsize = variant.recipe.summed, variant.arithmetic.itemsize
+    most_kept = line if variant.recipe.rotation else min(line, KEPT_VALUES)
+    kept = most_kept + BLOCKS_AT_ONCE * SMALL_BLOCK if variant.recipe.format else 0
     accumulators = _padded(accumulators) if summed else 0
     summary = (tile_size + -tile_size % SIDE_BY_SIDE) * FLOAT64.itemsize
     state = _padded(_settled(variant).size + pieces * len(Moments._fields) * summary)
     thread = _laid_out(
         {
             "working": _working(variant).size,
-            "values": 0 if variant.recipe.largest is None else _padded(KEPT_VALUES * itemsize),
+            "kept": kept and _padded(kept * itemsize),
+            "prepared": kept and _padded((most_kept // 16 + variant.family.capacity) * itemsize),
             "counters": accumulators,
             **{f"totals.{name}": accumulators * FLOAT64.itemsize for name in summed},
             **{f"recent.{name}": accumulators * itemsize for name in summed},
@@ -67,6 +75,7 @@ def sizes(variant: Variant, accumulators: int, pieces: int, tile_size: int, shar
         **thread.offsets,
         **task.offsets,
         "accumulators": accumulators,
+        "most_kept": most_kept,
         "summary": summary,
         "thread": thread.size,
         "task": task.size,
@@ -90,8 +99,9 @@ class Scratch:
             for name, dtype in _working_fields(self._variant)[kind].items()
         }
 
-    def values(self) -> View:
-        return View(self._own + self._entry("values"), self._variant.arithmetic)
+    def values(self, kind: str) -> View:
+        """For dynamic scales: a line's `kept` values, or its blocks' `prepared` scales."""
+        return View(self._own + self._entry(kind), self._variant.arithmetic)
 
     def state(self, offset: Vector) -> "TileState":
         """Of the tile at this offset among the shared states, if they are shared."""

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from xnorm._core import dtypes
 from xnorm._host.kernel.gradients import Accumulators
-from xnorm._host.kernel.lines import Elements, Line, View
-from xnorm._host.kernel.scratch import KEPT_VALUES, TileState
+from xnorm._host.kernel.lines import Elements, View
+from xnorm._host.kernel.scales import Scales
+from xnorm._host.kernel.scratch import TileState
 from xnorm._host.kernel.tiles import Piece, Tile
 from xnorm._host.kernel.variant import Stage
 from xnorm._host.llvm.math import VectorMath
@@ -47,15 +48,15 @@ class TileStages:
                 work[stage]()
 
     def add(self) -> None:
-        """Store x + residual."""
+        """Store pre(x) + residual."""
         arrays = [a for a in self.tile.variant.arrays if a.name in ("x", "residual", "total")]
-        kind = VectorMath(dtypes.widest_arithmetic(a.dtype.name for a in arrays)).kind
+        m = VectorMath(dtypes.widest_arithmetic(a.dtype.name for a in arrays))
         with (
-            self._pieces("all", [a.name for a in arrays]) as (_, piece),
+            self._pieces("all", [*self.recipe.added_arrays, "total"]) as (_, piece),
             self.tile.sites(piece, {}) as site,
         ):
-            for at in self.tile.line(site, kind, "all.ahead").steps():
-                at.store("total", self.recipe.total(at))
+            for at in self.tile.line(site, m.kind, "all.ahead").steps():
+                at.store("total", self.recipe.added(m, at))
 
     def measure(self) -> None:
         """Summarize each piece by its moments."""
@@ -156,7 +157,10 @@ class TileStages:
             return [terms[name] for name in recipe.summed]
 
         with self._pieces("all", self.element_names) as (_, piece):
-            if not recipe.backward and recipe.largest is None:
+            if recipe.format:
+                Scales(tile, forward).store(piece, self.settled)
+                return
+            if not recipe.backward:
                 tile.fill(piece, self.settled, forward)
                 return
             banded: Vector | None = self.code.constant("i1", 1)
@@ -166,31 +170,11 @@ class TileStages:
                 banded = None if accumulators.one_per_line else same
             with tile.sites(piece, self.settled, banded) as site:
                 line = tile.line(site, ahead="all.ahead")
-                if recipe.largest is not None:
-                    self._store_scaled(line, forward)
-                elif accumulators is None:
+                if accumulators is None:
                     for at in line.steps(alignment=tile.alignment(site)):
                         backward(at)
                 else:
                     accumulators.add(site, line, backward, tile.alignment(site))
-
-    def _store_scaled(self, line: Line, value: Callable[[Elements], Vector]) -> None:
-        """The line is all that shares a dynamic scale."""
-        kept, fits = self.tile.scratch.values(), line.length <= KEPT_VALUES
-
-        def keeping(at: Elements) -> Vector:
-            at.store(kept, v := value(at))
-            return v
-
-        for condition, first, again in (
-            (fits, keeping, lambda at: at.load(kept)),
-            (~fits, value, value),
-        ):
-            with self.code.when(condition):
-                scale = self.recipe.scale(self.m, line.biggest(first))
-                line.views["scale_out"].store(0, scale)
-                for at in line.steps():
-                    at.store("out", formulas.scaled(self.m, again(at), scale))
 
     def store_gradients(self, accumulators: Accumulators) -> None:
         """Write out the accumulators that this tile meets, which are all its task's, each once."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xnorm._core.roles import ROLES, Span
+from xnorm._host.kernel.integers import IndexView, IntegerView
 from xnorm._host.kernel.lines import (
     BAND,
     CACHE_LINE,
@@ -23,6 +24,7 @@ from xnorm._host.kernel.lines import (
     View,
     sums_side_by_side,
 )
+from xnorm._host.kernel.pairs import RotatedLine
 from xnorm._host.kernel.scratch import Fields, Scratch
 from xnorm._host.kernel.table import Position, Table
 from xnorm._host.kernel.variant import CachePolicy, Family, Variant
@@ -101,18 +103,22 @@ class Tile(ABC):
 
     def line(self, site: Site, kind: str | None = None, ahead: str | None = None) -> Line:
         """The arrays along a line. `ahead` names the table's distances to prefetch at."""
-        views = dict(site.fields)
+        views, recipe = dict(site.fields), self.variant.recipe
         for name, dtype, access in self.variant.arrays:
             if name not in site.position:
                 continue
             stride = self.table[f"{site.axis}.{name}"] if access is Access.STRIDED else 0
-            view = View(site.position[name], dtype, access, stride)
+            of_integers = IndexView if name == "index" else IntegerView
+            seen_as = of_integers if name in recipe.integers else View
+            view = seen_as(site.position[name], dtype, access, stride)
             if access is Access.DENSE and ahead and self._may_be_large(name):
                 view = replace(view, ahead=self.table[f"{ahead}.{name}"])
             views[name] = view
-        writes = any(name in views for name in self.variant.recipe.stored)
+        writes = any(name in views for name in recipe.stored)
         prefetches = self._uses(CachePolicy.LATE if writes else CachePolicy.PREFETCHING)
         line = Line(site.length, kind or self.kind, views, self.scalars, prefetches)
+        if recipe.rotation and recipe.rotation.tables[0] in views:
+            return RotatedLine(line, recipe.rotation)
         if site.depth is None:
             return line
         arrays = [name for name in views if name in site.position]
@@ -136,7 +142,7 @@ class Tile(ABC):
         return uses
 
     def _may_be_large(self, name: str) -> bool:
-        large = ROLES[name].span in (Span.ELEMENTS, Span.OPERAND)
+        large = ROLES[name].span in (Span.ELEMENTS, Span.OPERAND) and name != "index"
         return large and name not in self.variant.recipe.summed
 
     @abstractmethod
@@ -171,6 +177,9 @@ class Rows(Tile):
             super().fill(piece, fields, value)
 
     def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
+        if self.variant.recipe.rotation and piece.partition == "all":
+            self._sum_in_turn(piece, fields, terms, totals)
+            return
         short = self._is_short(piece)
         with self.code.when(short):
             self._sum_side_by_side(piece, fields, terms, totals)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from xnorm._core.dtypes import LARGEST
-from xnorm._host.llvm.math import absolute, from_bits, round_to_even, to_bits
-from xnorm._host.llvm.vector import Vector, maximum, minimum, select
+from xnorm._host.llvm.math import absolute, fma, from_bits, round_to_even, to_bits
+from xnorm._host.llvm.vector import Vector, maximum, minimum, select, type_name
+from xnorm._math.formats import LARGEST
 
 
 def decode(bits: Vector, dtype: np.dtype[Any], kind: str) -> Vector:
@@ -24,6 +24,15 @@ def decode(bits: Vector, dtype: np.dtype[Any], kind: str) -> Vector:
             return _from_float16(bits.cast("zext", "i16") << 8).to(kind)
         case "float8_e4m3fn":
             return _from_float8_e4m3(bits).to(kind)
+        case "float8_e8m0fnu":
+            exponent = bits.cast("zext", "i32")
+            # Its least is a subnormal float32, and its greatest is NaN.
+            is_end = (exponent == 0) | (exponent == 255)
+            return from_bits(exponent << 23 | select(is_end, 1 << 22, 0)).to(kind)
+        case "float4_e2m1fn":
+            # As the lower ones of a float16, its fields make a number 2**14 times too small.
+            wide = bits.cast("zext", "i16")
+            return (_from_float16((wide & 7) << 9 | (wide & 8) << 12) * 2.0**14).to(kind)
         case "bool":
             return (bits != 0).cast("uitofp", kind)
     return bits.cast("uitofp" if dtype.kind == "u" else "sitofp", kind)
@@ -40,11 +49,22 @@ def encode(v: Vector, dtype: np.dtype[Any]) -> Vector:
             bits = _to_float16(_to_odd_float32(v))
         case "float8_e4m3fn" | "float8_e5m2":
             bits = _to_float8(_to_odd_float32(v), dtype)
+        case "float8_e8m0fnu":  # Only scales come here. See `Format.scale_of`.
+            bits = to_bits(v.to("float")).shifted_down(23).cast("trunc", "i8")
+        case "float4_e2m1fn":
+            bits = _to_float4(_to_odd_float32(v))
         case _:
             limits = np.iinfo(dtype)
             v = minimum(maximum(select(v == v, v, 0.0), limits.min), limits.max)
             bits = round_to_even(v).cast("fptosi", "i32").cast("trunc", "i8")
     return bits if dtype.isnative else bits.intrinsic("bswap")
+
+
+def packed(codes: Vector) -> Vector:
+    """Bytes of two float4 each, with the even one in the low bits."""
+    lanes = codes.lanes // 2
+    both = codes.code.value("i16", lanes, f"bitcast {codes} to {type_name('i16', lanes)}")
+    return (both | both.shifted_down(4)).cast("trunc", "i8")
 
 
 def _to_odd_float32(v: Vector) -> Vector:
@@ -101,6 +121,14 @@ def _to_float8(v: Vector, dtype: np.dtype[Any]) -> Vector:
     # The rest is done on bytes, four times as many at once. A saturating pack keeps the sign.
     sign = minimum(maximum(to_bits(v), -128), 127).cast("trunc", "i8") & -128
     return (code + -first % 256) | sign
+
+
+def _to_float4(v: Vector) -> Vector:
+    """Its codes count halves up to 2, ones up to 4, and twos up to 6: the least of three lines."""
+    size, whole = absolute(v), 2.0**23  # Beside this, a sum's lowest bits are a rounded count.
+    code = minimum(fma(size, 2.0, whole), size + (whole + 2))
+    code = minimum(code, minimum(fma(size, 0.5, whole + 4), whole + 7))
+    return (to_bits(code) | to_bits(v).shifted_down(28) & 8).cast("trunc", "i8")
 
 
 def _from_float16(bits: Vector) -> Vector:

@@ -56,6 +56,29 @@ def remainder(a: Vector, b: Vector) -> Vector:
     return left.get()
 
 
+class VectorWords:
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def halves(self, integer: Vector) -> tuple[Vector, Vector]:
+        return integer.cast("trunc", "i32"), integer.shifted_down(32).cast("trunc", "i32")
+
+    def of_number(self, v: Vector) -> Vector:
+        return v.cast("fptosi", "i32")
+
+    def add(self, a: Vector, b: VectorLike) -> Vector:
+        return a + b
+
+    def xor(self, a: Vector, b: VectorLike) -> Vector:
+        return a ^ b
+
+    def rotated(self, a: Vector, bits: int) -> Vector:
+        return a.intrinsic("fshl", *matched(a, bits))
+
+    def upper_bits(self, a: Vector, bits: int) -> Vector:
+        return a.shifted_down(32 - bits).to(self._kind)
+
+
 class VectorMath:
     """`Math`, and what `elementary` and `trigonometry` build on."""
 
@@ -76,9 +99,13 @@ class VectorMath:
     def __init__(self, arithmetic: str) -> None:
         self.bits = int(arithmetic[-2:])
         self.kind = FLOAT_OF_BITS[self.bits]
+        self.words = VectorWords(self.kind)
 
     def narrow(self, v: Vector) -> Vector:
         return v.to(self.kind).to(v.kind)
+
+    def power_below(self, v: Vector) -> Vector:
+        return from_bits(to_bits(v) & to_bits(v.code.constant(v.kind, math.inf, v.lanes)))
 
     def quick_exp(self, v: Vector) -> Value:
         return elementary.exp(self, v, may_overflow=False)

@@ -27,8 +27,9 @@ class Tables:
         self._accumulators = tiling.accumulators(by_piece=split)
         given = tiling.variant.recipe.given
         pieces = 0 if given else max(one.pieces for one in tiling.partitions.values())
+        accumulators, line = self._accumulators.number, tiling.partitions["all"].inner.most
         self.scratch = scratch.sizes(
-            tiling.variant, self._accumulators.number, pieces, tiling.slices.most, shared=split
+            tiling.variant, accumulators, pieces, tiling.slices.most, line, shared=split
         )
 
     def packed(self, by_piece: str | None, sums: bool) -> bytes:
@@ -94,6 +95,11 @@ class Tables:
     def _level(self, cut: Cut, index: str | None = None) -> Level:
         """The loop over a cut's parts. `index` names the index of a part's first element."""
         steps = {name: step * cut.most for name, step in self._steps(cut.dim).items()}
+        if (form := self._tiling.variant.recipe.format) and cut.dim.reduced:
+            steps["out"] //= 1 + form.packed
+            # Tiled scales are found by an element's index.
+            blocks = 0 if form.tiled else form.blocks(cut.most)
+            steps["scale_out"] = cut.dim.strides.get("scale_out", 0) * blocks
         if self._split:
             steps["accumulator"] = 0
         return Level(cut.parts, steps | ({index: cut.most} if index else {}))

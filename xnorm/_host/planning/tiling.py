@@ -12,6 +12,7 @@ from xnorm._core import roles
 from xnorm._core.geometry import Dim, Problem, continues, merged
 from xnorm._host.kernel.lines import Access
 from xnorm._host.kernel.variant import PARAMETERS, ArrayKind, Family, Variant
+from xnorm._math.recipe import Recipe
 
 SHORT_SLICE = 16
 """Below this length, a slice's own vectors would be mostly tail."""
@@ -149,11 +150,11 @@ def tile(problem: Problem) -> Tiling:
         "measured": _partition([single, single, *merged(reduced, recipe.measured_arrays)], most),
         "all": _partition([single, single, *reduced], most),
     }
-    if recipe.largest is not None:
-        # A line is all that shares a dynamic scale.
-        *others, blocks, block = single, single, *reduced
-        lines = Cut(blocks, _even_part(blocks.size, max(1, most // block.size), 1))
-        partitions["all"] = Partition(others, lines, Cut(block, block.size))
+    if recipe.by_rows:
+        *others, outer, row = single, *reduced
+        part = _part_of_row(recipe, row.size, most if family is Family.ROWS else 1)
+        lines = Cut(outer, _even_part(outer.size, max(1, most // part), 1))
+        partitions["all"] = Partition(others, lines, Cut(row, part))
     if recipe.summed:
         *sections, outer, inner = (
             cut if cut.dim.strides[recipe.summed[0]] else Cut(single, 1)
@@ -192,8 +193,14 @@ def _by_slice(problem: Problem) -> set[str]:
 
 def _family(problem: Problem, by_element: Sequence[str]) -> Family:
     dims = problem.dims
-    if problem.recipe.largest is not None:
-        return Family.ROWS
+    if (recipe := problem.recipe).by_rows:
+        # Pairs, packed bytes and tiles of scales all lie along a row.
+        form = None if recipe.rotation else recipe.format
+        if form is None or form.packed or form.tiled or len(dims) < 2:
+            return Family.ROWS
+        across, along = (abs(dim.strides[recipe.source]) for dim in dims[-2:])
+        wide = dims[-2].size >= FEW_COLUMNS
+        return Family.COLUMNS if wide and 0 < across < along else Family.ROWS
     one_vector = problem.slice_length == 8 and dims[-1].reduced and dims[-1].size == 8
     if problem.slice_length < SHORT_SLICE and not one_vector:
         return Family.COLUMNS
@@ -215,6 +222,12 @@ def _partition(dims: Sequence[Dim], most: int) -> Partition:
     inner_most = _even_part(inner.size, most, 32)
     outer_most = _even_part(outer.size, max(1, most // inner_most), 1)
     return Partition(sections, Cut(outer, outer_most), Cut(inner, inner_most))
+
+
+def _part_of_row(recipe: Recipe, width: int, most: int) -> int:
+    """How many of a row's elements make a piece: all of its pairs, or else whole blocks."""
+    block = recipe.format.block if recipe.format and not recipe.rotation else 0
+    return _even_part(width, max(most, block), block) if block else width
 
 
 def _even_part(size: int, most: int, multiple: int) -> int:
