@@ -9,13 +9,16 @@ from types import MethodType
 from xnorm._core.call import Scalars
 from xnorm._core.geometry import Problem
 from xnorm._core.interfaces import Program, Stream
-from xnorm._cuda import resident, runtime, split
+from xnorm._cuda import resident, runtime, split, staging
+from xnorm._cuda.grids import WARP
 from xnorm._cuda.job import Job
 from xnorm._cuda.launches import Launch
 
 
 def prepare(problem: Problem, /) -> Callable[[int], Program]:
     job = Job(problem)
+    if job.row and (job.row.parts_blocks or (job.row.half and job.scale_lanes > WARP)):
+        return staging.prepare(problem, prepare)
     launches_for = resident.planner(job) or split.planner(job)
     run = _runner(job)
 

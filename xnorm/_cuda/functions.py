@@ -3,14 +3,16 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, get_type_hints
 
 from xnorm._core import roles
-from xnorm._cuda.symbols import Body, Symbol
-from xnorm._math import formulas
+from xnorm._cuda.symbols import Body, Symbol, partner_of
+from xnorm._math import formats, formulas
 from xnorm._math.formulas import Moments, Normalizer, Projection
 from xnorm._math.measuring import Term, merge, plus, product
 from xnorm._math.recipe import At, Recipe
+from xnorm._math.rotation import PASSING
 from xnorm._math.values import Value
 
 Definition: TypeAlias = tuple[str, str]
@@ -83,6 +85,31 @@ def _struct(kind: Any) -> str:
 _STRUCT_DEFINITIONS = "\n".join(map(_struct, _STRUCTS))
 
 
+def _element(recipe: Recipe, body: Body, code: str) -> dict[str, Symbol]:
+    return {
+        name: Symbol(body, f"{code}.{name}" if name in recipe.integers else f"T({code}.{name})")
+        for name in (*recipe.arrays, *recipe.scalars)
+    }
+
+
+def _paired(recipe: Recipe, m: Body, at: At, xhat: Symbol) -> tuple[At, Symbol]:
+    """An element as `post` sees it, which for a rotation is a `Paired` of kernels/pairs.cuh."""
+    if not recipe.rotation:
+        return at, xhat
+    partners = _element(recipe, m, "at.partner")
+    found: dict[str, Value] = {n: Symbol(m, at[n].code, partners[n]) for n in recipe.arrays}
+    passes = Symbol(m, "at.passes")
+    is_second = Symbol(m, "at.is_second", Symbol(m, "!at.is_second"))
+
+    def turn(v: Symbol) -> Value:
+        other = Symbol(m, partner_of(v).code, Symbol(m, v.code))
+        return m.where(passes, -0.0, m.where(is_second, other, -other))
+
+    for name, entry in zip(recipe.rotation.tables, PASSING, strict=True):
+        found[name] = m.where(passes, entry, found[name])
+    return {**at, **found, "turn": turn}, Symbol(m, xhat.code, Symbol(m, "at.partner_xhat"))
+
+
 def _function(
     recipe: Recipe, name: str, result: Any, formula: Callable[..., Value], /, **parameters: Any
 ) -> Definition:
@@ -91,7 +118,7 @@ def _function(
 
     def symbols(code: str, kind: Any) -> Any:
         if kind is At:
-            return {n: Symbol(body, f"T({code}.{n})") for n in (*recipe.arrays, *recipe.scalars)}
+            return _element(recipe, body, code)
         if kind is _Gradients:
             return {name: Symbol(body, f"{code}.{name}") for name in recipe.summed}
         if kind in _STRUCTS:
@@ -118,9 +145,12 @@ def _normalizing(recipe: Recipe) -> Iterator[Definition]:
     """The functions from a slice's values to its `Normalizer`, and to xhat."""
     define, norm, how = functools.partial(_function, recipe), recipe.norm, recipe.measuring
 
-    def with_moment_terms(m: Body, sums: Totals, x: Value, scale: Value, pivot: Value) -> Totals:
+    def with_moment_terms(m: Body, sums: Totals, x: Value, weight: Value, *trial: Value) -> Totals:
         """For an element that counts."""
-        return _added(m, sums, how.terms(formulas.deviation(m, norm, x, scale, pivot), 1.0))
+        return _added(m, sums, how.terms(formulas.deviation(m, norm, x, *trial), weight))
+
+    def frequency(m: Body, at: At) -> Value:
+        return recipe.frequency(m, at, recipe.counted(m, at))
 
     def moments_of(m: Body, sums: Totals, length: Value, scale: Value, pivot: Value) -> Moments:
         count, sum_d, sum_dd = how.of_sums(sums, length)
@@ -131,7 +161,8 @@ def _normalizing(recipe: Recipe) -> Iterator[Definition]:
         return {**outputs, **recipe.of_piece(found.along)}[name]
 
     trial = {"scale": Value, "pivot": Value}
-    yield define("with_moment_terms", Totals, with_moment_terms, sums=Totals, x=Value, **trial)
+    term = {"x": Value, "weight": Value}
+    yield define("with_moment_terms", Totals, with_moment_terms, sums=Totals, **term, **trial)
     yield define("moments_of", Moments, moments_of, sums=Totals, length=Value, **trial)
     yield define("merged", Moments, lambda m, a, b: merge(m, norm, a, b), a=Moments, b=Moments)
     for name in roles.by_slice(roles.outputs(sorted(recipe.arrays))):
@@ -155,6 +186,8 @@ def _normalizing(recipe: Recipe) -> Iterator[Definition]:
     yield define("can_restore", bool, formulas.can_restore, rstd=Value)
     if recipe.masked:
         yield define("counted", bool, recipe.counted, at=At)
+    if how.weighted:
+        yield define("frequency", Value, frequency, at=At)
     if recipe.saved:
         yield define(
             "restored_normalizer", Normalizer, recipe.restored_normalizer, at=At, count=Value
@@ -165,13 +198,22 @@ def _normalizing(recipe: Recipe) -> Iterator[Definition]:
         yield define("whole_moments", Moments, lambda _, at: recipe.whole_moments(at), at=At)
 
 
-def _forward(recipe: Recipe) -> Iterator[Definition]:
+def _forward(recipe: Recipe, adding: str) -> Iterator[Definition]:
     define = functools.partial(_function, recipe)
-    yield define("total", Value, lambda _, at: recipe.total(at), at=At)
-    yield define("output", Value, recipe.output, at=At, xhat=Value)
-    if recipe.largest is not None:
-        yield define("scale_of", Value, recipe.scale, biggest=Value)
-        yield define("scaled", Value, formulas.scaled, v=Value, scale=Value)
+
+    def output(m: Body, at: At, xhat: Symbol) -> Value:
+        return recipe.output(m, *_paired(recipe, m, at, xhat))
+
+    def tiled_place(_: Body, *integers: Value) -> Value:
+        return formats.tiled_place(*integers)
+
+    yield _function(replace(recipe, arithmetic=adding), "added", Value, recipe.added, at=At)
+    yield define("output", Value, output, at=At, xhat=Value)
+    if form := recipe.format:
+        yield define("scale_of", Value, form.scale_of, biggest=Value)
+        yield define("prepared", Value, form.prepared, scale=Value)
+        yield define("scaled", Value, form.scaled, v=Value, ready=Value)
+        yield define("tiled_place", Value, tiled_place, row=Value, block=Value, blocks=Value)
 
 
 def _backward(recipe: Recipe) -> Iterator[Definition]:
@@ -185,14 +227,17 @@ def _backward(recipe: Recipe) -> Iterator[Definition]:
             return Slice(by, Projection(None, None))
         return Slice(*recipe.projection(at, by, length, sums[: recipe.projection_sums]))
 
+    def upstream(m: Body, at: At, xhat: Symbol) -> Value:
+        return recipe.upstream(m, *_paired(recipe, m, at, xhat))
+
     def gradients(m: Body, at: At, upstream: Value, xhat: Value, of: Slice, sums: At) -> Value:
         """The element's stored gradients, and the sums with its terms added."""
         along = of.along if recipe.projects else None
-        terms = recipe.gradients(m, at, xhat, upstream, along, of.by)
+        terms = recipe.gradients(m, *_paired(recipe, m, at, xhat), upstream, along, of.by)
         added = (plus(m.fma, sums[name], terms[name]) for name in recipe.summed)
         return *(product(terms[name]) for name in recipe.stored), *added
 
-    yield define("upstream", Value, recipe.upstream, at=At, xhat=Value)
+    yield define("upstream", Value, upstream, at=At, xhat=Value)
     element = {"at": At, "xhat": Value, "upstream": Value}
     yield define("with_projection_terms", Totals, with_projection_terms, sums=Totals, **element)
     yield define("slice_of", Slice, slice_of, at=At, by=Normalizer, length=Value, sums=Totals)
@@ -201,17 +246,19 @@ def _backward(recipe: Recipe) -> Iterator[Definition]:
 
 
 @functools.lru_cache(maxsize=256)
-def _definitions(recipe: Recipe) -> tuple[Definition, ...]:
-    return (*_normalizing(recipe), *(_backward if recipe.backward else _forward)(recipe))
+def _definitions(recipe: Recipe, adding: str) -> tuple[Definition, ...]:
+    last = _backward(recipe) if recipe.backward else _forward(recipe, adding)
+    return (*_normalizing(recipe), *last)
 
 
-def printed(recipe: Recipe, caller: str) -> str:
+def printed(recipe: Recipe, caller: str, adding: str) -> str:
     """The structs, and the functions that `caller` names. They need `real` and `DEVICE`.
 
     Each is a template over its number type T, and over the struct `at` that it reads names from.
+    `adding` is the dtype in which a residual is added.
     """
     names = set(re.findall(r"(\w+)[<()]", caller))
-    called = (text for name, text in _definitions(recipe) if name in names)
+    called = (text for name, text in _definitions(recipe, adding) if name in names)
     members = "".join(f"T {name}; " for name in (*recipe.stored, *recipe.summed))
     gradients = f"template <class T> struct Gradients {{ {members}}};"
     return "\n".join((_STRUCT_DEFINITIONS, gradients, *called))

@@ -4,6 +4,7 @@ The lanes and pieces of a slice fix the order of its sums. They follow from the 
 never from the number of slices, so that it has the same bits in any batch.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -98,11 +99,15 @@ def persistent(
 
 
 def sweeping_bounds(job: Job, walk: Walk) -> Sweeping:
-    return job.settings.split_columns if walk.across else job.settings.split_rows
+    bounds = job.settings.split_columns if walk.across else job.settings.split_rows
+    if job.sides == 1:
+        return bounds
+    packs, steps = (ceil_div(each, job.sides) for each in (bounds.packs, bounds.steps))
+    return dataclasses.replace(bounds, packs=packs, steps=steps)
 
 
-def sweeping(job: Job, walk: Walk, size: int, whole: bool = False) -> Grid:
-    """Pieces of equal length, or only one if the units must stay `whole`."""
+def sweeping(job: Job, walk: Walk, size: int) -> Grid:
+    """Pieces of equal length."""
     bounds, settings = sweeping_bounds(job, walk), job.settings
     _, units, packs = walk.in_packs(size)
     steps = bounds.steps
@@ -115,19 +120,29 @@ def sweeping(job: Job, walk: Walk, size: int, whole: bool = False) -> Grid:
         lanes = min(ceil_div(packs, steps), bounds.max_threads // teams)
     else:
         lanes = min(_row_lanes(job, packs, steps), bounds.max_threads)
-    lanes = power_above(lanes)
+    grid = _teams_of(bounds, power_above(lanes), units)
+    return _in_pieces(grid, packs, ceil_div(packs, grid.lanes * steps))
+
+
+def _teams_of(bounds: Bounds, lanes: int, units: int) -> Grid:
     teams = bounds.max_threads // lanes
-    grid = Grid(bounds, lanes, teams, ceil_div(units, teams))
-    return _in_pieces(grid, packs, 1 if whole else ceil_div(packs, lanes * steps))
+    return Grid(bounds, lanes, teams, ceil_div(units, teams))
 
 
 def applying(job: Job, walk: Walk, size: int) -> Grid:
     """The last pass sums over no slice. So it may take shorter pieces, to fill the device."""
-    grid = sweeping(job, walk, size, job.scaled)
-    if job.scaled:
-        return grid
+    grid, sharing = sweeping(job, walk, size), job.scale_lanes
+    _, units, packs = walk.in_packs(size)
+    if job.recipe.format and not sharing:
+        return _in_pieces(grid, packs, 1)
+    if sharing > WARP:  # a piece for each block
+        lanes = min(grid.lanes, sharing // grid.bounds.packs)
+        grid = _teams_of(grid.bounds, lanes, units)
+        return grid._replace(pieces=ceil_div(packs, sharing), steps=sharing // lanes)
+    if sharing > grid.lanes:
+        grid = _teams_of(grid.bounds, sharing, units)
     pieces = max(grid.pieces, job.limits.multiprocessors * grid.bounds.min_blocks // grid.tiles)
-    return _in_pieces(grid, walk.in_packs(size).positions, pieces)
+    return _in_pieces(grid, packs, pieces)._replace(scale_lanes=sharing)
 
 
 def _in_pieces(grid: Grid, packs: int, pieces: int) -> Grid:

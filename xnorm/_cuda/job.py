@@ -11,6 +11,7 @@ from xnorm._core.geometry import Problem
 from xnorm._core.roles import ROLES, Span
 from xnorm._cuda import functions, runtime, settings, source
 from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray
+from xnorm._cuda.rows import Row
 from xnorm._cuda.walks import Loops, Walk, without
 
 _MOST_THREADS = 1024
@@ -22,9 +23,18 @@ class Job:
         self.problem, self.recipe, self.device = problem, problem.recipe, problem.device
         self.settings, self.limits = settings.SETTINGS, runtime.limits(problem.device)
         self.real = np.dtype(self.recipe.arithmetic)
-        self.itemsize = problem.arguments[self.recipe.source].dtype.itemsize
-        # Whatever its dtype, a pack takes eight registers or fewer.
-        self.pack = 2 if self.real.itemsize == 8 else min(8, WIDEST_ACCESS // self.itemsize)
+        dtype = problem.arguments[self.recipe.source].dtype
+        self.itemsize = dtype.itemsize
+        self.row = Row(problem) if self.recipe.by_rows else None
+        self.run = self._run(dtype.name)
+        """The elements of a lane's widest access to x."""
+        half = self.row.half if self.row and not self.recipe.backward else 0
+        self.sides = 2 if half and half % self.run == 0 else 1
+        """The runs of a pack. A backward pass has no registers for one in each half of a row."""
+        self.pack = self.sides * self.run
+        added = problem.arguments.keys() & {"x", "residual", "total"}
+        self.adding = self._widest(added if "total" in added else ())
+        """The dtype in which a residual is added."""
 
         dims, summed = problem.dims, self.recipe.summed
         self.sizes = tuple(dim.size for dim in dims)
@@ -44,12 +54,8 @@ class Job:
         self.channels = self._channels()
         """A narrow channels-last group's inner loops. Each channel is summed as a column."""
 
-        self.scaled = "scale_out" in self.arrays
-        self.block = tuple(i for i in self.reduced if not dims[i].strides.get("scale_out"))
-        """The loops whose elements share a dynamic scale."""
-        self.scale_lanes = (
-            0 if self.block == self.reduced else self.size_of(self.block) // self.pack
-        )
+        self.scale_lanes = self.row.block // self.run if self.row else 0
+        """The lanes whose packs share a dynamic scale, unless the whole row does."""
 
     def size_of(self, loops: Loops, size: int | None = None) -> int:
         """The product of the loops' sizes, with this size for loop 0 if it is given."""
@@ -66,11 +72,8 @@ class Job:
         return runtime.occupancy(kernel, (_MOST_THREADS, 1), shared_bytes, blocks, self.device) > 0
 
     def walk(self, position: Loops, segment: Loops = ()) -> Walk:
-        """The walk whose units are all other loops. Its packs lie along the innermost loop.
-
-        Only rows find dynamic scales, as any other order of x is rare where they are used.
-        """
-        across = bool(self.loops) and self.loops[-1] not in position and not self.scaled
+        """The walk whose units are all other loops. Its packs lie along the innermost loop."""
+        across = bool(self.loops) and self.loops[-1] not in position
         unit = without(self.loops, position + segment)
         return Walk(self.sizes, unit, position, across, self.pack, segment)
 
@@ -102,25 +105,42 @@ class Job:
     def _argument(self, index: int, name: str) -> DeviceArray:
         _, dtype, alignment = self.problem.arguments[name]
         strides = tuple(dim.strides[name] for dim in self.problem.dims)
-        c_type, start = source.C_TYPES[dtype.name], f"p.addresses[{index}]"
+        form, start = self.recipe.format, f"p.addresses[{index}]"
+        packed = name == "out" and form and form.packed
+        c_type = source.C_TYPES[dtypes.PAIRS if packed else dtype.name]
+        if name == "index":
+            c_type, alignment = "NoItem", WIDEST_ACCESS
         accumulates = name in self.recipe.accumulated
         value = "double" if accumulates else source.C_TYPES[self._read_as(name)]
+        rows = None
+        if name == "scale_out" and form and form.tiled:
+            rows = (*(dim.strides["index"] // self.sizes[-1] for dim in self.problem.dims[:-1]), 0)
         return DeviceArray(
-            c_type, dtype.itemsize, alignment, value, strides, start, "", accumulates
+            c_type, dtype.itemsize, alignment, value, strides, start, "", accumulates, rows
         )
+
+    def _run(self, dtype: str) -> int:
+        """Whatever its dtype, a run takes eight registers or fewer."""
+        if dtypes.arithmetic(dtype) == "float64":
+            return 2
+        return min(2 * WIDEST_ACCESS // self.real.itemsize, WIDEST_ACCESS // self.itemsize)
 
     def _read_as(self, name: str) -> str:
         """A residual's add, and the caller's own statistics, keep the digits of a float64."""
-        arguments, arithmetic = self.problem.arguments, self.recipe.arithmetic
-        if "total" in arguments and name in ("x", "residual"):
-            together: Iterable[str] = {"x", "residual", "total"} & arguments.keys()
-        elif ROLES[name].span is Span.SLICES and ROLES[name].broadcasts:
-            together = roles.by_slice(roles.inputs(arguments))
-        else:
-            return arithmetic
-        return dtypes.widest_arithmetic([arithmetic, *(arguments[n].dtype.name for n in together)])
+        if name in self.recipe.integers:
+            return "int64"
+        if name in self.recipe.added_arrays:
+            return self.adding
+        is_given = ROLES[name].span is Span.SLICES and ROLES[name].broadcasts
+        return self._widest(roles.by_slice(roles.inputs(self.recipe.arrays)) if is_given else ())
+
+    def _widest(self, names: Iterable[str]) -> str:
+        of_arrays = (self.problem.arguments[name].dtype.name for name in names)
+        return dtypes.widest_arithmetic([self.recipe.arithmetic, *of_arrays])
 
     def _channels(self) -> Loops:
+        if self.row:
+            return ()
         inner = self.innermost(self.reduced)
         narrow = self.size_of(inner) * self.itemsize < self.settings.wide_group_bytes
         pixels = self.slice_length // self.size_of(inner)

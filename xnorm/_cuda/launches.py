@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from xnorm._core import roles
 from xnorm._core.roles import ROLES, Span
 from xnorm._cuda import runtime, source
-from xnorm._cuda.grids import Grid
+from xnorm._cuda.grids import WARP, Grid
 from xnorm._cuda.job import Job
 from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray, Layouts
 from xnorm._cuda.settings import Bounds, Sweeping
@@ -78,6 +78,10 @@ class Kernel:
         self.name = f"{job.problem.name}_{strategy}_{job.problem.arguments['x'].dtype.name}"
         self.arrays, self.held, self.single = dict(sorted(arrays.items())), {*held}, sorted(single)
         self.shared_bytes, self.macros = shared_bytes, macros
+        rotation = job.recipe.rotation
+        self.rotates = rotation is not None and rotation.tables[0] in arrays
+        if job.row and self.rotates:
+            self.macros |= job.row.macros(walk)
         self._built: dict[tuple[int, bool], tuple[Any, bytes, bytes]] = {}
         self._at_once: dict[tuple[int, bool], int] = {}
 
@@ -117,12 +121,12 @@ class Kernel:
 
     def _build(self, size: int, grain: int, wide: bool) -> tuple[Any, bytes, bytes]:
         """The kernel, and what comes before and after the table in its parameter."""
-        job, layouts = self.job, Layouts(self.walk.resized(size))
+        job, layouts = self.job, Layouts(self.walk.resized(size), self.job.row, self.rotates)
         printed = "\n".join(layouts.printed(*item) for item in self.arrays.items())
         numbers = layouts.numbers or [0]
         variant = self._variant(grain, wide, len(numbers))
-        c_types = (array.c_type for array in self.arrays.values())
-        text = source.kernel(self.file, job.recipe, variant, c_types, printed)
+        c_types = [array.c_type for array in self.arrays.values()]
+        text = source.kernel(self.file, job.recipe, variant, c_types, printed, job.adding)
         call_bytes = 8 * (variant.addresses + 1) + len(variant.scalars) * job.real.itemsize
         padding, ending = bytes(-call_bytes % 8), struct.pack(f"{len(numbers)}q", *numbers)
         needed, most = (
@@ -158,6 +162,7 @@ class Kernel:
             statistics=[name for name in job.statistics if name in arrays],
             stores="out" in arrays,
             scaled="scale_out" in arrays,
+            scales_blocks="scale_out" in arrays and 0 < job.scale_lanes <= WARP,
             adds={"x", "total"} <= arrays.keys(),
             **self._loads(grain),
             **self.macros,
@@ -166,7 +171,7 @@ class Kernel:
     def _loads(self, grain: int) -> dict[str, Any]:
         """When each input is loaded: see kernels/operands.cuh."""
         walk, arrays, job = self.walk, self.arrays, self.job
-        read = {SLICES, "total", *roles.inputs(job.arrays), *self.held} - {*self.single}
+        read = {SLICES, "total", *roles.inputs(job.arrays), *self.held} - {*self.single, "index"}
         if {"x", "total"} <= arrays.keys():
             read.remove("total")
         inputs = [name for name in arrays if name in read]
@@ -185,7 +190,7 @@ class Kernel:
         return {
             "fixed": fixed,
             "early": early,
-            "late": late,
+            "late": late + ["index"] * ("index" in arrays),  # which takes no load
             "uncached": [name for name in late if name in large and all(arrays[name].strides)],
             "late_ahead": self._late_ahead([arrays[name] for name in late], grain),
         }

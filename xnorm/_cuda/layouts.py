@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from xnorm._core.call import Shape
+from xnorm._cuda.rows import Along, Row
 from xnorm._cuda.walks import AXES, Walk
 
 WIDEST_ACCESS = 16
@@ -30,30 +31,39 @@ class DeviceArray(NamedTuple):
     piece_stride: str = ""
     """If each piece has a copy, the bytes between two, in terms of the table t."""
     accumulates: bool = False
+    row_strides: Shape | None = None
+    """If it holds tiled scales, those of their row's number."""
 
 
 class Layouts:
     """Prints the layouts of one kernel, and collects the numbers that they refer to."""
 
-    def __init__(self, walk: Walk) -> None:
-        self._walk = walk
-        self._slots: dict[tuple[Hashable, int], int] = {}
+    def __init__(self, walk: Walk, row: Row | None, rotates: bool) -> None:
+        self._walk, self._row, self._rotates = walk, row, rotates
+        first = enumerate(row.numbers if row else ())
+        self._slots: dict[tuple[Hashable, int], int] = {(i, number): i for i, number in first}
 
     @property
     def numbers(self) -> list[int]:
         return [number for _, number in self._slots]
 
     def printed(self, name: str, array: DeviceArray) -> str:
-        run, repeats, aligned = self._access(array)
         terms = [f"at.piece * {array.piece_stride}"] if array.piece_stride else []
-        terms += [term for axis in AXES for term in self._terms(axis, array)]
+        along = self._row and self._row.along(name, array.strides[-1], self._walk, self._rotates)
+        if along:
+            run, sharing, aligned = _access_along(array, along)
+            terms += self._terms_along(array, along)
+        else:
+            run, repeats, aligned = self._access(array)
+            sharing = run if repeats else 1
+            terms += self._terms(array)
         return "\n".join(
             (
                 f"struct {name}_layout {{",
                 f"    using Item = {array.c_type};",
                 f"    using Value = {array.value};",
-                f"    static constexpr int run = {run};",
-                f"    static constexpr bool repeats = {repeats:d}, aligned = {aligned:d};",
+                f"    static constexpr int run = {run}, sharing = {sharing};",
+                f"    static constexpr bool aligned = {aligned:d};",
                 f"    static constexpr bool accumulates = {array.accumulates:d};",
                 f"    static DEVICE char* start(const Parameter& p) {{ return {array.start}; }}",
                 "    static DEVICE char* address(char* start, const Table& t, Place at) {",
@@ -81,7 +91,23 @@ class Layouts:
             return math.gcd(walk.pack, size, alignment // itemsize), False, True
         return 1, False, aligned
 
-    def _terms(self, axis: str, array: DeviceArray) -> Iterable[str]:
+    def _terms(self, array: DeviceArray) -> list[str]:
+        return [term for axis in AXES for term in self._axis_terms(axis, array)]
+
+    def _terms_along(self, array: DeviceArray, along: Along) -> list[str]:
+        """The row's start, and the item within it."""
+        *outer, stride = array.strides
+        entry = along.entry
+        if array.row_strides:
+            assert self._row
+            row = " + ".join(self._terms(array._replace(strides=array.row_strides))) or "0"
+            blocks = self._number("blocks", self._row.blocks)
+            place = f"tiled_place<unsigned long long>({row}, {entry}, {blocks})"
+            return [f"(long long){place} * {self._number(('entry',), stride)}"]
+        step = f"{stride}ll" if stride == array.itemsize else self._number(("entry",), stride)
+        return [*self._terms(array._replace(strides=(*outer, 0))), f"{entry} * {step}"]
+
+    def _axis_terms(self, axis: str, array: DeviceArray) -> Iterable[str]:
         loops, inner = self._walk.loops(axis, array.strides), 1
         for depth, (size, stride) in enumerate(loops):
             if stride:
@@ -102,3 +128,13 @@ class Layouts:
     def _number(self, role: Hashable, number: int) -> str:
         """Arrays that lie alike share their numbers, so the compiler finds one offset for all."""
         return f"t.numbers[{self._slots.setdefault((role, number), len(self._slots))}]"
+
+
+def _access_along(array: DeviceArray, along: Along) -> tuple[int, int, bool]:
+    """The longest run, how many of its elements share an item, and whether items are aligned."""
+    *outer, stride = array.strides
+    alignment = math.gcd(array.alignment, *outer)
+    aligned = math.gcd(alignment, stride) % array.itemsize == 0
+    items = alignment // array.itemsize if aligned and stride == array.itemsize else 1
+    run = math.gcd(along.longest, items * along.sharing)
+    return run, math.gcd(run, along.sharing), aligned

@@ -59,7 +59,9 @@ def _candidates(job: Job, walk: Walk) -> Iterator[tuple[Resident, Grid]]:
         choices = settings.rows_backward_16_bit if job.pack == 8 else settings.rows_backward
     for choice in choices:
         room = choice.registers * REGISTER // (_held_bytes(job, walk, choice) * job.pack)
-        bounds = dataclasses.replace(choice, packs=min(choice.packs, grids.power_below(room)))
+        bounds = dataclasses.replace(
+            choice, packs=min(max(1, choice.packs // job.sides), grids.power_below(room))
+        )
         for block in choice.blocks if room else ():
             if grid := grids.resident(job, walk, bounds, block):
                 yield bounds, grid
@@ -73,7 +75,7 @@ def _fills_registers(job: Job, walk: Walk, itemsize: int) -> bool:
 
 def _is_packed(job: Job, walk: Walk, bounds: Resident) -> bool:
     recipe = job.recipe
-    computed = recipe.pre or recipe.source != "x" or job.scaled
+    computed = recipe.pre or recipe.source != "x" or recipe.format
     wanted = bounds.packed or recipe.backward or recipe.masked
     return wanted and not computed and _fills_registers(job, walk, job.itemsize)
 
@@ -102,7 +104,7 @@ def _kernel(
     operands = job.operands_spanning_slices()
     held = [n for n in operands if walk.moves("unit", job.arrays[n].strides)]
     if not recipe.backward:
-        held = [name for name in held if name in recipe.measured_arrays][:2]
+        held = [n for n in held if n in recipe.measured_arrays + recipe.added_arrays][:2]
     return Kernel(
         job,
         file,
@@ -135,9 +137,7 @@ def _forward(job: Job) -> Planner | None:
     if not (grid := _first_grid(job, walk)):
         return None
     outputs = job.named(job.arrays.keys() - {*job.element_inputs, *job.slice_inputs})
-    kernel = _kernel(
-        job, "resident_forward", walk, grid, outputs, scales_blocks=job.scale_lanes > 0
-    )
+    kernel = _kernel(job, "resident_forward", walk, grid, outputs)
     scratch = ScratchLayout()
     return lambda size: ([kernel.launch(size, _tiled(kernel, grid, size), scratch)], scratch)
 

@@ -4,14 +4,18 @@ CuPy's disk cache does not see into included files, so they are joined into one 
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection
 from importlib import resources
 
+from xnorm._core.dtypes import PAIRS
 from xnorm._cuda import functions
 from xnorm._cuda.variant import Variant
+from xnorm._math.formats import E8M0, FLOAT4
 from xnorm._math.recipe import Recipe
 
+_SMALL_FLOATS = {FLOAT4: "Float4", PAIRS: "Float4Pair", E8M0: "PowerOfTwo"}
 C_TYPES = {
+    **_SMALL_FLOATS,
     "float8_e4m3fn": "__nv_fp8_e4m3",
     "float8_e5m2": "__nv_fp8_e5m2",
     "float16": "__half",
@@ -35,14 +39,14 @@ _NARROW_HEADERS = {
     "__nv_bfloat16": "cuda_bf16.h",
 }
 
-_RESIDENT = ("measure", "resident")
+_RESIDENT = ("measure", "pairs", "resident")
 _NEEDS = {
     "resident_forward": (*_RESIDENT, "scales"),
     "resident_backward": (*_RESIDENT, "gradient", "pack_gradients", "differentiate"),
     "persistent_backward": (*_RESIDENT, "gradient", "pack_gradients", "differentiate"),
     "split_measure": ("measure", "sweep", "pieces"),
-    "split_project": ("measure", "sweep", "pieces", "slices"),
-    "split_apply": ("gradient", "pack_gradients", "scales", "sweep", "slices"),
+    "split_project": ("measure", "pairs", "sweep", "pieces", "slices"),
+    "split_apply": ("pairs", "gradient", "pack_gradients", "scales", "sweep", "slices"),
     "given_statistics": (),
     "merge_slices": ("slices",),
     "merge_gradients": ("gradient",),
@@ -60,17 +64,20 @@ def whole_cluster(blocks: int, threads: int) -> str:
     return macros + read("whole_cluster.cu")
 
 
-def includes(c_types: Iterable[str]) -> list[str]:
+def basics(c_types: Collection[str], macros: str) -> str:
+    """What a kernel with these items begins with."""
     narrow = sorted({_NARROW_HEADERS[name] for name in c_types if name in _NARROW_HEADERS})
-    return [f"#include <{header}>" for header in narrow]
+    small = [read("small_floats.cuh")] if {*_SMALL_FLOATS.values()} & {*c_types} else []
+    return "\n".join((*(f"#include <{h}>" for h in narrow), macros, read("basics.cuh"), *small))
 
 
 def kernel(
-    file: str, recipe: Recipe, variant: Variant, c_types: Iterable[str], layouts: str
+    file: str, recipe: Recipe, variant: Variant, c_types: Collection[str], layouts: str, adding: str
 ) -> str:
-    """The source of a RawKernel."""
+    """The source of a RawKernel. `adding` is the dtype in which it adds a residual."""
     macros = variant.printed(recipe)
     headers = (read(f"{name}.cuh") for name in ("pack", "operands", "reduce", *_NEEDS[file]))
-    body = "\n".join((read("tile.cuh"), layouts, *headers, read(f"{file}.cu")))
-    mathematics = functions.printed(recipe, macros + body)
-    return "\n".join((*includes(c_types), macros, read("basics.cuh"), mathematics, body))
+    places = read("tile.cuh"), read("rows.cuh") if recipe.by_rows else ""
+    body = "\n".join((*places, layouts, *headers, read(f"{file}.cu")))
+    mathematics = functions.printed(recipe, macros + body, adding)
+    return "\n".join((basics(c_types, macros), mathematics, body))

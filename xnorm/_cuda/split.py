@@ -40,9 +40,7 @@ def _summing_walk(job: Job, position: Loops) -> Walk:
 
 
 def _applying_walk(job: Job) -> Walk:
-    """Its positions share a dynamic scale or a summed gradient, within a slice if many do."""
-    if job.scaled:
-        return job.walk(job.block)
+    """Its positions share a summed gradient, within a slice if many do."""
     if not job.recipe.summed:
         # Along one loop no index is divided, and a channel's parameters are loaded once.
         line = among(job.loops[-1:], _swept(job))
@@ -111,7 +109,8 @@ class _Split:
             self.kernels.append(self._pass("project", self.summing, inputs, {}))
         if not self.applying_merges:
             self.kernels.append(self._merge(projections=recipe.projects))
-        inputs = {*job.element_inputs} - {"x", "residual"} | {recipe.source}
+        spent = {*recipe.added_arrays} - {*recipe.integers}
+        inputs = {*job.element_inputs} - spent | {recipe.source}
         apply = functools.partial(self._pass, "apply", self.applying, inputs)
         self.writer = Writer(job, self.applying.position, apply)
 
@@ -157,7 +156,7 @@ class _Split:
 
     def _measure(self) -> Kernel:
         job, recipe = self.job, self.job.recipe
-        names = {"x", "residual", "saved_rstd", *recipe.measured_arrays} & recipe.arrays
+        names = {"saved_rstd", *recipe.added_arrays, *recipe.measured_arrays} & recipe.arrays
         return _sweep(job, "measure", self.summing, job.named(names), single=names & {"saved_rstd"})
 
     def _merge(self, projections: bool) -> Kernel:

@@ -14,16 +14,21 @@ def _operator(template: str) -> Callable[..., Any]:
 
 
 class Symbol:
-    """A C expression with no side effects, in the body of one function."""
+    """A C expression with no side effects, in the body of one function.
 
-    def __init__(self, body: "Body", code: str) -> None:
+    In a rotation it has a `partner`: the same value, of the other element of the pair.
+    """
+
+    def __init__(self, body: "Body", code: str, partner: "Symbol | None" = None) -> None:
         self.body = body
         self.code = code
+        self.partner = partner
 
     __add__, __radd__ = _operator("{0} + {1}"), _operator("{1} + {0}")
     __sub__, __rsub__ = _operator("{0} - {1}"), _operator("{1} - {0}")
     __mul__, __rmul__ = _operator("{0} * {1}"), _operator("{1} * {0}")
     __truediv__, __rtruediv__ = _operator("{0} / {1}"), _operator("{1} / {0}")
+    __floordiv__, __mod__ = __truediv__, _operator("{0} % {1}")  # where T is unsigned
     __lt__, __le__ = _operator("{0} < {1}"), _operator("{0} <= {1}")
     __gt__, __ge__ = _operator("{0} > {1}"), _operator("{0} >= {1}")
     __eq__, __ne__ = _operator("{0} == {1}"), _operator("{0} != {1}")
@@ -32,6 +37,11 @@ class Symbol:
 
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch on a value: use `where`")
+
+
+def partner_of(value: Value) -> Value:
+    """What has none is the same for both elements."""
+    return value if getattr(value, "partner", None) is None else value.partner
 
 
 def code_of(value: Value) -> str:
@@ -52,6 +62,36 @@ def _function(template: str) -> Callable[..., Any]:
     return lambda self, *arguments: self.define(template, *arguments)
 
 
+class _Words:
+    """`Words`, as C's `unsigned`."""
+
+    def __init__(self, body: "Body") -> None:
+        self.define = body.define
+
+    def halves(self, integer: Value) -> tuple[Value, Value]:
+        return self.of_number(integer), self.define("unsigned({0} >> 32)", integer)
+
+    def of_number(self, v: Value) -> Value:
+        return self.define("unsigned({0})", v)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._joined(a, "+", b)
+
+    def xor(self, a: Value, b: Value) -> Value:
+        return self._joined(a, "^", b)
+
+    def rotated(self, a: Value, bits: int) -> Value:
+        return self.define(f"{{0}} << {bits} | {{0}} >> {32 - bits}", a)
+
+    def upper_bits(self, a: Value, bits: int) -> Value:
+        return self.define(f"T({{0}} >> {32 - bits})", a)
+
+    def _joined(self, a: Value, operator: str, b: Value) -> Value:
+        if isinstance(b, int):
+            return self.define(f"{{0}} {operator} {b}u", a)
+        return self.define(f"{{0}} {operator} {{1}}", a, b)
+
+
 class Body:
     """The statements of a function whose numbers have the type T, and the `Math` that adds to them.
 
@@ -62,7 +102,17 @@ class Body:
         self.bits = bits
         self._temporaries: dict[str, str] = {}
 
+    @property
+    def words(self) -> _Words:
+        return _Words(self)
+
     def define(self, template: str, *operands: Value) -> Symbol:
+        own = self._temporary(template, *operands)
+        if any(partner_of(operand) is not operand for operand in operands):
+            own.partner = self._temporary(template, *map(partner_of, operands))
+        return own
+
+    def _temporary(self, template: str, *operands: Value) -> Symbol:
         expression = template.format(*map(code_of, operands))
         return Symbol(self, self._temporaries.setdefault(expression, f"t{len(self._temporaries)}"))
 
@@ -77,6 +127,7 @@ class Body:
     maximum, minimum = standard.maximum, standard.minimum
     sqrt = _function("sqrt({0})")
     round = _function("rint({0})")
+    power_below = _function("power_below({0})")
     remainder = _function("fmod({0}, {1})")
     exp = _function("exp({0})")
     expm1 = _function("expm1({0})")

@@ -65,11 +65,24 @@ class Variant:
     adds: bool
     """Whether it stores a residual's total."""
 
+    scales_blocks: bool = False
+    """Whether a dynamic scale belongs to one pack each of a few lanes, and not to the team."""
+
+    # A kernel that rotates. rows.cuh says in which order it walks a row.
+    partner: int = 0
+    """How far apart the elements of a pair are in a pack."""
+    halves: bool = False
+    """Whether a pair lies in the halves of what is rotated, and is not interleaved."""
+    passes_some: bool = False
+    """Whether a row is longer than what is rotated."""
+    joins_rows: bool = False
+    """Whether the packs' axis runs through several rows."""
+    odd_rows: bool = False
+    """Whether it does, and their length is odd."""
+
     # Resident kernels
     packed: bool = False
     """Whether a lane holds x as it loaded it, and widens it at each use."""
-    scales_blocks: bool = False
-    """Whether a dynamic scale belongs to a part of the slice."""
     shares_lanes: bool = False
     """Whether a team's lanes are shared out among the segments of its slice."""
     steps_segments: bool = False
@@ -107,7 +120,9 @@ def _of_recipe(recipe: Recipe) -> dict[str, int | str]:
         "projects": recipe.projects,
         "projection_sums": recipe.projection_sums,
         "masked": recipe.masked,
+        "weighted": recipe.measuring.weighted,
         "pre": bool(recipe.pre),
+        "before_add": bool(recipe.before_add),
         "post": bool(recipe.post),
     }
 

@@ -42,12 +42,13 @@ def _is_readable(dtype: np.dtype[Any]) -> bool:
 
 @functools.cache
 def _check_holds(dtype: np.dtype[Any]) -> None:
-    """No CuPy up to 14.3 holds float8. A later one may, so it is asked."""
+    """No CuPy up to 14.3 holds float8 or float4. A later one may, so it is asked."""
     try:
         runtime.ndarray((0,), dtype)  # given memory, it would not look at the dtype
     except ValueError as error:
-        advice = "pass PyTorch tensors, which the same kernels take"
-        raise TypeError(f"this CuPy has no arrays of dtype {dtype.name}: {advice}") from error
+        advice = "pass uint8 arrays as out= and scale_out=, which then take the bits"
+        name = dtypes.name_of(dtype)
+        raise TypeError(f"this CuPy has no arrays of dtype {name}: {advice}") from error
 
 
 def adopt(values: Any, like: Array) -> Array:
@@ -57,7 +58,7 @@ def adopt(values: Any, like: Array) -> Array:
     if isinstance(values, runtime.ndarray):
         return runtime.ndarray(values.shape, values.dtype, values.data, values.strides)
     name = values.dtype.name if _is_readable(values.dtype) else "float64"
-    dtype = dtypes.numpy_dtype("float32" if name in dtypes.FLOAT8 else name)
+    dtype = dtypes.numpy_dtype("float32" if name.startswith(("float8", "float4")) else name)
     with runtime.on_device(like.data.device_id):
         return runtime.upload(values.astype(dtype, copy=False))
 

@@ -54,7 +54,7 @@ def from_parts(kernel, values):
     declared, named, arguments = [], [], []
     for parameter, value in zip(kernel.in_params + kernel.out_params, values, strict=True):
         name, c_type = parameter.name, parameter.ctype
-        if isinstance(value, float):
+        if isinstance(value, int | float):
             declared.append(f"const {c_type} {name}")
             arguments.append(np.dtype(parameter.dtype).type(value))
             continue

@@ -16,6 +16,7 @@ struct __nv_fp8x2_e5m2;
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
+template <class A> constexpr bool is_integer_byte = same<A, signed char> || same<A, unsigned char>;
 template <class A> constexpr bool is_float8 = same<A, __nv_fp8_e4m3> || same<A, __nv_fp8_e5m2>;
 
 // Makes the compiler forget how a value came about, and so all that it has worked out from it.
@@ -30,7 +31,7 @@ DEVICE void forget(T& value) {
 // To the nearest value of Item. All 8-bit types saturate, and in an integer NaN gives 0.
 template <class Item, class T>
 DEVICE Item rounded(T v) {
-    if constexpr (sizeof(Item) == 1 && !is_float8<Item>) {
+    if constexpr (is_integer_byte<Item>) {
         constexpr int least = Item(-1) < 0 ? -128 : 0;
         return Item(int(v == v ? fmin(fmax(rint(v), T(least)), T(least + 255)) : T(0)));
     } else if constexpr (sizeof(Item) == 2 && sizeof(T) == 8) {
@@ -49,6 +50,14 @@ DEVICE T widened(Item item) {
     if constexpr (sizeof(Item) == 2) return T(float(item));
     else return T(item);
 }
+
+DEVICE unsigned low_word(float v) { return __float_as_uint(v); }
+DEVICE unsigned high_word(float v) { return __float_as_uint(v); }
+DEVICE unsigned low_word(double v) { return __double2loint(v); }
+DEVICE unsigned high_word(double v) { return __double2hiint(v); }
+
+DEVICE float power_below(float v) { return __uint_as_float(high_word(v) & 0x7f800000); }
+DEVICE double power_below(double v) { return __hiloint2double(high_word(v) & 0x7ff00000, 0); }
 
 // The steps' approximations, as xnorm/_math/values.py bounds them. Only float has instructions.
 DEVICE double quick_divide(double a, double b) { return a / b; }

@@ -38,7 +38,7 @@ DEVICE void differentiate(
             late.load(a, t, place);
             if (!exists(t, place)) continue;
             UNROLL for (int e = 0; e < PACK; ++e) {
-                const Element at = element(a, e, held.fixed, held.early[k], late);
+                const Paired at = held.at(a, t, place, k, e, late, by[e % UNITS]);
                 const real xhat = normalized(at, held.x(k, e), by[e % UNITS]);
                 upstreams[k][e] = upstream(at, xhat);
                 if (exists(t, place, e)) sums.set(e, with_projection_terms(sums[e], at, xhat, upstreams[k][e]));
@@ -55,8 +55,8 @@ DEVICE void differentiate(
         PackGradients pack;
         with_sums(k, [&](auto& gradient_sums) {
             UNROLL for (int e = 0; e < PACK; ++e) {
-                const Element at = element(a, e, held.fixed, held.early[k], late);
                 const Slice<real>& slice = slices[e % UNITS];
+                const Paired at = held.at(a, t, place, k, e, late, slice.by);
                 const real xhat = normalized(at, held.x(k, e), slice.by);
                 const real arriving = KEEPS_UPSTREAM ? upstreams[k][e] : upstream(at, xhat);
                 pack.add_element(e, exists(t, place, e), at, arriving, xhat, slice, gradient_sums);

@@ -1,10 +1,10 @@
 // An ElementwiseKernel is given each item's bits, as an unsigned integer.
 
-template <class Item, class Bits>
-DEVICE real loaded(Bits bits) {
+template <class Value, class Item, class Bits>
+DEVICE Value loaded(Bits bits) {
     Item item;
     memcpy(&item, &bits, sizeof item);
-    return widened<real>(item);
+    return widened<Value>(item);
 }
 
 template <class Item, class Bits>

@@ -9,7 +9,10 @@ DEVICE void read_source(
     real (&x)[PACK]) {
 #if ADDS
     x_layout::Value totals[PACK];
-    UNROLL for (int e = 0; e < PACK; ++e) totals[e] = total<x_layout::Value>(element(a, e, early));
+    Late late;
+    late.load(a, t, place);
+    UNROLL for (int e = 0; e < PACK; ++e)
+        totals[e] = added<x_layout::Value>(element(a, e, fixed, early, late));
     a.total.store(t, place, totals);
     total_layout::Item items[PACK];
     round_all(items, totals);
@@ -25,9 +28,10 @@ DEVICE void read_source(
 #endif
 }
 
-// Which elements of a pack a mask leaves in the statistics.
+// Which elements of a pack a mask leaves in the statistics, and how many times each counts.
 struct Counted {
     bool of[PACK];
+    real times[PACK];
 
     template <class Inputs>
     DEVICE Counted(
@@ -37,9 +41,13 @@ struct Counted {
         late.load(a, t, place);
         UNROLL for (int e = 0; e < PACK; ++e) of[e] = counted<real>(element(a, e, fixed, early, late));
 #endif
+#if WEIGHTED
+        UNROLL for (int e = 0; e < PACK; ++e) times[e] = frequency<real>(element(a, e, fixed, early, late));
+#endif
     }
 
     DEVICE bool operator[](int e) const { return !MASKED || of[e]; }
+    DEVICE real weight(int e) const { return WEIGHTED ? times[e] : 1; }
 };
 
 // each_pack(visit) calls visit(place, x, counted) for each of this lane's packs. `moments` comes in
@@ -56,7 +64,8 @@ DEVICE void measure(
         each_pack([&](Place place, const real (&x)[PACK], const Counted& counted) {
             UNROLL for (int e = 0; e < PACK; ++e) {
                 if (!exists(t, place, e) || !counted[e]) continue;
-                sums.set(e, with_moment_terms(sums[e], x[e], scale[e % UNITS], pivot[e % UNITS]));
+                const int u = e % UNITS;
+                sums.set(e, with_moment_terms(sums[e], x[e], counted.weight(e), scale[u], pivot[u]));
             }
         });
         sums.sum_over_lanes();

@@ -1,9 +1,11 @@
 // Loads and stores of one pack.
 //
-// An array's Layout says where its elements lie. A pack is made of runs of Layout::run elements,
-// which are either neighbours, moved by one aligned instruction of up to 16 bytes, or, if
-// Layout::repeats, one and the same element. So the layout changes the instructions, but never which
-// lane gets which element, nor any bit of a result.
+// An array's Layout says where its elements lie. A pack is made of runs of Layout::run elements, of
+// which every Layout::sharing have one item. A run's items are neighbours, moved by one aligned
+// instruction of up to 16 bytes. So the layout changes the instructions, but never which lane gets
+// which element, nor any bit of a result.
+
+struct Float4Pair;
 
 template <bool condition, class Yes, class No> struct Choice { using Type = Yes; };
 template <class Yes, class No> struct Choice<false, Yes, No> { using Type = No; };
@@ -51,6 +53,8 @@ DEVICE void round_all(Item (&items)[N], const T* values) {
             using Pair = typename Choice<same<Item, __nv_fp8_e4m3>, __nv_fp8x2_e4m3, __nv_fp8x2_e5m2>::Type;
             const Pair pair(float2{values[i & ~1], values[i | 1]});
             if (i % 2 == 0) memcpy(items + i, &pair, sizeof pair);
+        } else if constexpr (same<Item, Float4Pair>) {
+            items[i] = Item(values[2 * i], values[2 * i + 1]);
         } else {
             items[i] = rounded<Item>(values[i]);
         }
@@ -94,7 +98,7 @@ struct DeviceArray {
     template <class T>
     DEVICE void store(const Table& t, Place place, const T (&values)[PACK]) const {
         using Item = typename Layout::Item;
-        constexpr int items = Layout::repeats ? 1 : Layout::run;
+        constexpr int items = Layout::run / Layout::sharing;
         UNROLL for (int e = 0; e < PACK; e += Layout::run) {
             struct alignas(items * sizeof(Item)) Items { Item of[items]; } run;
             round_all(run.of, values + e);
@@ -110,10 +114,9 @@ struct DeviceArray {
     }
 };
 
-template <class Layout>
+template <class Layout, class Item = typename Layout::Item>
 struct Pack {
-    using Item = typename Layout::Item;
-    using Stored = Run<Item, Layout::repeats ? 1 : Layout::run>;
+    using Stored = Run<Item, Layout::run / Layout::sharing>;
 
     Stored runs[PACK / Layout::run];
 
@@ -136,7 +139,24 @@ struct Pack {
     }
 
     DEVICE typename Layout::Value operator[](int e) const {
-        const int i = Layout::repeats ? 0 : e % Layout::run;
+        const int i = e % Layout::run / Layout::sharing;
         return runs[e / Layout::run].template value<typename Layout::Value>(i);
+    }
+};
+
+// `index` has no memory. Its value is how far from the start a byte of it would lie.
+template <class Layout>
+struct Pack<Layout, NoItem> {
+    long long runs[PACK / Layout::run];
+
+    DEVICE void load(const DeviceArray<Layout>& array, const Table& t, Place place) {
+        UNROLL for (int e = 0; e < PACK; e += Layout::run)
+            runs[e / Layout::run] = array.address(t, element_of(place, e)) - array.data;
+    }
+
+    DEVICE void repack() {}
+
+    DEVICE long long operator[](int e) const {
+        return runs[e / Layout::run] + e % Layout::run / Layout::sharing;
     }
 };

@@ -11,7 +11,7 @@ struct PackGradients {
 
     template <int CHAINS>
     DEVICE void add_element(
-        int e, bool counts, const Element& at, real upstream, real xhat, const Slice<real>& slice,
+        int e, bool counts, const Paired& at, real upstream, real xhat, const Slice<real>& slice,
         GradientSums<CHAINS>& sums) {
         Gradients<real> so_far;
         SUMMED(GET_SUM)

@@ -3,7 +3,7 @@
 DEVICE real slice_length(const Table& t) { return Index(SHARES_LANES ? t.count : t.positions); }
 
 // Whether x alone is not enough to measure a slice by.
-constexpr bool MEASURES_OPERANDS = PRE || MASKED;
+constexpr bool MEASURES_OPERANDS = PRE || BEFORE_ADD || MASKED;
 
 struct Held {
     Fixed fixed;
@@ -11,6 +11,12 @@ struct Held {
     real widened_x[PACKS][PACK];
 
     DEVICE real x(int k, int e) const { return PACKED ? real(early[k].x[e]) : widened_x[k][e]; }
+
+    DEVICE Paired at(
+        const Arguments& a, const Table& t, Place place, int k, int e, const Late& late,
+        const Normalizer<real>& by) const {
+        return paired(a, t, place, e, by, [&](int i, const Element&) { return x(k, i); }, fixed, early[k], late);
+    }
 
     // Comes before each pass over the packs.
     DEVICE void repack() {

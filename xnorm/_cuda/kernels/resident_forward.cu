@@ -6,21 +6,19 @@ template <class EachOutput>
 DEVICE void store_with_scales(const Arguments& a, const Table& t, Place first, EachOutput each_output) {
     constexpr int SCALES = SCALES_BLOCKS ? PACKS : 1;
     real y[PACKS][PACK];
-    Biggest biggest[SCALES][1] = {};
+    PackBiggest biggest[SCALES] = {};
     each_output([&](int k, Place place, const real (&values)[PACK]) {
         UNROLL for (int e = 0; e < PACK; ++e) y[k][e] = values[e];
-        biggest[k % SCALES][0].add_pack(t, place, values);
+        add_pack(biggest[k % SCALES], t, place, values);
     });
-    if (SCALES_BLOCKS) warp_sum<SCALES, 1>(biggest, 1, int(t.scale_lanes));
-    else sum_over_x<SCALES, 1>(biggest);
+    share_biggest(biggest, t);
 
-    const bool leads = (SCALES_BLOCKS ? lane() & (int(t.scale_lanes) - 1) : lane()) == 0;
     UNROLL for (int k = 0; k < PACKS; ++k) {
         const Place place = after(t, first, k);
         if (!exists(t, place)) break;
-        const real scale = biggest[k % SCALES][0].scale();
-        if (leads && k < SCALES) a.scale_out.store_one(t, place, scale);
-        store_scaled(a, t, place, y[k], scale);
+        const Scales scales(biggest[k % SCALES]);
+        if (k < SCALES) scales.store(a, t, place);
+        scales.store_scaled(a, t, place, y[k]);
     }
 }
 #endif
@@ -45,7 +43,7 @@ KERNEL {
         each_with_late(a, t, first, [&](int k, Place place, const Late& late) {
             real y[PACK];
             UNROLL for (int e = 0; e < PACK; ++e) {
-                const Element at = element(a, e, held.fixed, held.early[k], late);
+                const Paired at = held.at(a, t, place, k, e, late, by[e % UNITS]);
                 y[e] = output(at, normalized(at, held.x(k, e), by[e % UNITS]));
             }
             visit(k, place, y);

@@ -21,7 +21,7 @@ DEVICE void store_gradients(const Arguments& a, const Table& t, Place first, Eac
     GradientSums<PACK> sums;
     sweep(a, t, first, t.steps, [&](Place place, const Early& early) {
         PackGradients pack;
-        each_element(place, early, [&](int e, const Element& at, real xhat, const Slice<real>& slice) {
+        each_element(place, early, [&](int e, const Paired& at, real xhat, const Slice<real>& slice) {
             pack.add_element(e, exists(t, place, e), at, upstream(at, xhat), xhat, slice, sums);
         });
         pack.store(a, t, place);
@@ -33,22 +33,32 @@ DEVICE void store_gradients(const Arguments& a, const Table& t, Place first, Eac
 template <class EachElement>
 DEVICE void store_outputs(const Arguments& a, const Table& t, Place first, EachElement each_element) {
     const auto each_output = [&](auto visit) {
-        sweep(a, t, first, t.steps, [&](Place place, const Early& early) {
+        sweep<Early, SCALES_BLOCKS>(a, t, first, t.steps, [&](Place place, const Early& early) {
             real y[PACK];
-            each_element(place, early, [&](int e, const Element& at, real xhat, const Slice<real>&) {
+            each_element(place, early, [&](int e, const Paired& at, real xhat, const Slice<real>&) {
                 y[e] = output(at, xhat);
             });
             visit(place, y);
         });
     };
-#if SCALED
-    // A unit is all that shares a scale, in one piece. Its values are computed twice.
-    Biggest biggest[1][1] = {};
-    each_output([&](Place place, const real (&y)[PACK]) { biggest[0][0].add_pack(t, place, y); });
-    sum_over_x<1, 1>(biggest);
-    const real scale = biggest[0][0].scale();
-    if (lane() == 0 && exists(t, first)) a.scale_out.store_one(t, first, scale);
-    each_output([&](Place place, const real (&y)[PACK]) { store_scaled(a, t, place, y, scale); });
+#if SCALES_BLOCKS
+    each_output([&](Place place, const real (&y)[PACK]) {
+        PackBiggest biggest[1] = {};
+        add_pack(biggest[0], t, place, y);
+        share_biggest(biggest, t);
+        if (!exists(t, place)) return;
+        const Scales scales(biggest[0]);
+        scales.store(a, t, place);
+        scales.store_scaled(a, t, place, y);
+    });
+#elif SCALED
+    // A piece is all that shares a scale. Its values are computed twice.
+    PackBiggest biggest[1] = {};
+    each_output([&](Place place, const real (&y)[PACK]) { add_pack(biggest[0], t, place, y); });
+    share_biggest(biggest, t);
+    const Scales scales(biggest[0]);
+    if (exists(t, first)) scales.store(a, t, first);
+    each_output([&](Place place, const real (&y)[PACK]) { scales.store_scaled(a, t, place, y); });
 #else
     each_output([&](Place place, const real (&y)[PACK]) { a.out.store(t, place, y); });
 #endif
@@ -76,8 +86,8 @@ KERNEL {
         Late late;
         late.load(a, t, place);
         UNROLL for (int e = 0; e < PACK; ++e) {
-            const Element at = element(a, e, fixed, early, late);
-            const Slice<real> slice = STEADY ? slices[e % UNITS] : slice_at(at);
+            const Slice<real> slice = STEADY ? slices[e % UNITS] : slice_at(element(a, e, fixed, early, late));
+            const Paired at = swept(a, t, place, e, slice.by, fixed, early, late);
             visit(e, at, normalized(at, measured<real>(at), slice.by), slice);
         }
     };

@@ -8,7 +8,7 @@ DEVICE void project_piece(
         Late late;
         late.load(a, t, place);
         UNROLL for (int e = 0; e < PACK; ++e) {
-            const Element at = element(a, e, fixed, early, late);
+            const Paired at = swept(a, t, place, e, slices[e % UNITS].by, fixed, early, late);
             const real xhat = normalized(at, measured<real>(at), slices[e % UNITS].by);
             if (exists(t, place, e)) sums.set(e, with_projection_terms(sums[e], at, xhat, upstream(at, xhat)));
         }

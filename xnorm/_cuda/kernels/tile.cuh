@@ -21,7 +21,10 @@ constexpr int SPAN = ACROSS ? 1 : PACK;   // the positions in a pack
 // are a third loop, for the kernels that sum gradients.
 struct Place {
     Index piece, segment, unit, position;
+    int element;  // of its pack
 };
+
+struct NoItem;  // of an array that has no memory
 
 // The sizes and strides of a launch, as xnorm/_cuda/launches.py packs them.
 struct Table {
@@ -71,6 +74,7 @@ DEVICE Place after(const Table& t, Place place, int steps) {
 // The place of element e of a pack.
 DEVICE Place element_of(Place place, int e) {
     (ACROSS ? place.unit : place.position) += e;
+    place.element += e;
     return place;
 }
 
