@@ -39,8 +39,9 @@ def compute(
     if both:
         wiring = copy.copy(wiring)
         wiring.route = route
-    way = functools.partial(route, wiring.saving), tuple
-    outputs: Sequence[Tensor] = _Normalization.apply(wiring, way, scalars, *tensors)  # type: ignore[no-untyped-call]
+    tensors = tuple(tensors)
+    job = wiring, functools.partial(route, wiring.saving), tuple, tensors, scalars
+    outputs: Sequence[Tensor] = _Normalization.apply(job, *wiring.pick_trained(tensors))  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -55,10 +56,8 @@ def in_pytorch(request: Request, tensors: Tensors, scalars: Scalars) -> Sequence
 
 class _Normalization(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, wiring: Wiring, way: tuple[Any, Any], scalars: Scalars, *tensors: Any
-    ) -> Any:
-        run, pick_computed = way
+    def forward(ctx: Any, job: tuple[Any, ...], *_trained: Tensor) -> Any:
+        wiring, run, pick_computed, tensors, scalars = job
         computed = pick_computed(run(tensors, scalars))
         ctx.save_for_backward(*wiring.pick_saved(tensors + computed))
         ctx.set_materialize_grads(False)
@@ -75,35 +74,30 @@ class _Normalization(torch.autograd.Function):
         wiring: Wiring = ctx.wiring
         saved, scalars = ctx.saved_tensors, ctx.scalars
         if wiring.is_plain and incoming[0] is not None:
-            return _by_kernel(wiring, saved + incoming, scalars)
+            tensors = wiring.pick_backward((*saved, *incoming, None))
+            return wiring.pick_returned((*_run(wiring, wiring.backward, tensors, scalars), None))
         saved, for_steps = saved[: len(wiring.saved)], saved[len(wiring.saved) :]
         gradients = [*_up_to_total(wiring, saved, incoming, wiring.pick_scalars(scalars))]
         if (steps := wiring.before_add) and (dtotal := gradients[0]) is not None:
             found = _run(wiring, *steps.call(for_steps, dtotal, scalars, ctx.x_dtype))
             for slot, place in steps.places.items():
                 gradients[slot] = None if place is None else found[place]
-        return None, None, None, *gradients
+        return None, *wiring.pick_trained(gradients)
 
 
 apply_directly: Callable[..., Any] = super(torch.autograd.Function, _Normalization).apply
 """`apply` without its Python wrapper, which only looks for torch.func's tensors."""
 
 
-def _run(wiring: Wiring, request: Request, tensors: Tensors, scalars: Scalars) -> Sequence[Tensor]:
+def _run(wiring: Wiring, request: Request, tensors: Any, scalars: Scalars) -> Sequence[Tensor]:
     """The outputs of a call in the backward pass."""
     if wiring.route:
         return wiring.route(request, tensors, scalars)
     if not (torch.is_grad_enabled() or routes.watched()) and (
-        plan := find(TENSORS, request, describe(tuple(tensors)))
+        plan := find(TENSORS, request, describe(tensors))
     ):
-        return plan.outputs(tuple(tensors), scalars)
+        return plan.outputs(tensors, scalars)
     return compute(request, tensors, scalars, routes.indirect(tensors))
-
-
-def _by_kernel(wiring: Wiring, at_hand: Tensors, scalars: Scalars) -> Any:
-    """What `_Normalization.backward` returns, from the backward call."""
-    found = _run(wiring, wiring.backward, wiring.pick_backward(at_hand), scalars)
-    return wiring.pick_gradients(found)
 
 
 def _up_to_total(wiring: Wiring, saved: Any, incoming: Any, scalars: Scalars) -> Tensors:
@@ -112,7 +106,9 @@ def _up_to_total(wiring: Wiring, saved: Any, incoming: Any, scalars: Scalars) ->
     arriving = {n: g for n, g in zip(wiring.outputs, incoming, strict=True) if g is not None}
     if wiring.function.normalizes:
         if "out" in arriving and not wiring.scaled:
-            gradients = _by_kernel(wiring, saved + incoming, scalars)[3:]
+            tensors = wiring.pick_backward((*saved, *incoming, None))
+            found = _run(wiring, wiring.backward, tensors, scalars)
+            gradients = wiring.pick_gradients((*found, None))
         else:
             gradients = _without_dy(wiring, named, incoming)
         if wiring.statistics or wiring.given_statistics:

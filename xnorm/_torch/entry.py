@@ -27,8 +27,8 @@ def run(function: Function, options: Options, values: Arrays, scalars: Scalars) 
         if wiring and plan:
             if plan.written:
                 _claim(function, plan.blueprint.given, plan.written, values)
-            way = plan.run, plan.blueprint.outputs
-            return wiring.result(autograd.apply_directly(wiring, way, scalars, *values))
+            job = wiring, plan.run, plan.blueprint.outputs, values, scalars
+            return wiring.result(autograd.apply_directly(job, *wiring.pick_trained(values)))
     elif plan := find(TENSORS, request, described):
         if plan.written:
             _claim(function, plan.blueprint.given, plan.written, values)

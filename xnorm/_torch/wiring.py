@@ -1,7 +1,9 @@
 """Which tensors pass from a forward call to its backward call, worked out once for each kind."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from xnorm._core import roles
 from xnorm._core.blueprint import picker
@@ -29,6 +31,8 @@ class Wiring:
         self.slots = slots = request.slots()
         given = [name for name, need in zip(slots, needs, strict=True) if need is not None]
         self.needed = [name for name, need in zip(slots, needs, strict=True) if need]
+        self.pick_trained = picker(tuple(map(slots.index, self.needed)))
+        """Of what lies by slot. Each further input would cost the graph's node some time."""
 
         self.scaled = request.dynamic_scale is not None
         """Whether y has a dynamic scale, so that there is no backward call."""
@@ -96,10 +100,11 @@ class Wiring:
             constants=constants,
         )
         incoming = ({"out": "dy", "total": "dresidual"}.get(name) for name in self.outputs)
-        self.pick_backward = picker(_places(self.backward.slots(), [*self.saved, *incoming]))
+        self.pick_backward = _by_name(self.backward.slots(), [*self.saved, *incoming])
         wanted = [_gradient_of(name) if name in self.needed else None for name in self.slots]
         found = self.backward.outputs(self.saved)
-        self.pick_gradients = picker(_places([None, None, None, *wanted], found))
+        self.pick_gradients = _by_name(wanted, found)
+        self.pick_returned = _by_name([None, *self.pick_trained(wanted)], found)
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
@@ -116,5 +121,6 @@ def _gradient_of(name: str) -> str:
     return "out" if name in ("x", "residual") else gradient_name(name)
 
 
-def _places(names: Sequence[str | None], among: Sequence[str | None]) -> tuple[int | None, ...]:
-    return tuple(among.index(name) if name and name in among else None for name in names)
+def _by_name(names: Sequence[str | None], among: Sequence[str | None]) -> Callable[[Any], Any]:
+    """It picks from values that are followed by a None, which stands for all that are absent."""
+    return operator.itemgetter(*(among.index(n) if n and n in among else -1 for n in names))
