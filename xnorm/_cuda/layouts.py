@@ -57,13 +57,14 @@ class Layouts:
             run, repeats, aligned = self._access(array)
             sharing = run if repeats else 1
             terms += self._terms(array)
+        mirrors = bool(along and along.mirrors)
         return "\n".join(
             (
                 f"struct {name}_layout {{",
                 f"    using Item = {array.c_type};",
                 f"    using Value = {array.value};",
                 f"    static constexpr int run = {run}, sharing = {sharing};",
-                f"    static constexpr bool aligned = {aligned:d};",
+                f"    static constexpr bool aligned = {aligned:d}, mirrors = {mirrors:d};",
                 f"    static constexpr bool accumulates = {array.accumulates:d};",
                 f"    static DEVICE char* start(const Parameter& p) {{ return {array.start}; }}",
                 "    static DEVICE char* address(char* start, const Table& t, Place at) {",

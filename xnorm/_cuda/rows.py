@@ -22,6 +22,8 @@ class Along(NamedTuple):
     """The elements of a run, at most."""
     sharing: int = 1
     """The neighbours that have one item."""
+    mirrors: bool = False
+    """Whether the runs of a pair, in a row's halves, have the same items."""
 
 
 class Row:
@@ -73,7 +75,10 @@ class Row:
         if self.rotation and name in self.rotation.tables:
             by_pair = name in self.rotation.by_pair
             entry = f"table_entry(t, at, {str(by_pair).lower()})"
-            return Along(entry, math.gcd(longest, self.rotated), 1 + (by_pair and not self.half))
+            longest = math.gcd(longest, self.rotated)
+            if self.half:
+                return Along(entry, longest, mirrors=by_pair)
+            return Along(entry, longest, sharing=1 + by_pair)
         return Along(_COLUMN, longest) if reorders and stride else None
 
     def _partner(self, walk: Walk) -> int:

@@ -122,6 +122,7 @@ def _of_recipe(recipe: Recipe) -> dict[str, int | str]:
         "masked": recipe.masked,
         "weighted": recipe.measuring.weighted,
         "pre": bool(recipe.pre),
+        "drops_first": "index" in recipe.added_arrays + recipe.measured_arrays,
         "before_add": bool(recipe.before_add),
         "post": bool(recipe.post),
     }

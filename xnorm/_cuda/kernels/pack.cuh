@@ -124,7 +124,9 @@ struct Pack {
     DEVICE void load(const DeviceArray<Layout>& array, const Table& t, Place place) {
         UNROLL for (int e = 0; e < PACK; e += Layout::run) {
             Stored run = {};
-            if (exists(t, place, e)) {
+            if (Layout::mirrors && e & PARTNER) {  // a table's entries for the pairs' first elements
+                run = runs[(e ^ PARTNER) / Layout::run];
+            } else if (exists(t, place, e)) {
                 const char* const from = array.address(t, element_of(place, e));
                 if constexpr (Layout::aligned) run = *reinterpret_cast<const Stored*>(from);
                 else memcpy(&run, from, sizeof run);

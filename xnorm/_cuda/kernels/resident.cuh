@@ -30,8 +30,11 @@ struct Held {
             UNROLL for (int k = start; k < start + BATCH; ++k) early[k].load(a, t, after(t, first, k));
             if (start == 0 && (BACKWARD || MEASURES_OPERANDS)) fixed.load(a, t, head_of(first));
             if (PACKED) continue;
-            UNROLL for (int k = start; k < start + BATCH; ++k)
-                read_source(a, t, after(t, first, k), fixed, early[k], widened_x[k]);
+            UNROLL for (int k = start; k < start + BATCH; ++k) {
+                // Random numbers cost too much to be drawn past the slice's end.
+                if (DROPS_FIRST && !exists(t, after(t, first, k))) UNROLL for (real& v : widened_x[k]) v = 0;
+                else read_source(a, t, after(t, first, k), fixed, early[k], widened_x[k]);
+            }
         }
         prefetch_late(a, t, first);
     }

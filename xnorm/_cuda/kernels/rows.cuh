@@ -15,7 +15,7 @@ struct InRow {
 };
 
 DEVICE InRow in_row(const Table& t, Place at) {
-    // From the start of a run and its partners, so that the compiler finds one address for both.
+    // From the start of a run and its partners, which leaves only constants to tell them apart.
     constexpr int APART = PARTNER ? PARTNER : 1;
     const int ahead = ODD_ROWS ? 0 : at.element % (2 * APART);
     const Index index = (ACROSS ? at.unit : at.position) - ahead;
