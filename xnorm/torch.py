@@ -6,23 +6,29 @@ from torch import nn
 
 import xnorm._torch  # noqa: F401  (registers the operators that exported programs name)
 from xnorm._models import conversion
+from xnorm._models.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from xnorm._models.modules import GroupNorm, LayerNorm, RMSNorm, _ignore
+from xnorm._models.steps import _Steps
 from xnorm._models.stored import _blank
 from xnorm._models.subclass import _reopen
 from xnorm._models.survey import Record, Survey
 
 __all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "GroupNorm",
     "LayerNorm",
     "RMSNorm",
     "Record",
     "Survey",
+    "SyncBatchNorm",
     "replace_norms",
     "restore_norms",
     "survey_norms",
 ]
 
-_NAMED_BY_PICKLES = (_blank, _ignore, _reopen)
+_NAMED_BY_PICKLES = (_Steps, _blank, _ignore, _reopen)
 
 
 def replace_norms(
@@ -42,8 +48,9 @@ def replace_norms(
         Further classes, such as `LlamaRMSNorm`, to convert as `detect` would. If one is not found
         to be an RMSNorm, that is a ValueError and leaves the model unchanged.
     detect : bool
-        Also convert every module that computes one of xnorm's functions, whatever its class. The
-        code of each childless module is run on symbols, which give its formula and change nothing.
+        Also convert PyTorch's BatchNorms, and every module that computes one of xnorm's functions,
+        whatever its class. The code of each childless module is run on symbols, which give its
+        formula and change nothing.
 
     Examples
     --------

@@ -1,11 +1,13 @@
 """Time whole models, converted against unconverted: a training step, and one decoded token.
 
-The contenders share their parameters and take turns. A ratio is the median over the turns, with
-its quartiles.
+ResNet-50 is built from the fused modules, by its example. The contenders share their parameters
+and take turns. A ratio is the median over the turns, with its quartiles.
 """
 
 import copy
 import importlib.util
+import runpy
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -42,6 +44,11 @@ SETTINGS = {
     "cuda": (llama(8, 2048, 8192, 32, 8, 32000), "bfloat16", (8, 1024), 16),
 }
 CONTEXT = 128
+
+RESNET = Path(__file__).parents[2] / "examples/train_resnet.py"
+# For each device: the shape of the images, and the turns.
+IMAGES = {"host": ((16, 3, 224, 224), 10), "cuda": ((128, 3, 224, 224), 16)}
+LAYOUTS = {"NCHW": torch.contiguous_format, "channels last": torch.channels_last}
 
 
 def sharing_copy(model):
@@ -116,7 +123,27 @@ def row(case, turns):
     return cells
 
 
-def run(bench):
+def resnets(bench):
+    example, device = runpy.run_path(str(RESNET)), bench.device
+    shape, rounds = ((4, 3, 64, 64), 2) if bench.small else IMAGES[device.name]
+    sizes = {"depths": (1, 1, 1, 1), "width": 4} if bench.small else {}
+    for name, layout in LAYOUTS.items():
+        if not bench.wants(case := f"ResNet-50, {name}, training step"):
+            continue
+        with torch.device(device.torch_name):
+            plain, fused = example["plain_and_fused"](**sizes)
+            images, labels = torch.randn(shape), torch.randint(1000, shape[:1])
+        fused.load_state_dict(plain.to(memory_format=layout).state_dict(), assign=True)
+        images = images.to(memory_format=layout)
+        runs = {
+            contender: example["training_step"](model, images, labels, rate=0)
+            for contender, model in {ORIGINAL: plain, XNORM: fused}.items()
+        }
+        check(runs)
+        yield row(case, timing.turns(runs, device, bench.seconds, rounds))
+
+
+def language_models(bench):
     device = bench.device
     llama_config, dtype, shape, rounds = SETTINGS[device.name]
     has_liger = device.name == "cuda" and importlib.util.find_spec("liger_kernel")
@@ -136,3 +163,8 @@ def run(bench):
                 runs = {contender: prepare(one, tokens) for contender, one in models.items()}
                 check(runs)
                 yield row(case, timing.turns(runs, device, bench.seconds, rounds))
+
+
+def run(bench):
+    yield from language_models(bench)
+    yield from resnets(bench)

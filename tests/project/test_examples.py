@@ -1,4 +1,4 @@
-"""The examples that need no framework, as scripts and by their functions."""
+"""The examples that need no download, as scripts and by their functions."""
 
 import re
 import runpy
@@ -78,3 +78,22 @@ def test_search_agrees_with_brute_force(run_script, tmp_path, rng):
 
 def test_search_on_its_own_data(run_script):
     assert run_script("cosine_search.py", "--row", 12).startswith("row 12: 1.0000\n")
+
+
+@pytest.mark.thorough
+def test_the_fused_resnet_is_the_plain_one(run_script):
+    pytest.importorskip("torch")
+    printed = run_script("train_resnet.py", "--batch", 2, "--size", 64, "--steps", 1)
+    plain, fused = re.search(r"loss: (\S+) plain, (\S+) fused", printed).groups()
+    assert float(fused) == pytest.approx(float(plain), abs=1e-7)
+    assert float(re.search(r"gradients: (\S+)", printed)[1]) < 1e-9
+
+
+@pytest.mark.thorough
+def test_the_fused_resnet_loads_the_usual_state_dict(tmp_path):
+    torch, timm = pytest.importorskip("torch"), pytest.importorskip("timm")
+    example, theirs = load("train_resnet.py"), timm.create_model("resnet50", zero_init_last=False)
+    torch.save(theirs.state_dict(), tmp_path / "resnet50.pth")
+    _, fused = example.plain_and_fused(example.load(str(tmp_path / "resnet50.pth")))
+    batch = torch.randn(2, 3, 64, 64), torch.tensor([3, 7])
+    torch.testing.assert_close(*(example.loss_and_gradients(m, *batch) for m in (fused, theirs)))

@@ -482,8 +482,8 @@ def test_no_warning_when_nothing_remains():
     assert replace_norms(nn.ReLU()) == 0
 
 
-def test_batch_norm_is_left_to_update_its_statistics():
-    (record,) = survey_norms(nn.BatchNorm2d(WIDTH).eval())
+def test_a_subclass_of_batch_norm_is_left_to_update_its_statistics():
+    (record,) = survey_norms(type("Own", (nn.BatchNorm2d,), {})(WIDTH).eval())
     assert record.action == "skipped"
     assert record.reason == "its forward writes to its input, its state or a view"
 

@@ -187,8 +187,9 @@ def test_options_show_and_start_as_the_identity():
     ("build", "error", "message"),
     [
         (lambda: FUSED["layer"](post="swish"), ValueError, "post must be an activation"),
-        (lambda: FUSED["group"](post=nn.SiLU()), TypeError, "post must be an activation"),
-        (lambda: FUSED["rms"](post=xnorm.post.add(1)), ValueError, "takes an operand"),
+        (lambda: FUSED["group"](post=nn.SiLU), TypeError, "SiLU without its parentheses"),
+        (lambda: FUSED["rms"](post=xnorm.post.relu), TypeError, "relu without its parentheses"),
+        (lambda: FUSED["rms"](post=["relu", 1]), TypeError, "post must hold steps.* got int"),
         (lambda: xnorm.torch.RMSNorm(8, weight_offset="1"), TypeError, "must be a number"),
         (lambda: FUSED["layer"](channel_axis=1.0), TypeError, "channel_axis must be an int"),
         (lambda: xnorm.torch.LayerNorm([2, 3], channel_axis=1), ValueError, "be one number"),

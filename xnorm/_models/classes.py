@@ -6,13 +6,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from xnorm._models import modules
+from xnorm._models import batch, modules
 from xnorm._models.form import Finding
 
 OWN: dict[type[nn.Module], type[nn.Module]] = {
     nn.LayerNorm: modules.LayerNorm,
     nn.RMSNorm: modules.RMSNorm,
     nn.GroupNorm: modules.GroupNorm,
+    nn.BatchNorm1d: batch.BatchNorm1d,
+    nn.BatchNorm2d: batch.BatchNorm2d,
+    nn.BatchNorm3d: batch.BatchNorm3d,
+    nn.SyncBatchNorm: batch.SyncBatchNorm,
 }
 
 MARK = "_xnorm_conversion"

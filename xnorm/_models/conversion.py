@@ -10,10 +10,12 @@ from torch import nn
 from xnorm._models import classes
 from xnorm._models.classes import MARK, OWN
 from xnorm._models.detection import Known, Verdict, judge
+from xnorm._models.steps import WithSteps
 from xnorm._models.subclass import subclass
 from xnorm._models.survey import Record, Survey
 
 _FUNCTIONS = {nn.LayerNorm: "layer_norm", nn.RMSNorm: "rms_norm", nn.GroupNorm: "group_norm"}
+"""The classes that are converted without `detect`. The rest of `OWN` are BatchNorms."""
 _NAMED_AS_NORM = re.compile(r"norm(?!al(?!iz))", re.IGNORECASE)
 _ENDS_AS_NORM = re.compile(r"norm(\dd)?$", re.IGNORECASE)
 
@@ -41,7 +43,7 @@ def _changes(
         kind: Any = type(module)
         if _is_xnorms(module) or not classes.runs_own_forward(module):
             continue
-        if kind in OWN:
+        if kind in _FUNCTIONS or (detect and kind in OWN):
             yield module, OWN[kind]
         elif kind in rms_types or (detect and not module._modules):
             finding, reason, _ = judge(module, known)
@@ -63,7 +65,7 @@ def restore(model: nn.Module) -> int:
 
 
 def _is_xnorms(module: nn.Module) -> bool:
-    return hasattr(type(module), MARK) or isinstance(module, tuple(OWN.values()))
+    return hasattr(type(module), MARK) or isinstance(module, WithSteps)
 
 
 def _was_converted(module: nn.Module) -> bool:
@@ -81,9 +83,9 @@ def _record(path: str, module: nn.Module, known: Known) -> Record | None:
     kind = type(module)
     if mark := getattr(kind, MARK, None):
         return Record(path, mark.original, "converted", mark.finding.form.describe())
-    function = next((name for theirs, name in _FUNCTIONS.items() if isinstance(module, theirs)), "")
+    theirs = next((theirs for theirs in OWN if isinstance(module, theirs)), kind)
+    function = _FUNCTIONS.get(theirs, "batch_norm")
     if _is_xnorms(module):
-        theirs = next(theirs for theirs in OWN if isinstance(module, theirs))
         return Record(path, theirs if _was_converted(module) else kind, "converted", function)
     if module._modules and kind not in OWN:
         # A block around a norm, such as adaLN, is not one itself.
@@ -99,8 +101,10 @@ def _record(path: str, module: nn.Module, known: Known) -> Record | None:
         return Record(path, kind, "skipped", "its forward was reassigned")
     if verdict.reason:
         return Record(path, kind, "skipped", verdict.reason)
-    found = f"{verdict.finding.form.describe()}; needs detect=True" if verdict.finding else function
-    return Record(path, kind, "convertible", found)
+    found = verdict.finding.form.describe() if verdict.finding else function
+    return Record(
+        path, kind, "convertible", found + "; needs detect=True" * (kind not in _FUNCTIONS)
+    )
 
 
 def _is_named(module: nn.Module, pattern: re.Pattern[str]) -> bool:

@@ -20,28 +20,28 @@ from xnorm._models.pytorch import (
     in_standard_order,
     is_autocast_enabled,
     suits_kernels,
+    weight_and_bias,
 )
+from xnorm._models.steps import Post, WithSteps
 
-Activation: TypeAlias = Step | str | None
 _Shape: TypeAlias = int | list[int] | tuple[int, ...] | torch.Size
 
 _EPS_32, _EPS_64 = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(WithSteps, nn.LayerNorm):
     """`torch.nn.LayerNorm`, computed by `xnorm.layer_norm`.
 
     Parameters
     ----------
-    post : name or step, optional
-        An activation from `xnorm.post`, or a `post.function` without arrays, in the same kernel.
+    post : steps, optional
+        Any steps of `xnorm.post`, names of activations or functions, in the same kernel.
     channel_axis : int, optional
         The one axis to normalize, in place of the last. 1 normalizes NCHW over C.
 
     The other arguments are PyTorch's.
     """
 
-    post: Activation = None
     channel_axis: int | None = None
 
     def __init__(
@@ -53,7 +53,7 @@ class LayerNorm(nn.LayerNorm):
         device: Any = None,
         dtype: Any = None,
         *,
-        post: Activation = None,
+        post: Post = None,
         channel_axis: int | None = None,
     ) -> None:
         shape: Any = normalized_shape
@@ -64,7 +64,7 @@ class LayerNorm(nn.LayerNorm):
             if len(self.normalized_shape) != 1:
                 need = "be one number when channel_axis is given"
                 raise ValueError(f"LayerNorm: normalized_shape must {need}, got {shape}")
-        self.post, self.channel_axis = _checked(self, post), channel_axis
+        self.post, self.channel_axis = post, channel_axis
 
     @overload
     def forward(
@@ -78,14 +78,14 @@ class LayerNorm(nn.LayerNorm):
         self, input: Tensor, residual: Tensor | None = None, gate: Tensor | None = None
     ) -> Any:
         """y, or with a residual (y, input + residual). A gate multiplies y by silu(gate)."""
-        weight, bias = _weight_and_bias(self)
+        weight, bias = weight_and_bias(self)
         if not suits_kernels(input, weight, bias):
-            return _unfused(self._in_pytorch, self.post, input, residual, gate)
+            return _unfused(self, self._in_pytorch, input, residual, gate)
         last = self.channel_axis is None
         axis: int | tuple[int, ...] = -1
         if not last or input.shape[-1:] != self.normalized_shape:
             axis = _last_axes(self, input) if last else self._channels(input)
-        post = self.post if gate is None else _gated(self.post, gate)
+        post = None if self.post is None and gate is None else self._steps(after=_gate(gate))
         dtype = autocast_dtype("layer_norm", input) if is_autocast_enabled() else None
         eps = self.eps
         if residual is None:
@@ -127,23 +127,22 @@ class LayerNorm(nn.LayerNorm):
         return super().forward(x.transpose(axis, -1)).transpose(axis, -1)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + _options(post=self.post, channel_axis=self.channel_axis)
+        return super().extra_repr() + self._shown(channel_axis=self.channel_axis)
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(WithSteps, nn.RMSNorm):
     """`torch.nn.RMSNorm`, computed by `xnorm.rms_norm`.
 
     Parameters
     ----------
-    post : name or step, optional
-        An activation from `xnorm.post`, or a `post.function` without arrays, in the same kernel.
+    post : steps, optional
+        Any steps of `xnorm.post`, names of activations or functions, in the same kernel.
     weight_offset : float
         Added to the weight, which starts at 1 - weight_offset. Gemma's is 1.
 
     The other arguments are PyTorch's.
     """
 
-    post: Activation = None
     weight_offset: float = 0.0
     result_dtype: str | None = None
     """Set only in pickles of earlier releases."""
@@ -156,7 +155,7 @@ class RMSNorm(nn.RMSNorm):
         device: Any = None,
         dtype: Any = None,
         *,
-        post: Activation = None,
+        post: Post = None,
         weight_offset: float = 0.0,
     ) -> None:
         if not isinstance(weight_offset, int | float):
@@ -165,7 +164,7 @@ class RMSNorm(nn.RMSNorm):
             self.weight_offset = float(weight_offset)
         shape: Any = normalized_shape
         super().__init__(shape, eps, elementwise_affine, device, dtype)
-        self.post = _checked(self, post)
+        self.post = post
 
     @overload
     def forward(self, x: Tensor, residual: None = None, gate: Tensor | None = None) -> Tensor: ...
@@ -179,11 +178,11 @@ class RMSNorm(nn.RMSNorm):
         weight = self._parameters.get("weight")
         weight = self.weight if weight is None and "weight" not in self._parameters else weight
         if not suits_kernels(x, weight):
-            return _unfused(self._in_pytorch, self.post, x, residual, gate)
+            return _unfused(self, self._in_pytorch, x, residual, gate)
         axis, eps = _last_axes(self, x), self.eps
         if eps is None:
             eps = _EPS_64 if x.dtype == torch.float64 else _EPS_32
-        post = self.post if gate is None else _gated(self.post, gate)
+        post = None if self.post is None and gate is None else self._steps(after=_gate(gate))
         dtype = autocast_dtype("rms_norm", x) if is_autocast_enabled() else None
         if self.result_dtype:
             dtype = stored.result_dtype(self, x)
@@ -212,21 +211,19 @@ class RMSNorm(nn.RMSNorm):
 
     def extra_repr(self) -> str:
         offset = self.weight_offset or None
-        return super().extra_repr() + _options(post=self.post, weight_offset=offset)
+        return super().extra_repr() + self._shown(weight_offset=offset)
 
 
-class GroupNorm(nn.GroupNorm):
+class GroupNorm(WithSteps, nn.GroupNorm):
     """`torch.nn.GroupNorm`, computed by `xnorm.group_norm`.
 
     Parameters
     ----------
-    post : name or step, optional
-        An activation from `xnorm.post`, or a `post.function` without arrays, in the same kernel.
+    post : steps, optional
+        Any steps of `xnorm.post`, names of activations or functions, in the same kernel.
 
     The other arguments are PyTorch's.
     """
-
-    post: Activation = None
 
     def __init__(
         self,
@@ -237,30 +234,30 @@ class GroupNorm(nn.GroupNorm):
         device: Any = None,
         dtype: Any = None,
         *,
-        post: Activation = None,
+        post: Post = None,
         **newer: Any,
     ) -> None:
         """`newer` holds what only some versions of PyTorch take, such as `bias`."""
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **newer)
-        self.post = _checked(self, post)
+        self.post = post
 
     def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
         """A gate multiplies the result by silu(gate)."""
-        weight, bias = _weight_and_bias(self)
+        weight, bias = weight_and_bias(self)
         if not suits_kernels(input, weight, bias):
-            y: Tensor = _unfused(super().forward, self.post, input, None, gate)
+            y: Tensor = _unfused(self, super().forward, input, None, gate)
             return y
         # A weight of another length might still broadcast, along the wrong axis.
         if self.affine and (len(shape := input.shape) < 2 or shape[1] != self.num_channels):
             need = f"have {self.num_channels} channels along axis 1"
             raise ValueError(f"GroupNorm: input must {need}, got shape {tuple(shape)}")
-        post = self.post if gate is None else _gated(self.post, gate)
+        post = None if self.post is None and gate is None else self._steps(after=_gate(gate))
         dtype = autocast_dtype("group_norm", input) if is_autocast_enabled() else None
         y = group_norm(input, self.num_groups, weight, bias, eps=self.eps, post=post, dtype=dtype)
         return in_standard_order(y)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + _options(post=self.post)
+        return super().extra_repr() + self._shown()
 
 
 def _ignore(*_: object) -> None:
@@ -270,15 +267,6 @@ def _ignore(*_: object) -> None:
 # Pickles and reprs name the public module.
 for _public in (LayerNorm, RMSNorm, GroupNorm, _ignore):
     _public.__module__ = "xnorm.torch"
-
-
-def _weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
-    """Without the exception that Python raises on the way to `Module.__getattr__`."""
-    try:
-        parameters = module._parameters
-        return parameters["weight"], parameters["bias"]
-    except KeyError:
-        return module.weight, module.bias
 
 
 def _last_axes(module: nn.LayerNorm | nn.RMSNorm, x: Tensor) -> int | tuple[int, ...]:
@@ -291,41 +279,20 @@ def _last_axes(module: nn.LayerNorm | nn.RMSNorm, x: Tensor) -> int | tuple[int,
     return tuple(range(-len(shape), 0))
 
 
-def _checked(module: nn.Module, post: Activation) -> Activation:
-    """Steps with operands are refused: their tensors would not move or be saved with the module."""
-    complaint = f"{type(module).__name__}: post must be an activation of xnorm.post"
-    if not isinstance(post, Step | str | None):
-        raise TypeError(f"{complaint}, by name or as a step, got {type(post).__name__}")
-    if isinstance(post, str) and post not in steps.ACTIVATIONS:
-        raise ValueError(f"{complaint} ({', '.join(steps.ACTIVATIONS)}), got {post!r}")
-    if isinstance(post, Step) and post.name not in pytorch.ACTIVATIONS:
-        if post.name != "function":
-            raise ValueError(f"{complaint}, got post.{post.name}, which takes an operand")
-        if any(type(argument) is not float for argument in post.arguments):
-            raise ValueError(f"{complaint}, got a post.function that reads an array")
-    return post
-
-
-def _gated(post: Activation, gate: Tensor) -> Step | list[Step | str]:
-    return steps.gate(gate) if post is None else [post, steps.gate(gate)]
+def _gate(gate: Tensor | None) -> Step | None:
+    return None if gate is None else steps.gate(gate)
 
 
 def _unfused(
+    module: WithSteps,
     norm: Callable[[Tensor], Tensor],
-    post: Activation,
     x: Tensor,
     residual: Tensor | None,
     gate: Tensor | None,
 ) -> Any:
     """A module's call in PyTorch's own operations."""
     total = x if residual is None else x + residual
-    y = norm(total)
-    if post is not None:
-        y = pytorch.activate(steps.ACTIVATIONS[post] if isinstance(post, str) else post, y)
+    y = pytorch.after(module._steps(), norm(total))
     if gate is not None:
         y = (y * functional.silu(gate)).type_as(y)
     return y if residual is None else (y.type_as(x), total)
-
-
-def _options(**options: object) -> str:
-    return "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)

@@ -1,7 +1,7 @@
 """What a module must know of PyTorch: when to leave a call to it, and how its results look."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import array_api_compat as compat
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C import _get_tracing_state
 from torch.nn import functional
 
+from xnorm import post
 from xnorm._generic.followed import FollowedMath
 from xnorm._math.expressions import Expression, graph
 from xnorm._math.steps import Step
@@ -32,6 +33,15 @@ def suits_kernels(x: Any, weight: Any = None, bias: Any = None) -> bool:
         return False
     has_kernels = x.is_cpu or (x.is_cuda and torch.version.hip is None)
     return has_kernels and x.is_floating_point() and not (x.is_nested or _get_tracing_state())
+
+
+def weight_and_bias(module: torch.nn.Module) -> tuple[Any, Any]:
+    """Without the exception that Python raises on the way to `Module.__getattr__`."""
+    try:
+        parameters = module._parameters
+        return parameters["weight"], parameters["bias"]
+    except KeyError:
+        return module.weight, module.bias
 
 
 def _is_known_subclass(x: Any) -> bool:
@@ -110,7 +120,18 @@ takes nested tensors, and has a name in ONNX.
 """
 
 
-def activate(step: Step, v: Tensor) -> Tensor:
+def after(steps: Sequence[Any], v: Tensor) -> Tensor:
+    """The result of a module's steps."""
+    for item in steps:
+        step = post.ACTIVATIONS[item] if isinstance(item, str) else item
+        if isinstance(step, torch.nn.Module):
+            v = step(v).type_as(v)
+        else:
+            v = _applied(step if isinstance(step, Step) else post.function(step), v)
+    return v
+
+
+def _applied(step: Step, v: Tensor) -> Tensor:
     if step.name in ACTIVATIONS:
         return ACTIVATIONS[step.name](v, *step.arguments)
     y: Tensor = _evaluated(v, step.expression, step.arguments)
@@ -118,8 +139,8 @@ def activate(step: Step, v: Tensor) -> Tensor:
 
 
 @torch.fx.wrap
-def _evaluated(v: Tensor, expression: Expression, numbers: tuple[float, ...]) -> Any:
+def _evaluated(v: Tensor, expression: Expression, arguments: tuple[Any, ...]) -> Any:
     arithmetic = "float64" if v.dtype == torch.float64 else "float32"
     m, function = FollowedMath(compat.array_namespace(v), arithmetic, v.device), graph(expression)
-    at = dict(zip(function.parameters, map(m.value, numbers), strict=True))
+    at = dict(zip(function.parameters, map(m.value, arguments), strict=True))
     return function.value(m, at, m.value(v)).to(v.dtype)

@@ -1,0 +1,132 @@
+"""Modules whose `post` holds several steps, tensors, functions or other modules."""
+
+import copy
+import pickle
+
+import pytest
+
+import xnorm
+from xnorm import post
+
+torch = pytest.importorskip("torch")
+nn, assert_close = torch.nn, torch.testing.assert_close
+
+from tests.support.modules import kernel_calls, result_and_gradients  # noqa: E402
+
+KINDS = {
+    "layer": lambda **options: xnorm.torch.LayerNorm(8, **options),
+    "rms": lambda **options: xnorm.torch.RMSNorm(8, 1e-5, **options),
+    "group": lambda **options: xnorm.torch.GroupNorm(2, 8, **options),
+    "batch": lambda **options: xnorm.torch.BatchNorm1d(8, **options),
+}
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    torch.manual_seed(0)
+    return KINDS[request.param]
+
+
+def snake(v, alpha):
+    return v + torch.sin(alpha * v) ** 2 / alpha
+
+
+def with_operands(kind):
+    """A module with a learned operand and a fixed one, and the same in PyTorch's operations."""
+    alpha, shift = nn.Parameter(torch.rand(8) + 1), torch.randn(8)
+    module = kind(post=[post.function(snake, alpha), post.add(shift, 2), "tanh"]).double()
+    plain = Unfused(kind(), lambda v, a: (snake(v, a) + 2 * shift).tanh(), alpha)
+    return module, plain.double()
+
+
+class Unfused(nn.Module):
+    def __init__(self, norm, function, operand):
+        super().__init__()
+        self.norm, self.function = norm, function
+        self.operands = nn.ParameterList([operand.detach().clone()])
+
+    def forward(self, x):
+        return self.function(self.norm(x), *self.operands)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        pytest.param(lambda module: module, id="eager"),
+        pytest.param(copy.deepcopy, id="copied"),
+        pytest.param(lambda module: pickle.loads(pickle.dumps(module)), id="pickled"),
+        pytest.param(lambda module: torch.fx.symbolic_trace(nn.Sequential(module)), id="fx"),
+        pytest.param(
+            lambda module: torch.compile(module, fullgraph=True, backend="aot_eager"),
+            id="compiled",
+            marks=pytest.mark.thorough,
+        ),
+    ],
+)
+def test_operands_belong_to_the_module(kind, way):
+    (module, plain), x = with_operands(kind), torch.randn(5, 8).double()
+    assert_close(result_and_gradients(way(module), x), result_and_gradients(plain, x))
+    assert kernel_calls(module, x) == 1
+
+
+def test_operands_move_and_are_saved(kind):
+    (module, _), x = with_operands(kind), torch.randn(5, 8).double()
+    state = module.state_dict()
+    added = {name: t.dtype for name, t in state.items() if name not in kind().state_dict()}
+    assert added == dict.fromkeys(["steps.step0_operand0", "steps.step1_operand"], torch.float64)
+    assert b"xnorm._" not in pickle.dumps(module)
+    assert "post.add(step1_operand), 'tanh'" in repr(module)
+
+    other = with_operands(kind)[0].to("meta")
+    assert other(x.to("meta")).is_meta
+    other.to_empty(device="cpu").load_state_dict(state)
+    assert_close(other(x), module(x))
+
+
+def test_a_functional_call_replaces_an_operand(kind):
+    module, x, scale = kind(post=post.multiply([1.0] * 8)), torch.randn(5, 8), torch.randn(8)
+    y = torch.func.functional_call(module, {"steps.step0_operand": scale}, x)
+    assert_close(y, module(x) * scale)
+
+
+def test_a_function_is_never_stale(kind):
+    outside, x = {}, torch.randn(5, 8)
+    module = kind(post=lambda v: outside["cap"] * torch.tanh(v))
+    for outside["cap"] in (2.0, torch.randn(8)):
+        assert_close(module(x), outside["cap"] * kind()(x).tanh())
+
+
+class Snake(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.alpha = nn.Parameter(torch.rand(8) + 1)
+
+    def forward(self, v):
+        return snake(v, self.alpha)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_module_as_a_step(kind, traced):
+    steps, x = [Snake(), nn.ReLU(inplace=True)], torch.randn(5, 8).double()
+    plain = nn.Sequential(kind(), *copy.deepcopy(steps)).double()
+    module = nn.Sequential(kind(post=steps)).double()
+    assert kernel_calls(module, x) == 1
+    module = torch.fx.symbolic_trace(module) if traced else module
+    assert_close(result_and_gradients(module, x), result_and_gradients(plain, x))
+
+
+def test_assigning_post_replaces_its_operands(kind):
+    module, x = kind(), torch.randn(5, 8)
+    y, names = module(x), list(module.state_dict())
+    module.post = post.multiply(scale := nn.Parameter(torch.randn(8)))
+    assert any(parameter is scale for parameter in module.parameters())
+    assert_close(module(x), y * scale)
+    for module.post, expected in [(["relu", "sqrt"], y.relu().sqrt()), (None, y)]:
+        assert_close(module(x), expected)
+        assert list(module.state_dict()) == names
+
+
+def test_steps_are_no_norms():
+    model = nn.Sequential(*(with_operands(kind)[0] for kind in KINDS.values()))
+    assert [record.path for record in xnorm.torch.survey_norms(model)] == list("0123")
+    assert xnorm.torch.replace_norms(model, detect=True) == xnorm.torch.restore_norms(model) == 0

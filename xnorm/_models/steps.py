@@ -1,0 +1,119 @@
+"""A module's `post`, whose tensors are the module's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from xnorm._math import expressions
+from xnorm._math.steps import ACTIVATIONS, Step
+
+Item: TypeAlias = Callable[[Any], Any] | str
+Post: TypeAlias = Item | Sequence[Item] | None
+
+
+class _Steps(nn.Module):
+    """Holds the tensors and modules among some steps, so that they move and are saved."""
+
+    def __init__(self, owner: str, post: Post) -> None:
+        super().__init__()
+        several = isinstance(post, Sequence) and not isinstance(post, str)
+        items: tuple[Any, ...] = tuple(post) if several else (post,)  # type: ignore[arg-type]
+        self.items = tuple(self._held(_checked(owner, one), i) for i, one in enumerate(items))
+        """Each step, with the names of the attributes that hold its parts."""
+        self.is_constant = all(not names for _, names in self.items)
+        self.constant = (items if several else post) if self.is_constant else None
+
+    def _held(self, item: Any, position: int) -> tuple[Any, tuple[str, ...]]:
+        if isinstance(item, nn.Module):
+            self.add_module(f"step{position}", item)
+            return None, (f"step{position}",)
+        if not isinstance(item, Step):
+            return item, ()
+        names = []
+        for name, value in zip(
+            expressions.parameters(item.expression), item.arguments, strict=True
+        ):
+            if type(value) is not float:
+                names.append(f"step{position}_{name}")
+                tensor = value if isinstance(value, Tensor) else torch.tensor(value)
+                is_learned = isinstance(tensor, nn.Parameter)
+                (self.register_parameter if is_learned else self.register_buffer)(names[-1], tensor)  # type: ignore[arg-type]
+        numbers = tuple(value if type(value) is float else None for value in item.arguments)
+        return Step(item.name, item.expression, numbers), tuple(names)
+
+    def current(self) -> list[Item]:
+        """The steps, with the tensors that this holds now."""
+        found = []
+        for item, names in self.items:
+            parts = [getattr(self, name) for name in names]
+            if item is None:
+                found.append(parts[0])
+            elif parts:
+                values = [parts.pop(0) if value is None else value for value in item.arguments]
+                found.append(Step(item.name, item.expression, tuple(values)))
+            else:
+                found.append(item)
+        return found
+
+    def extra_repr(self) -> str:
+        if self.is_constant:
+            return ""
+        return ", ".join(
+            f"post.{item.name}({', '.join(names)})" if item and names else repr(item or names[0])
+            for item, names in self.items
+        )
+
+
+_Steps.__module__ = "xnorm.torch"
+
+
+def _checked(owner: str, item: Any) -> Any:
+    """A function is not called yet, since it may read what its model has still to make."""
+    if isinstance(item, str) and item not in ACTIVATIONS:
+        need = f"be an activation of xnorm.post ({', '.join(ACTIVATIONS)})"
+        raise ValueError(f"{owner}: a name in post must {need}, got {item!r}")
+    is_maker = isinstance(item, type) or getattr(item, "__module__", None) == "xnorm.post"
+    if not isinstance(item, Step | str) and (is_maker or not callable(item)):
+        got = f"{item.__name__} without its parentheses" if is_maker else type(item).__name__
+        need = "hold steps, names of activations or functions of v"
+        raise TypeError(f"{owner}: post must {need}, got {got}")
+    return item
+
+
+class WithSteps(nn.Module):
+    """The first base of each of xnorm's modules."""
+
+    post: Any = None
+    """As it was given, or else the child `steps`, if that holds any part of it."""
+    _always_has_child = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "post" and not isinstance(value, _Steps):
+            super().__setattr__(name, value)
+            return
+        is_ready = value is None or isinstance(value, _Steps)
+        steps = value if is_ready else _Steps(type(self).__name__, value).train(self.training)
+        self._modules.pop("steps", None)
+        if steps is not None and (self._always_has_child or not steps.is_constant):
+            self._modules["steps"] = steps
+        vars(self)["post"] = steps.constant if steps is not None and steps.is_constant else steps
+
+    def _steps(self, before: Step | None = None, after: Step | None = None) -> list[Item]:
+        """Those of one call."""
+        post = self.post
+        if isinstance(post, _Steps):
+            steps = post.current()
+        else:
+            steps = [] if post is None else [*post] if type(post) is tuple else [post]
+        if before is not None:
+            steps.insert(0, before)
+        if after is not None:
+            steps.append(after)
+        return steps
+
+    def _shown(self, **options: object) -> str:
+        """What `extra_repr` adds. A child shows itself."""
+        options = {"post": None if isinstance(self.post, _Steps) else self.post, **options}
+        return "".join(f", {name}={v!r}" for name, v in options.items() if v is not None)
