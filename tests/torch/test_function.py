@@ -170,8 +170,6 @@ def test_a_module_takes_a_function_without_arrays():
     for run in (module, torch.fx.symbolic_trace(nn.Sequential(module))):
         torch.testing.assert_close(y := run(x), wanted)
         torch.testing.assert_close(torch.autograd.grad(y.sum(), x), slope)
-    with pytest.raises(ValueError, match="reads an array"):
-        LayerNorm(10, post=post.function(lambda v: v * A))
 
 
 class StraightThrough(torch.autograd.Function):

@@ -130,3 +130,62 @@ def test_steps_are_no_norms():
     model = nn.Sequential(*(with_operands(kind)[0] for kind in KINDS.values()))
     assert [record.path for record in xnorm.torch.survey_norms(model)] == list("0123")
     assert xnorm.torch.replace_norms(model, detect=True) == xnorm.torch.restore_norms(model) == 0
+
+
+def as_traced(module):
+    return torch.fx.symbolic_trace(nn.Sequential(module))
+
+
+@pytest.mark.parametrize("way", [copy.deepcopy, as_traced])
+def test_only_training_has_a_dropout_step(kind, way):
+    plain, x = kind(post="exp"), torch.randn(200, 8)
+    module = way(pickle.loads(pickle.dumps(kind(post=["exp", post.dropout(0.25)]))))
+    masks = [module(x) / plain(x) for _ in range(2)]
+    assert not torch.equal(*masks)
+    assert_close(masks[0], (masks[0] > 0) / 0.75)
+    assert (masks[0] == 0).double().mean() == pytest.approx(0.25, abs=0.04)
+    for _ in range(2):  # so that a BatchNorm's running statistics agree
+        module(x), plain(x)
+    assert_close(module.eval()(x), plain.eval()(x))
+
+
+def test_a_rotation_s_tables_are_buffers(kind):
+    x, step = torch.randn(5, 8), post.rotate(*torch.randn(2, 5, 4))
+    module = kind(post=step)
+    for run in (module, as_traced(module)):
+        assert_close(run(x), xnorm.elementwise(kind()(x), step))
+    assert module.to("meta")(x.to("meta")).shape == x.shape
+
+
+class Residual(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x, residual):
+        y, total = self.norm(x, residual=residual)
+        return y, total
+
+
+def as_compiled(module):
+    return torch.compile(module, fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    "way", [torch.fx.symbolic_trace, pytest.param(as_compiled, marks=pytest.mark.thorough)]
+)
+@pytest.mark.parametrize("name", ["layer", "rms"])
+def test_recorded_dropout_follows_the_mode(name, way):
+    torch.manual_seed(0)
+    model, x = way(Residual(KINDS[name](dropout=0.5))), torch.ones(200, 8)
+    first, second = (model(x, x)[1] for _ in range(2))
+    assert not torch.equal(first, second)
+    assert first.unique().tolist() == [1, 3]
+    assert model.eval()(x, x)[1].eq(2).all()
+
+
+def test_dropout_in_pytorchs_operations():
+    rows = torch.nested.nested_tensor([torch.ones(50, 8), torch.ones(9, 8)], layout=torch.jagged)
+    module = xnorm.torch.LayerNorm(8, dropout=0.5)
+    assert module(rows, residual=rows)[1].values().unique().tolist() == [1, 3]
+    assert module.eval()(rows, residual=rows)[1].values().eq(2).all()

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -61,7 +60,7 @@ class _Batch(WithSteps, _BatchNorm):
         count = self.num_batches_tracked if tracks else None
         momentum: Any = self.momentum
         if momentum is None:
-            momentum = 0.0 if count is None else 1 / float(count + 1)
+            momentum = 0.0 if count is None else 1 / (count + 1).double()
         running = (mean, var) if tracks and mean is not None else None
         y = self._by_batch(input, weight, bias, running, momentum, post)
         if count is not None:
@@ -77,10 +76,10 @@ class _Batch(WithSteps, _BatchNorm):
             x, weight, bias, eps=self.eps, running=running, momentum=momentum, post=post
         )
 
-    def _in_pytorch(self, x: Any, shortcut: Tensor | None) -> Any:
-        if isinstance(x, torch.fx.Proxy) and (path := x.tracer.path_of_module(self)):  # type: ignore[attr-defined]
-            # It stays whole, as PyTorch's does, or the graph would keep to one mode.
-            return x.tracer.create_proxy("call_module", path, (x, shortcut), {})
+    def _in_pytorch(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
+        node: Tensor | None = self._as_node(x, shortcut)
+        if node is not None:
+            return node
         y = super().forward(x)
         return pytorch.after(self._steps(), y if shortcut is None else (y + shortcut).type_as(y))
 
@@ -142,10 +141,13 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
         if (group := self._group(x)) is None:
             return super()._by_batch(x, weight, bias, running, momentum, post)
         arrays = [x, weight, bias, None, None, None, *(running or ())]
+        further = RUNNING if running else ()
+        if isinstance(momentum, Tensor):
+            arrays, further, momentum = [*arrays, momentum], (*further, "momentum_array"), 0.0
         numbers = {"eps": self.eps, "weight_offset": 0.0, "momentum": momentum}
         scalars = [arguments.number(BATCH_NORM, name, numbers[name]) for name in BATCH_NORM.scalars]
         options = arguments.chains(BATCH_NORM, {"post": post}, arrays, scalars)
-        options += (("axis", 1), ("further", RUNNING if running else ()))
+        options += (("axis", 1), ("further", further))
         request = request_with(BATCH_NORM, options)
         outputs = synchronized.run(request, arrays, tuple(scalars), group)
         y, named = outputs.pop("out"), request.by_name(arrays)
@@ -198,4 +200,4 @@ def _refuse_on_cpu(wrapper: DistributedDataParallel, model: nn.Module) -> None:
 
 
 _refuse_any: Any = DistributedDataParallel._passing_sync_batchnorm_handle
-DistributedDataParallel._passing_sync_batchnorm_handle = _refuse_on_cpu  # type: ignore[method-assign, assignment]
+DistributedDataParallel._passing_sync_batchnorm_handle = _refuse_on_cpu  # type: ignore[method-assign]

@@ -29,7 +29,26 @@ _Shape: TypeAlias = int | list[int] | tuple[int, ...] | torch.Size
 _EPS_32, _EPS_64 = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
 
-class LayerNorm(WithSteps, nn.LayerNorm):
+class _WithResidual(WithSteps):
+    dropout: float = 0.0
+
+    def _set_dropout(self, p: float) -> None:
+        try:
+            steps.dropout(p)
+        except (TypeError, ValueError):
+            need = "be a number in [0, 1)"
+            kind = ValueError if isinstance(p, int | float) else TypeError
+            raise kind(f"{type(self).__name__}: dropout must {need}, got {p!r}") from None
+        self.dropout = float(p)
+
+    def _pre(self) -> Step | None:
+        return steps.dropout(self.dropout) if self.dropout and self.training else None
+
+    def _shown(self, **options: object) -> str:
+        return super()._shown(**options, dropout=self.dropout or None)
+
+
+class LayerNorm(_WithResidual, nn.LayerNorm):
     """`torch.nn.LayerNorm`, computed by `xnorm.layer_norm`.
 
     Parameters
@@ -38,6 +57,8 @@ class LayerNorm(WithSteps, nn.LayerNorm):
         Any steps of `xnorm.post`, names of activations or functions, in the same kernel.
     channel_axis : int, optional
         The one axis to normalize, in place of the last. 1 normalizes NCHW over C.
+    dropout : float
+        The probability with which training drops an element of x, before a residual is added.
 
     The other arguments are PyTorch's.
     """
@@ -55,6 +76,7 @@ class LayerNorm(WithSteps, nn.LayerNorm):
         *,
         post: Post = None,
         channel_axis: int | None = None,
+        dropout: float = 0.0,
     ) -> None:
         shape: Any = normalized_shape
         super().__init__(shape, eps, elementwise_affine, bias, device, dtype)
@@ -65,6 +87,7 @@ class LayerNorm(WithSteps, nn.LayerNorm):
                 need = "be one number when channel_axis is given"
                 raise ValueError(f"LayerNorm: normalized_shape must {need}, got {shape}")
         self.post, self.channel_axis = post, channel_axis
+        self._set_dropout(dropout)
 
     @overload
     def forward(
@@ -89,10 +112,13 @@ class LayerNorm(WithSteps, nn.LayerNorm):
         dtype = autocast_dtype("layer_norm", input) if is_autocast_enabled() else None
         eps = self.eps
         if residual is None:
+            if last and axis == -1 and post is None and dtype is None:  # Each keyword takes time.
+                return layer_norm(input, weight, bias, eps=eps).contiguous()
             y = layer_norm(input, weight, bias, axis=axis, eps=eps, post=post, dtype=dtype)
             return y.contiguous() if last else y
+        pre = self._pre()
         y, total = add_layer_norm(
-            input, residual, weight, bias, axis=axis, eps=eps, post=post, dtype=dtype
+            input, residual, weight, bias, axis=axis, eps=eps, pre=pre, post=post, dtype=dtype
         )
         return y.contiguous() if last else y, total
 
@@ -130,7 +156,7 @@ class LayerNorm(WithSteps, nn.LayerNorm):
         return super().extra_repr() + self._shown(channel_axis=self.channel_axis)
 
 
-class RMSNorm(WithSteps, nn.RMSNorm):
+class RMSNorm(_WithResidual, nn.RMSNorm):
     """`torch.nn.RMSNorm`, computed by `xnorm.rms_norm`.
 
     Parameters
@@ -139,6 +165,8 @@ class RMSNorm(WithSteps, nn.RMSNorm):
         Any steps of `xnorm.post`, names of activations or functions, in the same kernel.
     weight_offset : float
         Added to the weight, which starts at 1 - weight_offset. Gemma's is 1.
+    dropout : float
+        The probability with which training drops an element of x, before a residual is added.
 
     The other arguments are PyTorch's.
     """
@@ -157,6 +185,7 @@ class RMSNorm(WithSteps, nn.RMSNorm):
         *,
         post: Post = None,
         weight_offset: float = 0.0,
+        dropout: float = 0.0,
     ) -> None:
         if not isinstance(weight_offset, int | float):
             raise TypeError(f"RMSNorm: weight_offset must be a number, got {weight_offset!r}")
@@ -165,6 +194,7 @@ class RMSNorm(WithSteps, nn.RMSNorm):
         shape: Any = normalized_shape
         super().__init__(shape, eps, elementwise_affine, device, dtype)
         self.post = post
+        self._set_dropout(dropout)
 
     @overload
     def forward(self, x: Tensor, residual: None = None, gate: Tensor | None = None) -> Tensor: ...
@@ -193,7 +223,15 @@ class RMSNorm(WithSteps, nn.RMSNorm):
             )
             return in_standard_order(y)
         y, total = add_rms_norm(
-            x, residual, weight, axis=axis, eps=eps, weight_offset=offset, post=post, dtype=dtype
+            x,
+            residual,
+            weight,
+            axis=axis,
+            eps=eps,
+            weight_offset=offset,
+            pre=self._pre(),
+            post=post,
+            dtype=dtype,
         )
         return in_standard_order(y), total
 
@@ -291,6 +329,12 @@ def _unfused(
     gate: Tensor | None,
 ) -> Any:
     """A module's call in PyTorch's own operations."""
+    p = 0.0 if residual is None else getattr(module, "dropout", 0.0)
+    if p or getattr(module.post, "drops", False):
+        inputs = (x, residual, gate) if isinstance(module, _WithResidual) else (x, gate)
+        if (node := module._as_node(*inputs)) is not None:
+            return node
+    x = functional.dropout(x, p, module.training) if p else x
     total = x if residual is None else x + residual
     y = pytorch.after(module._steps(), norm(total))
     if gate is not None:

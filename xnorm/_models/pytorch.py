@@ -11,9 +11,10 @@ from torch._C import _get_tracing_state
 from torch.nn import functional
 
 from xnorm import post
+from xnorm._api.elementwise import elementwise
 from xnorm._generic.followed import FollowedMath
 from xnorm._math.expressions import Expression, graph
-from xnorm._math.steps import Step
+from xnorm._math.steps import Drawn, Step
 from xnorm._torch.routes import is_dtensor, takes_operator
 
 _PLAIN = (torch.nn.Parameter, type(None), Tensor)
@@ -134,13 +135,18 @@ def after(steps: Sequence[Any], v: Tensor) -> Tensor:
 def _applied(step: Step, v: Tensor) -> Tensor:
     if step.name in ACTIVATIONS:
         return ACTIVATIONS[step.name](v, *step.arguments)
+    if step.name == "dropout" and type(step.arguments[-1]) is Drawn:
+        return functional.dropout(v, 1 - 1 / step.arguments[1])
     y: Tensor = _evaluated(v, step.expression, step.arguments)
     return y
 
 
 @torch.fx.wrap
 def _evaluated(v: Tensor, expression: Expression, arguments: tuple[Any, ...]) -> Any:
+    function = graph(expression)
+    if function.is_random or function.rotations:  # These need each element's place.
+        return elementwise(v, Step("function", expression, arguments))
     arithmetic = "float64" if v.dtype == torch.float64 else "float32"
-    m, function = FollowedMath(compat.array_namespace(v), arithmetic, v.device), graph(expression)
+    m = FollowedMath(compat.array_namespace(v), arithmetic, v.device)
     at = dict(zip(function.parameters, map(m.value, arguments), strict=True))
     return function.value(m, at, m.value(v)).to(v.dtype)

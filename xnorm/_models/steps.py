@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from xnorm._math import expressions
-from xnorm._math.steps import ACTIVATIONS, Step
+from xnorm._math.steps import ACTIVATIONS, Drawn, Step
 
 Item: TypeAlias = Callable[[Any], Any] | str
 Post: TypeAlias = Item | Sequence[Item] | None
@@ -22,7 +22,8 @@ class _Steps(nn.Module):
         items: tuple[Any, ...] = tuple(post) if several else (post,)  # type: ignore[arg-type]
         self.items = tuple(self._held(_checked(owner, one), i) for i, one in enumerate(items))
         """Each step, with the names of the attributes that hold its parts."""
-        self.is_constant = all(not names for _, names in self.items)
+        self.drops = any(_is_dropout(item) for item in items)
+        self.is_constant = not self.drops and all(not names for _, names in self.items)
         self.constant = (items if several else post) if self.is_constant else None
 
     def _held(self, item: Any, position: int) -> tuple[Any, tuple[str, ...]]:
@@ -35,18 +36,20 @@ class _Steps(nn.Module):
         for name, value in zip(
             expressions.parameters(item.expression), item.arguments, strict=True
         ):
-            if type(value) is not float:
+            if _is_array(value):
                 names.append(f"step{position}_{name}")
                 tensor = value if isinstance(value, Tensor) else torch.tensor(value)
                 is_learned = isinstance(tensor, nn.Parameter)
                 (self.register_parameter if is_learned else self.register_buffer)(names[-1], tensor)  # type: ignore[arg-type]
-        numbers = tuple(value if type(value) is float else None for value in item.arguments)
+        numbers = tuple(None if _is_array(value) else value for value in item.arguments)
         return Step(item.name, item.expression, numbers), tuple(names)
 
     def current(self) -> list[Item]:
-        """The steps, with the tensors that this holds now."""
+        """The steps, with the tensors that this holds now. Only training has dropout."""
         found = []
         for item, names in self.items:
+            if _is_dropout(item) and not self.training:
+                continue
             parts = [getattr(self, name) for name in names]
             if item is None:
                 found.append(parts[0])
@@ -69,6 +72,14 @@ class _Steps(nn.Module):
 _Steps.__module__ = "xnorm.torch"
 
 
+def _is_array(argument: Any) -> bool:
+    return type(argument) is not float and type(argument) is not Drawn
+
+
+def _is_dropout(item: Any) -> bool:
+    return isinstance(item, Step) and item.name == "dropout"
+
+
 def _checked(owner: str, item: Any) -> Any:
     """A function is not called yet, since it may read what its model has still to make."""
     if isinstance(item, str) and item not in ACTIVATIONS:
@@ -86,7 +97,7 @@ class WithSteps(nn.Module):
     """The first base of each of xnorm's modules."""
 
     post: Any = None
-    """As it was given, or else the child `steps`, if that holds any part of it."""
+    """As it was given, or else the child `steps`, if it has tensors, modules or dropout."""
     _always_has_child = False
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -112,6 +123,13 @@ class WithSteps(nn.Module):
         if after is not None:
             steps.append(after)
         return steps
+
+    def _as_node(self, *inputs: Any) -> Any:
+        """Under `torch.fx`, this call as one node, which follows the mode. Else None."""
+        x = inputs[0]
+        if isinstance(x, torch.fx.Proxy) and (path := x.tracer.path_of_module(self)):  # type: ignore[attr-defined]
+            return x.tracer.create_proxy("call_module", path, inputs, {})
+        return None
 
     def _shown(self, **options: object) -> str:
         """What `extra_repr` adds. A child shows itself."""
