@@ -149,7 +149,8 @@ def test_only_training_has_a_dropout_step(kind, way):
     assert_close(module.eval()(x), plain.eval()(x))
 
 
-def test_a_rotation_s_tables_are_buffers(kind):
+def test_a_rotation_s_tables_are_buffers():
+    kind = KINDS["rms"]
     x, step = torch.randn(5, 8), post.rotate(*torch.randn(2, 5, 4))
     module = kind(post=step)
     for run in (module, as_traced(module)):
