@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import array_api_compat as compat
 import numpy as np
-import scipy.sparse
+from scipy.sparse import issparse
 from sklearn import get_config, preprocessing
 from sklearn.base import _fit_context
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from xnorm import post
 from xnorm._api.elementwise import elementwise
 from xnorm._api.statistics import standardize, summarize
-from xnorm._core import dtypes
+from xnorm._core import dtypes, process
 from xnorm._core.call import Array
 from xnorm._core.functions import STANDARDIZE
 from xnorm._core.summary import Summary
@@ -44,7 +44,7 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
     @_fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add a batch of rows to the statistics. NaNs do not count, and y is ignored."""
-        if scipy.sparse.issparse(X):
+        if issparse(X):
             super().partial_fit(X, y, sample_weight)
         else:
             reset = not hasattr(self, "n_samples_seen_")
@@ -54,7 +54,7 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
     @_fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """`fit` and `transform`, with one conversion and one check of X."""
-        if scipy.sparse.issparse(X):
+        if issparse(X):
             return super().fit_transform(X, y, sample_weight=sample_weight)
         self._reset()
         array = self._validated(X, reset=True, copy=self.copy)
@@ -63,7 +63,7 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
 
     def transform(self, X: Any, copy: bool | None = None) -> Any:
         """(X - mean_) / scale_. Without `copy`, it is written over X where X can hold it."""
-        if scipy.sparse.issparse(X):
+        if issparse(X):
             return super().transform(X, copy)
         check_is_fitted(self)
         copy = self.copy if copy is None else copy
@@ -72,7 +72,7 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
 
     def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
         """X * scale_ + mean_."""
-        if scipy.sparse.issparse(X):
+        if issparse(X):
             return super().inverse_transform(X, copy)
         check_is_fitted(self)
         copy = self.copy if copy is None else copy
@@ -175,7 +175,7 @@ def _summary(X: Array, sample_weight: Any) -> Summary[Array]:
         X = _without_infinity(X)  # A weight of 0 would hide one.
     found = summarize(X, axis=0, weights=weights, skip_nan=True)
     if compat.is_dask_array(X):
-        found = np.stack(found).compute()
+        found = Summary(*process.imported("dask").compute(*found))
     found = Summary(*(_on_host(field).astype(np.float64, copy=False) for field in found))
     if not np.isfinite(found.mean).all():
         _refuse_infinity(X)

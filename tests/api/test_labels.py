@@ -419,6 +419,7 @@ def test_dask_stays_lazy(cube):
     def results(x, weight):
         grads = xnorm.layer_norm_backward(shuffled(x**2), x, weight, axis="band")
         seen = xnorm.summarize(x, axis="time").merge(xnorm.summarize(shuffled(x**2), axis="time"))
+        seen = xnorm.summarize(cube, axis="time").merge(seen)
         z = xnorm.standardize(x, axis="time", using=seen)
         return z, *seen, *xnorm.moments(x, axis="band"), *grads[:2]
 

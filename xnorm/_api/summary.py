@@ -41,6 +41,8 @@ def _merged(given: list[Any]) -> Summary[Any]:
     if len(shapes := {tuple(v.shape) for v in fields}) > 1:
         got = " and ".join(map(str, sorted(shapes)))
         raise ValueError(f"Summary.merge: all fields must have one shape, got {got}")
+    if lazy := [v for v in fields if compat.is_dask_array(v)]:
+        fields = [compat.array_namespace(*lazy).asarray(v) for v in fields]
     dtype = dtypes.widest_arithmetic(dtypes.name_of(v.dtype) for v in fields)
     m = ArrayMath(compat.array_namespace(*fields), dtype, compat.device(fields[0]))
     one, zero, how = m.value(1.0), m.value(0.0), Measuring(Norm.STANDARD, True, weighted=True)

@@ -160,5 +160,5 @@ def _scattered(array: Array, axis: int, positions: Array, size: int) -> Array:
         return whole.map_blocks(_scattered, axis, positions, size, chunks=chunks, meta=array._meta)
     array = array if compat.is_cupy_array(array) else np.asarray(array)
     total = np.zeros_like(array, shape=(*array.shape[:axis], size, *array.shape[axis + 1 :]))
-    np.add.at(total, (slice(None),) * axis + (positions,), array)
+    np.add.at(total.swapaxes(0, axis), positions, array.swapaxes(0, axis))
     return total
