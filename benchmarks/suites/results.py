@@ -8,33 +8,30 @@ import numpy as np
 import torch
 
 import xnorm
-from xnorm._libraries.spare import get_spare_memory, set_spare_memory
-
-from .. import timing
 
 ALIVE = 8  # results at once, as the layers of a network leave them for its backward pass
 
 
 @contextmanager
 def nothing_kept():
-    before = get_spare_memory()
-    set_spare_memory(0)
+    before = xnorm.get_spare_memory()
+    xnorm.set_spare_memory(0)
     yield
-    set_spare_memory(before)
+    xnorm.set_spare_memory(before)
 
 
 def row(case, call, outs, bench):
-    def allocating():
-        return [call() for _ in outs]
-
-    runs = {"out=": lambda: [call(out=out) for out in outs], "Allocating": allocating}
-    runs["Nothing kept"] = allocating
-    times = timing.medians(
-        runs, bench.device, bench.seconds, contexts={"Nothing kept": nothing_kept}
-    )
-    with_out = times.pop("out=")
-    ratios = {name: f"{time / with_out:.2f}×" for name, time in times.items()}
-    return {"Case": case, "With out=, ms": f"{1e3 * with_out / len(outs):.2f}"} | ratios
+    """The two settings do not take turns, as each turn would start with nothing kept."""
+    runs = {"out=": lambda: [call(out=out) for out in outs], "new": lambda: [call() for _ in outs]}
+    usual = bench.times(runs)
+    with nothing_kept():
+        fresh = bench.times(runs)
+    return {
+        "Case": case,
+        "With out=, ms": f"{1e3 * usual['out='] / len(outs):.2f}",
+        "Allocating": f"{usual['new'] / usual['out=']:.2f}×",
+        "Nothing kept": f"{fresh['new'] / fresh['out=']:.2f}×",
+    }
 
 
 def run(bench):

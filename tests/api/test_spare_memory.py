@@ -1,6 +1,7 @@
 """The memory of a large result serves a later one, and the results are ordinary all the same."""
 
 import ctypes
+import gc
 import io
 import mmap
 import pickle
@@ -25,11 +26,13 @@ MIB = 2**20
 
 @pytest.fixture(autouse=True)
 def nothing_kept():
-    before = spare.get_spare_memory()
-    spare.set_spare_memory(0)
-    spare.set_spare_memory(256 * MIB)
+    before = xnorm.get_spare_memory()
+    xnorm.set_spare_memory(0)
+    xnorm.set_spare_memory(256 * MIB)
+    gc.disable()  # Another test's garbage may hold a block.
     yield
-    spare.set_spare_memory(before)
+    gc.enable()
+    xnorm.set_spare_memory(before)
 
 
 @pytest.fixture
@@ -67,7 +70,7 @@ def test_a_loop_touches_no_fresh_pages(xp):
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
     reusing = faults()
-    spare.set_spare_memory(0)
+    xnorm.set_spare_memory(0)
     assert reusing < 4 * 32 <= faults()
 
 
@@ -75,18 +78,18 @@ def test_a_loop_touches_no_fresh_pages(xp):
 def test_a_block_fits_its_own_size_wherever_it_lies():
     """Each block is mapped a page further from the bounds of the huge pages than the last."""
     script = """
-        import numpy as np
+        import numpy as np, xnorm
         from xnorm._libraries import numpy_blocks, spare
 
         size, held = 34 << 20, []
         for _ in range(600):
             held.append(numpy_blocks.in_block(lambda: np.empty(size, np.uint8), size))
-        spare.set_spare_memory(size)
+        xnorm.set_spare_memory(size)
         while held:
             held.pop()
             assert spare.ledger[spare.TOTAL] == size
-            spare.set_spare_memory(0)
-            spare.set_spare_memory(size)
+            xnorm.set_spare_memory(0)
+            xnorm.set_spare_memory(size)
     """
     processes.run(script)
 
@@ -130,7 +133,7 @@ def test_a_view_keeps_the_memory_to_itself(xp, name):
 
 
 def test_the_oldest_go_beyond_the_limit(xp):
-    spare.set_spare_memory(9 * MIB)
+    xnorm.set_spare_memory(9 * MIB)
     results = [result(xp) for _ in range(4)]
     newest = [address(y) for y in results[:1:-1]]
     while results:
@@ -138,10 +141,10 @@ def test_the_oldest_go_beyond_the_limit(xp):
     assert kept() == 8
     result(xp, 10)
     assert [address(y) for y in [result(xp), result(xp)]] == newest
-    spare.set_spare_memory(4 * MIB)
+    xnorm.set_spare_memory(4 * MIB)
     assert kept() == 4
     y = result(xp)
-    spare.set_spare_memory(0)
+    xnorm.set_spare_memory(0)
     del y
     assert kept() == 0
 
@@ -149,7 +152,7 @@ def test_the_oldest_go_beyond_the_limit(xp):
 def test_more_blocks_than_the_ledger_has_entries():
     from xnorm._libraries import numpy_blocks
 
-    spare.set_spare_memory(2**40)
+    xnorm.set_spare_memory(2**40)
     untouched = [
         numpy_blocks.in_block(lambda: np.empty(4 * MIB, np.uint8), 4 * MIB)
         for _ in range(spare.MOST_BLOCKS + 5)
@@ -216,7 +219,7 @@ def test_a_users_allocator_stays_in_charge(monkeypatch):
 
 
 def test_too_large_a_result_is_a_memory_error(xp):
-    spare.set_spare_memory(2**70)
+    xnorm.set_spare_memory(2**70)
     with pytest.raises((MemoryError, RuntimeError), match="allocate"):
         result(xp, 2**38)
     assert np._core.multiarray.get_handler_name() == "default_allocator"
@@ -273,7 +276,7 @@ def test_threads_never_share_a_block(xp):
             pair = result(xp, 4, value), result(xp, 4 + turn % 3, -value)
             assert (np.asarray(pair[0]) == value).all()
             assert (np.asarray(pair[1]) == -value).all()
-            spare.set_spare_memory((8 + turn % 4 * 8) * MIB)
+            xnorm.set_spare_memory((8 + turn % 4 * 8) * MIB)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [1.0, 2.0, 3.0, 4.0]))
@@ -294,7 +297,7 @@ def test_no_one_waits_for_a_busy_ledger(xp):
 @pytest.mark.thorough
 def test_fork_signals_and_exit(xp):
     script = f"""
-        import atexit, gc, os, signal, sys, threading
+        import atexit, gc, os, signal, sys
         import numpy as np, {xp.__name__} as xp, xnorm
         from xnorm._libraries import spare
 
@@ -340,13 +343,13 @@ def test_the_setting(monkeypatch):
     for text, nbytes in {"": 2**30, " 0 ": 0, "1000": 1000}.items():
         monkeypatch.setattr(spare, "_is_set", False)
         monkeypatch.setenv("XNORM_SPARE_MEMORY", text)
-        assert spare.get_spare_memory() == nbytes
+        assert xnorm.get_spare_memory() == nbytes
     monkeypatch.setattr(spare, "_is_set", False)
     monkeypatch.setenv("XNORM_SPARE_MEMORY", "1G")
     with pytest.raises(ValueError, match="XNORM_SPARE_MEMORY must be a whole number of bytes"):
         result(np)
     with pytest.raises(ValueError, match="nbytes must be 0 or more, got -1"):
-        spare.set_spare_memory(-1)
+        xnorm.set_spare_memory(-1)
     for wrong in (1e9, True, None):
         with pytest.raises(TypeError, match="nbytes must be an int"):
-            spare.set_spare_memory(wrong)
+            xnorm.set_spare_memory(wrong)
