@@ -74,24 +74,28 @@ def test_a_loop_touches_no_fresh_pages(xp):
     assert reusing < 4 * 32 <= faults()
 
 
-@pytest.mark.thorough
-def test_a_block_fits_its_own_size_wherever_it_lies():
-    """Each block is mapped a page further from the bounds of the huge pages than the last."""
-    script = """
-        import numpy as np, xnorm
-        from xnorm._libraries import numpy_blocks, spare
+def test_what_is_not_kept_is_unmapped(xp):
+    def mapped():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
 
-        size, held = 34 << 20, []
-        for _ in range(600):
-            held.append(numpy_blocks.in_block(lambda: np.empty(size, np.uint8), size))
-        xnorm.set_spare_memory(size)
-        while held:
-            held.pop()
-            assert spare.ledger[spare.TOTAL] == size
-            xnorm.set_spare_memory(0)
-            xnorm.set_spare_memory(size)
-    """
-    processes.run(script)
+    xnorm.set_spare_memory(32 * MIB)
+    result(xp, 32)
+    before = mapped()
+    for _ in range(8):
+        [result(xp, 32), result(xp, 32)]
+    assert abs(mapped() - before) < 8 * MIB
+    xnorm.set_spare_memory(0)
+    assert before - mapped() > 30 * MIB
+
+
+def test_zeros_from_the_hook_are_zeros():
+    """A finalizer may run, and allocate, while the hook is set."""
+    from xnorm._libraries import numpy_blocks
+
+    first = address(result(np))
+    zeros = numpy_blocks.in_block(lambda: np.zeros(MIB, np.float32), 4 * MIB)
+    assert address(zeros) == first
+    assert not zeros.any()
 
 
 def test_gradients_are_kept_too(xp):

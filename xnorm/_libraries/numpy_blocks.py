@@ -10,6 +10,7 @@ import numpy as np
 from xnorm._core.call import Array
 from xnorm._host.llvm.code import Code
 from xnorm._host.llvm.compiler import Target
+from xnorm._host.llvm.vector import select
 from xnorm._libraries import blocks, spare
 
 _multiarray: Any = np._core.multiarray  # type: ignore[attr-defined]
@@ -32,10 +33,24 @@ def _generate_malloc(target: Target) -> str:
     return code.returning(blocks.Ledger(code).take(code.parameters[1]))
 
 
-def _generate_plain(name: str, target: Target) -> str:
-    """The C library's function of two arguments, after a context."""
-    code = Code(f"xnorm_{name}", target, "ptr", "i64", "i64")
-    return code.returning(blocks.call_c(code, "i64", name, *code.parameters[1:]))
+def _generate_calloc(target: Target) -> str:
+    code = Code("xnorm_calloc", target, "ptr", "i64", "i64")
+    size = code.parameters[1] * code.parameters[2]
+    block = blocks.Ledger(code).take(size)
+    with code.when(block != 0):
+        blocks.call_c(code, "i64", "memset", block, 0, size)
+    return code.returning(block)
+
+
+def _generate_realloc(target: Target) -> str:
+    code = Code("xnorm_realloc", target, "ptr", "i64", "i64")
+    (_, old, size), ledger = code.parameters, blocks.Ledger(code)
+    block = ledger.take(size)
+    with code.when((block != 0) & (old != 0)):
+        old_size = blocks.size_of(old)
+        blocks.call_c(code, "i64", "memcpy", block, old, select(size < old_size, size, old_size))
+        ledger.give_back(old)
+    return code.returning(block)
 
 
 class _Handler(ctypes.Structure):
@@ -55,8 +70,8 @@ def _new_capsule() -> object:
         name=b"xnorm",
         version=1,
         malloc=blocks.address_of(_generate_malloc),
-        calloc=blocks.address_of(_generate_plain, "calloc"),
-        realloc=blocks.address_of(_generate_plain, "realloc"),
+        calloc=blocks.address_of(_generate_calloc),
+        realloc=blocks.address_of(_generate_realloc),
         free=blocks.address_of(blocks.generate_free, 1),
     )
     name = b"mem_handler"
