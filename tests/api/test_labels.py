@@ -349,8 +349,9 @@ def test_columns_in_arrow():
     ids=["text", "categories", "dates", "complex"],
 )
 def test_a_column_without_numbers_is_named(table, column):
-    with pytest.raises(TypeError, match="x must hold real numbers, got column 'city' of dtype"):
-        xnorm.standardize(table.assign(city=column), axis=0)
+    for x in (table.assign(city=column), pd.Series(column, name="city")):
+        with pytest.raises(TypeError, match="x must hold real numbers, got column 'city' of dtype"):
+            xnorm.standardize(x, axis=0)
 
 
 def test_no_rows_and_no_columns(table):

@@ -115,7 +115,9 @@ def _from_pandas(function: Function, name: str, value: Any) -> Array:
     if {kind.kind for kind in kinds} == {"b"} and not np.asarray(value.isna()).any():
         return value.to_numpy(bool)
     if value.ndim == 1:
-        return _from_column(function, name, value, type(value).__name__)
+        title = getattr(value, "name", None)
+        got = type(value).__name__ if title is None else f"column {title!r}"
+        return _from_column(function, name, value, got)
     array = np.empty(value.shape, _float_for(kinds), order="F")
     for i, (title, column) in enumerate(value.items()):
         array[:, i] = _from_column(function, name, column, f"column {title!r}")
