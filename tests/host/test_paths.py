@@ -64,7 +64,7 @@ def test_a_weight_within_the_slice_is_no_field(variants, rng):
 def test_bands_of_every_depth(pixels, variants, rng):
     case = Case("group_norm", (2, pixels, 45), {"num_groups": 3, "channel_axis": -1})
     case.check(HOST, rng, normal(rng, case.shape, "bfloat16", mean=3))
-    assert all(variant.has_bands for variant in variants)
+    assert all("x" in variant.descending for variant in variants)
 
 
 def test_a_band_s_lines_may_each_have_their_own_gradient(rng):

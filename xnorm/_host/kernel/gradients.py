@@ -27,6 +27,8 @@ class Accumulators:
         self.code = scratch.accumulator_count.code
         access = next(access for name, _, access in variant.arrays if name in self.recipe.summed)
         self.one_per_line = access is Access.FIXED
+        self.suit_bands = not self.one_per_line and self.recipe.summed[0] not in variant.descending
+        """Whether all lines of a band meet the same accumulators, column by column."""
 
     def clear(self) -> None:
         code, scratch = self.code, self.scratch

@@ -163,11 +163,7 @@ class TileStages:
             if not recipe.backward:
                 tile.fill(piece, self.settled, forward)
                 return
-            banded: Vector | None = self.code.constant("i1", 1)
-            if accumulators is not None:
-                # A band's lines must meet the same accumulators, column by column.
-                same = self.table["all.inner.accumulator"] == 0
-                banded = None if accumulators.one_per_line else same
+            banded = accumulators is None or accumulators.suit_bands
             with tile.sites(piece, self.settled, banded) as site:
                 line = tile.line(site, ahead="all.ahead")
                 if accumulators is None:

@@ -29,7 +29,7 @@ from xnorm._host.kernel.scratch import Fields, Scratch
 from xnorm._host.kernel.table import Position, Table
 from xnorm._host.kernel.variant import CachePolicy, Family, Variant
 from xnorm._host.llvm.math import VectorMath
-from xnorm._host.llvm.vector import Vector, minimum, select
+from xnorm._host.llvm.vector import Vector, minimum
 
 SHORT_ROW = 128
 """Up to this length, to set up a row's loops would take about as long as to run them."""
@@ -121,12 +121,12 @@ class Tile(ABC):
             return RotatedLine(line, recipe.rotation)
         if site.depth is None:
             return line
-        arrays = [name for name in views if name in site.position]
+        arrays = [name for name in self.variant.descending if name in site.position]
         return Band(line, site.depth, self.table.steps(arrays, site.down))
 
     def fill(self, piece: Piece, fields: Fields, value: Callable[[Elements], Vector]) -> None:
         """Store each element's value in `out`."""
-        with self.sites(piece, fields, banded=self.code.constant("i1", 1)) as site:
+        with self.sites(piece, fields, banded=True) as site:
             for at in self.line(site, ahead="all.ahead").steps(WIDTHS, self.alignment(site)):
                 at.store("out", value(at))
 
@@ -147,10 +147,10 @@ class Tile(ABC):
 
     @abstractmethod
     @contextmanager
-    def sites(self, piece: Piece, fields: Fields, banded: Vector | None = None) -> Iterator[Site]:
+    def sites(self, piece: Piece, fields: Fields, banded: bool = False) -> Iterator[Site]:
         """A loop over the piece's lines, with the fields of each element's slice.
 
-        Where `banded` holds, lines that share their fields may come as bands.
+        If `banded`, lines that share their fields may come as bands.
         """
 
     @abstractmethod
@@ -162,7 +162,7 @@ class Rows(Tile):
     """There are leaner loops for short rows that are one line of whole vectors."""
 
     @contextmanager
-    def sites(self, piece: Piece, fields: Fields, banded: Vector | None = None) -> Iterator[Site]:
+    def sites(self, piece: Piece, fields: Fields, banded: bool = False) -> Iterator[Site]:
         with self.code.loop(0, self.size) as row, self._lines_of(row, piece, fields) as site:
             yield site
 
@@ -240,15 +240,13 @@ class Columns(Tile):
         return self.size
 
     @contextmanager
-    def sites(self, piece: Piece, fields: Fields, banded: Vector | None = None) -> Iterator[Site]:
+    def sites(self, piece: Piece, fields: Fields, banded: bool = False) -> Iterator[Site]:
         down = f"{piece.partition}.inner"
-        if not self.variant.has_bands:
-            banded = None
-        most = 1 if banded is None else select(banded, self.code.integer(BAND), 1)
+        most = BAND if banded and self.variant.descending else 1
         with self.code.loop(0, piece.outer) as i:
             start = self.table.moved(piece.position, f"{piece.partition}.outer", i)
             with self.code.loop(0, piece.inner, most) as j:
-                depth = None if banded is None else minimum(piece.inner - j, most)
+                depth = None if most == 1 else minimum(piece.inner - j, most)
                 position = self.table.moved(start, down, j)
                 yield Site(position, self.width, "column", fields, depth, down)
 
@@ -257,7 +255,7 @@ class Columns(Tile):
         sums = CrossSums([*self.scratch.working("recent").values()][: len(totals)], totals)
         sums.clear(self.width)
         recent, left = code.variable(0), code.variable(piece.outer * piece.inner)
-        with self.sites(piece, fields, banded=code.constant("i1", 1)) as site:
+        with self.sites(piece, fields, banded=True) as site:
             sums.add(self.line(site, ahead=f"{piece.partition}.ahead"), terms)
             recent.add(site.lines)
             left.add(-site.lines)
@@ -277,7 +275,7 @@ class Groups(Columns):
         return super().count(piece) * self.table["group"]
 
     @contextmanager
-    def sites(self, piece: Piece, fields: Fields, banded: Vector | None = None) -> Iterator[Site]:
+    def sites(self, piece: Piece, fields: Fields, banded: bool = False) -> Iterator[Site]:
         group = self.table["group"]
         spread = {
             name: view for name, view in self.scratch.working("spread").items() if name in fields

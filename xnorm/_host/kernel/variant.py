@@ -60,17 +60,12 @@ class Variant(NamedTuple):
     recipe: Recipe
     family: Family
     arrays: tuple[ArrayKind, ...]
+    descending: tuple[str, ...]
+    """If lines come in bands, the arrays that differ from one of its lines to the next."""
 
     @property
     def arithmetic(self) -> np.dtype[Any]:
         return np.dtype(self.recipe.arithmetic)
-
-    @property
-    def has_bands(self) -> bool:
-        """Narrow elements wait for the loads of their fields. Wider ones wait for memory, which
-        is quickest when it is read in order."""
-        source = next(a for a in self.arrays if a.name == self.recipe.source)
-        return self.family is not Family.ROWS and source.dtype.itemsize <= 2
 
     @property
     def by_slice(self) -> list[str]:
