@@ -77,7 +77,7 @@ def _rule(name: str) -> dict[str, str]:
     return {"name": name, "expression": _BUILT_IN[name]}
 
 
-Step.__module__ = __name__
+Step.__module__ = Drawn.__module__ = __name__
 
 
 def _is_number(value: object) -> bool:

@@ -33,8 +33,9 @@ class Evaluation:
         rotation = self.recipe.rotation
         self.pairs = rotation and rows.Pairs(m, rotation, call.shape[-1])
         self.at = at = self._values(m, [*inputs, *self.numbers])
+        masks = ("where", "x") if self.recipe.skips_nan and self.recipe.backward else ("where",)
         for name in roles.by_element(inputs):
-            if name not in ("where", "dresidual", *self.recipe.integers):
+            if name not in (*masks, "dresidual", *self.recipe.integers):
                 at[name] = self._screened(at[name])
 
     def _values(self, m: ArrayMath, names: Iterable[str]) -> dict[str, Value]:

@@ -140,15 +140,6 @@ class Recipe:
         names = ("out", *self._wanted(self.pre), *self._wanted(self.post))
         return tuple(name for name in names if name in self.arrays and name not in self.summed)
 
-    def total(self, at: At) -> Value:  # TEMPORARY
-        assert not self.before_add
-        return self.added(None, at)
-
-    @property
-    def largest(self) -> float | None:  # TEMPORARY
-        assert not self.by_rows
-        return None
-
     def added(self, m: Math, at: At) -> Value:
         """pre(x) + residual, for values loaded in float64 if x, residual or total is float64."""
         v = _through(self.before_add, m, self._placed(at), at["x"])
