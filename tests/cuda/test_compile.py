@@ -3,6 +3,7 @@
 import ctypes
 import math
 import re
+from collections import Counter
 from importlib import metadata
 
 import numpy as np
@@ -379,6 +380,62 @@ def test_dynamic_scales(narrow, block, architecture):
     assert in_hardware == (16 if architecture >= 89 else 0)
 
 
+ADD = "add_rms_norm(bfloat16[64, 4096], bfloat16[64, 4096], bfloat16[4096]"
+QK_NORM = "rms_norm(q := bfloat16[512, 48, 128][:, :32], bfloat16[128], out=q"
+# The call, and a lane's loads and stores of its 32 elements, by their bits.
+WHOLE_BLOCKS = {
+    "rope": (
+        f"{QK_NORM}, post=post.rotate(bfloat16[512, 1, 64], bfloat16[512, 1, 64]))",
+        {"LDG.E.128": 12, "STG.E.128": 4},
+    ),
+    "interleaved_rope": (
+        f"{QK_NORM}, post=post.rotate(float32[512, 1, 64], float32[512, 1, 64], interleaved=True))",
+        {"LDG.E.128": 16, "STG.E.128": 4},
+    ),
+    "mxfp8": (
+        f"{ADD}, out=float8_e4m3fn[64, 4096], scale_out=float8_e8m0fnu[64, 128], dynamic_scale=32)",
+        {"LDG.E.128": 12, "STG.E.128": 4, "STG.E.64": 4, "STG.E.U8": 4},
+    ),
+    "nvfp4": (
+        f"{ADD}, dtype='float4_e2m1fn', out=uint8[64, 2048], scale_out=float8_e4m3fn[32768],"
+        " dynamic_scale=16, scale_layout='128x4')",
+        {"LDG.E.128": 12, "STG.E.128": 4, "STG.E": 4, "STG.E.U8": 4},
+    ),
+    "gated_residual": (
+        "add_layer_norm(bfloat16[8, 256, 1152], bfloat16[8, 256, 1152],"
+        " pre=post.multiply(bfloat16[8, 1, 1152]),"
+        " post=post.modulate(bfloat16[8, 1, 1152], bfloat16[8, 1, 1152]))",
+        {"LDG.E.128": 20, "STG.E.128": 8},
+    ),
+    "dropout": (
+        "add_layer_norm(bfloat16[64, 768], bfloat16[64, 768], bfloat16[768], bfloat16[768],"
+        " pre=post.dropout(0.1, 5))",
+        {"LDG.E.128": 16, "STG.E.128": 8},
+    ),
+}
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+@pytest.mark.parametrize(("call", "accesses"), WHOLE_BLOCKS.values(), ids=WHOLE_BLOCKS)
+def test_whole_blocks_keep_wide_loads_and_spill_nothing(call, accesses, architecture):
+    ((launch, _, _),) = source.launched(call, architecture)
+    kernel = nvrtc.compile_kernels(launch.code, architecture)[launch.name]
+    count = len(instructions(kernel))
+    print(f"\n{launch.name} sm_{architecture}: {kernel.registers} registers, {count} instructions")
+    assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
+    assert not FLOAT64_ARITHMETIC.search(kernel.sass)
+    assert Counter(re.findall(r"\b(?:LDG|STG)[.\w]*", kernel.sass)) == accesses
+    assert loads_in_flight(kernel.sass) >= 4
+
+
+def test_a_block_format_in_float64():
+    outputs = "dtype='float4_e2m1fn', out=uint8[3, 32], scale_out=float8_e8m0fnu[3, 1]"
+    ((launch, _, _),) = source.launched(
+        f"rms_norm(float64[3, 64], {outputs}, dynamic_scale=True)", 75
+    )
+    assert nvrtc.compile_kernels(launch.code, 75)[launch.name].spill_bytes == 0
+
+
 ROUND_TO_FLOAT8 = """
 #include <cuda_fp8.h>
 extern "C" void float8_e4m3fn(const float2* v, __nv_fp8x2_e4m3* to) { *to = __nv_fp8x2_e4m3(*v); }
@@ -446,6 +503,15 @@ RARE = {
     "statistics": lambda: xnorm.moments(empty((10**5, 8), "float64"), axis=0, skip_nan=True),
     "scales_of_long_rows": lambda: xnorm.layer_norm(
         empty((3, 10**6), "float64"), dtype="int8", dynamic_scale=True
+    ),
+    "odd_rotated_rows": lambda: xnorm.elementwise_backward(
+        x := empty((3, 5, 7), "float64"),
+        x,
+        post.rotate(empty((5, 2)), empty((5, 4)), width=4),
+        return_operand_grads=True,
+    ),
+    "cupy_s_dropout": lambda: xnorm.elementwise(
+        empty((3, 8)).T, post.dropout(0.5, empty(1, "uint64"))
     ),
     "given": lambda: xnorm.layer_norm(
         x := empty((3, 8), "bfloat16"), mean=x[:, :1], var=empty((), "float64"), return_stats=True

@@ -12,6 +12,7 @@ import xnorm
 from tests.support import backends, bounds
 from tests.support.cuda_tools import cupy, dry_run, empty, emulated, with_settings, without_clusters  # noqa: F401
 from tests.support.emulator import EmulatorError, launch, to_device, to_host, traffic
+from tests.support.formats import FORMATS
 from tests.support.samples import Case, each, normal
 from xnorm._cuda import launches, runtime, settings
 
@@ -344,6 +345,45 @@ def test_dynamic_scales_take_the_one_pass_of_a_plain_add(emulated, width, block,
     assert len(emulated.launches) == 1
     assert [bytes_of(loaded, a) for a in (x, residual, total, y)] == [1, 1, 0, 0]
     assert [bytes_of(stored, a) for a in (total, y)] == [1, 1]
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_rotation_in_place_reads_and_writes_its_heads_once(emulated, interleaved, rng):
+    qkv, weight = (to_device(normal(rng, shape, "bfloat16")) for shape in [(9, 8, 128), 128])
+    tables = (to_device(normal(rng, (9, 1, 64), "bfloat16")) for _ in range(2))
+    q, step = qkv[:, :4], xnorm.post.rotate(*tables, interleaved=interleaved)
+    with traffic.counting() as (loaded, stored):
+        xnorm.rms_norm(q, weight, post=step, out=q)
+    assert len(emulated.launches) == 1
+    assert (bytes_of(loaded, q), bytes_of(stored, q), stored.total()) == (1, 1, q.nbytes)
+
+
+@pytest.mark.parametrize(("name", "per_byte"), [("MXFP8", 1), ("NVFP4", 2)])
+def test_a_block_format_takes_the_one_pass_of_a_plain_add(emulated, name, per_byte, rng):
+    form, (x, residual) = (
+        FORMATS[name],
+        (to_device(normal(rng, (2, 4096), "bfloat16")) for _ in "xr"),
+    )
+    out, scale_out = (empty((2, 4096 // n), "uint8") for n in (per_byte, form.block))
+    with traffic.counting() as (loaded, stored):
+        results = xnorm.add_rms_norm(x, residual, out=out, scale_out=scale_out, **form.keywords)
+    assert len(emulated.launches) == 1
+    assert [bytes_of(loaded, a) for a in (x, residual, *results)] == [1, 1, 0, 0, 0]
+    assert [bytes_of(stored, a) for a in results] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("width", [768, 1152], ids=["dropout", "gate"])
+def test_steps_before_an_add_take_no_further_pass(emulated, width, rng):
+    x, residual = (to_device(normal(rng, (2, 3, width), "bfloat16")) for _ in range(2))
+    gate, scale, shift = (to_device(normal(rng, (2, 1, width), "bfloat16")) for _ in range(3))
+    steps = {"pre": xnorm.post.multiply(gate), "post": xnorm.post.modulate(scale, shift)}
+    if width == 768:
+        steps = {"pre": xnorm.post.dropout(0.1, 5)}
+    with traffic.counting() as (loaded, stored):
+        y, total = xnorm.add_layer_norm(x, residual, **steps)
+    assert len(emulated.launches) == 1
+    assert [bytes_of(loaded, a) for a in (x, residual, total, y)] == [1, 1, 0, 0]
+    assert stored.total() == y.nbytes + total.nbytes
 
 
 @pytest.mark.parametrize("function", ["moments", "l2_norm"])

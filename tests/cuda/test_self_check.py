@@ -18,6 +18,7 @@ from tests.support.emulator import launch
 from xnorm._check import cuda, families
 from xnorm._core import dtypes
 from xnorm._cuda import source
+from xnorm._math.formats import E8M0
 
 pytestmark = pytest.mark.thorough
 
@@ -88,8 +89,11 @@ def test_the_calls_reach_every_kernel_strategy_and_dtype(emulated, monkeypatch, 
     put = mock.Mock(wraps=cuda.upload)
     calls = itertools.chain(*families.CALLS.values())
     results = [array for call in calls for array in families.evaluate(call, put)]
-    assert {each.args[0].dtype.name for each in put.call_args_list} == set(dtypes.READABLE)
-    assert {array.dtype.name for array in results} == {*dtypes.FLOATS, *dtypes.QUANTIZED}
+    # Only PyTorch has a dtype for pairs of float4. CuPy gets them as uint8.
+    read = {each.args[0].dtype.name for each in put.call_args_list}
+    assert read == {*dtypes.READABLE} - {dtypes.PAIRS}
+    written = {array.dtype.name for array in results}
+    assert written == {*dtypes.FLOATS, *dtypes.QUANTIZED, E8M0} - {dtypes.PAIRS}
 
     codes = {each.source for each in emulated.launches}
     for file in Path(source.__file__).parent.glob("kernels/*.cu*"):
@@ -98,7 +102,7 @@ def test_the_calls_reach_every_kernel_strategy_and_dtype(emulated, monkeypatch, 
 
     manual = (ROOT / "docs/profiling.md").read_text("utf-8")
     listed = manual.partition("| Strategy")[2].partition("\n\n")[0]
-    endings = "norm|normalize|moments|elementwise"
+    endings = "norm|normalize|moments|elementwise|summarize|standardize"
     pattern = rf"(?:{endings})(?:_backward)?_(\w+?)_(?:{'|'.join(dtypes.READABLE)})$"
     raw = (each.name for each in emulated.launches if not each.name.startswith("xnorm_"))
     strategies = {re.search(pattern, name)[1] for name in raw}

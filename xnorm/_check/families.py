@@ -13,6 +13,7 @@ import numpy as np
 import xnorm
 from xnorm._core import dtypes
 from xnorm._core.call import Array, Shape
+from xnorm._math.formats import E8M0
 
 # Odd sizes leave ragged edges. A random variance may be negative, so it comes with a large eps.
 CALLS = {
@@ -75,6 +76,35 @@ CALLS = {
         "rms_norm(float8_e5m2[9, 256], float32[256], out=float8_e4m3fn[9, 256], dynamic_scale=32)",
         "rms_norm(float32[2, 8192], dtype='int8', dynamic_scale=4096)",
     ),
+    # A uint8 result is the bits of a small float.
+    "block formats": (
+        "add_rms_norm(bfloat16[9, 1000], bfloat16[9, 1000], bfloat16[1000], dynamic_scale=32,"
+        " out=float8_e4m3fn[9, 1000], scale_out=float8_e8m0fnu[9, 32])",
+        "elementwise(bfloat16[130, 104], None, dtype='float4_e2m1fn', out=uint8[130, 52],"
+        " dynamic_scale=16, scale_dtype='float8_e4m3fn', scale_layout='128x4',"
+        " scale_out=uint8[2048])",
+        "layer_norm(float32[9, 100], float8_e8m0fnu[100], float4_e2m1fn[100],"
+        " out=float4_e2m1fn[9, 100], dynamic_scale=True)",
+    ),
+    "rotations": (
+        "rms_norm(bfloat16[9, 6, 128][:, :4], bfloat16[128],"
+        " post=post.rotate(bfloat16[9, 1, 64], bfloat16[9, 1, 64]))",
+        "layer_norm_backward(float32[9, 4, 23], float32[9, 4, 23], float32[23],"
+        " post=post.rotate(float32[9, 1, 5], float32[9, 1, 5], interleaved=True, width=10),"
+        " return_operand_grads=True)",
+        "elementwise(float32[9, 96], post.rotate(float32[9, 16], float32[9, 16], width=32),"
+        " dtype='int8', dynamic_scale=32)",
+    ),
+    "dropout and gates": (
+        "add_layer_norm(bfloat16[9, 768], bfloat16[9, 768], pre=post.dropout(0.1, 2**63 + 5))",
+        "add_layer_norm(float32[2, 9, 1152], float32[2, 9, 1152],"
+        " pre=post.multiply(float32[2, 1, 1152]))",
+        "elementwise(float32[96, 63].T, post.dropout(0.5, int64[1]))",
+    ),
+    "summaries": (
+        "summarize(float32[3001, 24], axis=0, weights=uint8[3001])",
+        "standardize(x := float32[37, 100], using=summarize(x), correction=1)",
+    ),
     # CuPy's ElementwiseKernel takes the first four.
     "elementwise": (
         "elementwise(float32[9, 256], lambda v: (xp := v.__array_namespace__()).sin(v * 2**20)"
@@ -109,7 +139,9 @@ class _RandomArrays:
         if self.name in dtypes.INTEGERS:
             limits = np.iinfo(self.name)
             return self.put(self.rng.integers(limits.min, limits.max, shape, np.dtype(self.name)))
-        return self.put(self.rng.normal(0.5, 1, shape).astype(dtypes.numpy_dtype(self.name)))
+        values = self.rng.normal(0.5, 1, shape)
+        values = abs(values) if self.name == E8M0 else values  # which has no sign
+        return self.put(values.astype(dtypes.numpy_dtype(self.name)))
 
 
 def evaluate(call: str, put: Callable[[Array], Array] = np.asarray) -> list[Array]:

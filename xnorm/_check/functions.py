@@ -79,6 +79,7 @@ def _checks() -> Iterator[Check]:
     wide = x.astype(np.float64)
     mean, var = wide.mean(-1), wide.var(-1)
     yield Check("moments", {"x": x}, [mean, var])
+    yield Check("summarize", {"x": x}, [np.full_like(mean, SHAPE[-1]), mean, var])
     yield Check("standardize", {"x": x}, [(wide - mean[..., None]) / np.sqrt(var)[..., None]])
     yield Check("l2_norm", {"x": x}, [np.linalg.norm(wide, axis=-1)])
     y, dx, _, _ = _exact("l2_normalize", x, dy, np.ones(1), np.zeros(1))
