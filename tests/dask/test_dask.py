@@ -285,6 +285,8 @@ def test_refusals():
         xnorm.layer_norm_backward(unknown, x)
     with pytest.raises(TypeError, match=r"layer_norm: out must be None.*in place"):
         xnorm.layer_norm(x, out=x)
+    with pytest.raises(ValueError, match="scale_layout must be None for a Dask array"):
+        xnorm.rms_norm(x, dtype="int8", dynamic_scale=16, scale_layout="128x4")
     with pytest.raises(TypeError, match="residual_out must be None"):
         xnorm.add_rms_norm(x, x, residual_out=np.ones(x.shape))
     with pytest.raises(TypeError, match="x must be a dense array with no mask"):
@@ -362,6 +364,70 @@ def test_statistics(chunks, dtype, rng):
 def test_dynamic_scale(chunks, block, rng):
     x, residual = normal(rng, (2, 6, 96))
     check_scaled(Chunked(chunks), "add_rms_norm", x, residual, weight=x[0], block=block)
+
+
+@both_ways
+def test_a_summary_reads_each_chunk_once_and_applies_lazily_or_not(chunks, kernel_calls, rng):
+    x = normal(rng, (6, 40), mean=1e4)
+    lazy = da.from_array(x, chunks)
+    summary = xnorm.summarize(lazy, weights=np.arange(40))
+    known = xnorm.Summary(*dask.compute(*summary))
+    assert len(kernel_calls) == lazy.npartitions
+    np.testing.assert_allclose(known, xnorm.summarize(x, weights=np.arange(40)), rtol=1e-12)
+    for using in (summary, known):
+        z = xnorm.standardize(lazy, using=using, correction=1)
+        assert_same_bits(z.compute(), xnorm.standardize(x, using=known, correction=1))
+    _, var = xnorm.moments(lazy, dtype="float64")
+    np.testing.assert_allclose(var.compute(), x.astype(float).var(1), rtol=1e-12)
+
+
+def test_an_empty_batch():
+    x = da.ones((0, 3), chunks=2)
+    np.testing.assert_array_equal(dask.compute(*xnorm.summarize(x, axis=0)), np.zeros((3, 3)))
+    assert xnorm.batch_norm(x, momentum=np.array(0.5)).compute().shape == (0, 3)
+
+
+@pytest.mark.parametrize("chunks", [(1, 6, 5), (2, 4, 3), (3, (1, 0, 5), 5)], ids=str)
+def test_dropout_is_that_of_the_whole_array(chunks, rng):
+    x, dy = normal(rng, (2, 3, 6, 5), "float64")
+    steps = {"pre": post.dropout(0.3, 1), "post": post.dropout(0.5, np.array([2]))}
+
+    def results(x):
+        return (
+            xnorm.group_norm(x, 2, **steps),
+            xnorm.group_norm_backward(dy, x, 2, **steps).dx,
+            *xnorm.add_layer_norm(x, dy, **steps),
+        )
+
+    found = dask.compute(*results(da.from_array(x, chunks)))
+    np.testing.assert_allclose(found, results(x), atol=1e-12)
+
+
+def test_steps_before_an_add_run_once_on_split_slices(monkeypatch):
+    steps, run = [], plan.Plan.run
+
+    def recorded(plan, arrays, scalars):
+        recipe = plan.blueprint.call.recipe
+        steps.append(bool(recipe.before_add or recipe.pre))
+        return run(plan, arrays, scalars)
+
+    monkeypatch.setattr(plan.Plan, "run", recorded)
+    x = da.ones((2, 40), chunks=(2, 10))
+    dask.compute(*xnorm.add_rms_norm(x, x, pre=post.multiply(x)))
+    assert steps == [True] * 4 + [False] * 4
+
+
+def test_a_rotation_of_slices_that_are_split_along_another_axis(rng):
+    x, (cos, sin) = normal(rng, (2, 5, 8), "float64"), normal(rng, (2, 5, 4), "float64")
+    options = {"axis": (1, 2), "post": post.rotate(cos, sin)}
+
+    def results(x):
+        (dx, *_), tables = xnorm.rms_norm_backward(x * x, x, return_operand_grads=True, **options)
+        return xnorm.rms_norm(x, **options), dx, *tables
+
+    found = dask.compute(*results(da.from_array(x, (1, 2, 8))))
+    for actual, expected in zip(found, results(x), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-12)
 
 
 def test_a_data_array_stays_lazy(kernel_calls, rng):

@@ -43,6 +43,7 @@ INPUTS = VARIABLES | {
     "out": np.zeros(SHAPE),
     "running_mean": _normal(4),
     "running_var": 1 + abs(_normal(4)),
+    "momentum": np.array([0.5]),
 }
 
 
@@ -89,8 +90,9 @@ def _into_out(n, x, r, out):
     return n.add_layer_norm(x, r, out=out)[1], out * 1
 
 
-def _running(n, x, cw, running_mean, running_var):
-    y = n.batch_norm(x, cw, running=(running_mean, running_var), momentum=0.25)
+def _running(n, x, cw, running_mean, running_var, momentum):
+    n.batch_norm(x * x, running=(running_mean, running_var), momentum=0.25)
+    y = n.batch_norm(x, cw, running=(running_mean, running_var), momentum=momentum)
     return y, running_mean * 1, running_var * 1
 
 
@@ -106,6 +108,23 @@ def _by_hand(n, dy, x, w, b):
 def _skipping(n, holed, mask):
     z = n.standardize(holed, skip_nan=True, correction=1)
     return n.rms_norm(z, where=mask)
+
+
+def _summarized(n, x, holed):
+    seen = n.summarize(holed, axis=(0, 1), skip_nan=True)
+    return seen, n.standardize(x, axis=(0, 1), using=seen, correction=1)
+
+
+def _weighted(n, x, var):
+    options = {"axis": 1, "weights": var, "correction": 1}
+    return n.moments(x, **options), n.standardize(x, **options)
+
+
+def _in_blocks(n, x, r):
+    """The only block is a short one."""
+    options = {"dtype": "int8", "dynamic_scale": 16, "scale_dtype": "float8_e8m0fnu"}
+    y, total, scales = n.add_rms_norm(x, r, **options)
+    return y, total, scales.float() if hasattr(scales, "float") else scales.astype("float32")
 
 
 def _dynamic_tanh(n, alpha, w, b):
@@ -158,6 +177,8 @@ ROWS = {
         )
     ),
     "skip_nan": Row(_skipping),
+    "summary": Row(_summarized, (0,)),
+    "weights": Row(_weighted),
     "given statistics": Row(lambda n, x, cw, mean, var: n.batch_norm(x, cw, mean=mean, var=var)),
     "running": Row(
         _running,
@@ -199,9 +220,7 @@ ROWS = {
     "rotate": Row(
         lambda n, x, w, cos, sin, b: n.rms_norm(x, w, post=[n.post.rotate(cos, sin), n.post.add(b)])
     ),
-    "short block": Row(
-        lambda n, x, r: n.add_rms_norm(x, r, dtype="int8", dynamic_scale=16), (0, 2)
-    ),
+    "block format": Row(_in_blocks, (0, 2)),
     "backward": Row(_by_hand),
     "elementwise": Row(
         lambda n, x, z, alpha, w, b: n.elementwise(
@@ -242,14 +261,15 @@ class Reference:
     def _forward(
         self, name, x, residual=None, pre=None, post=None, out=None, running=None, **options
     ):
-        own = ("return_stats", "return_norm", "momentum", "dtype", "dynamic_scale")
-        stats, norm, momentum, _, scaled = (options.pop(one, None) for one in own)
+        own = ("return_stats", "return_norm", "momentum", "dtype", "dynamic_scale", "scale_dtype")
+        stats, norm, momentum, _, scaled, e8m0 = (options.pop(one, None) for one in own)
         x = pre(x) if callable(pre) else reference.apply_steps([pre], x)[0] if pre else x
         total = None if residual is None else (x := x + residual)
         if callable(post):
             return post(reference.Forward(name, x, **options).y)
         f = reference.Forward(name, x, post=[post] if type(post) is tuple else post, **options)
         y, scales = f.y, abs(f.y).max(-1, keepdims=True) / 127 if scaled else None
+        scales = 2 ** np.ceil(np.log2(scales)) if e8m0 else scales
         if out is not None:
             out[...] = y
         if running:
@@ -282,18 +302,21 @@ class Reference:
         g = dy * w * (1 - t * t)
         return g * alpha, ((g * x).sum()[None], (dy * t).sum((0, 1)), dy.sum((0, 1)))
 
-    def _spread(self, x, axis, correction):
-        f = reference.Forward("layer_norm", x, axis=axis, where=~np.isnan(x))
-        count = f.over_slice(np.sum, 1.0)
-        return f, f.var * count / np.maximum(count - correction, 1)
+    def summarize(self, x, *, axis, skip_nan=False, weights=None):
+        """Weights lie along axis 1."""
+        w = ~np.isnan(x) * (1.0 if weights is None else weights[:, None])
+        x, count = np.nan_to_num(x), w.sum(axis, keepdims=True)
+        share = w * reference.reciprocal(count)
+        mean = (share * x).sum(axis, keepdims=True)
+        return count.squeeze(axis), mean.squeeze(axis), (share * (x - mean) ** 2).sum(axis)
 
-    def moments(self, x, *, axis, correction, skip_nan):
-        f, var = self._spread(x, axis, correction)
-        return f.as_stats(f.mean).squeeze(axis), f.as_stats(var).squeeze(axis)
+    def moments(self, x, *, axis, correction, using=None, **options):
+        count, mean, var = using or self.summarize(x, axis=axis, **options)
+        return mean, var * count / np.maximum(count - correction, 1)
 
-    def standardize(self, x, *, correction, skip_nan):
-        f, var = self._spread(x, -1, correction)
-        return np.where(f.where, f.deviation * reference.reciprocal(np.sqrt(var)), np.nan)
+    def standardize(self, x, *, axis=-1, **options):
+        mean, var = (np.expand_dims(a, axis) for a in self.moments(x, axis=axis, **options))
+        return (x - mean) * reference.reciprocal(np.sqrt(var))
 
     def l2_norm(self, x, *, axis, where):
         return np.sqrt(np.sum(x * x, axis, where=where))

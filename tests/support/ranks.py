@@ -186,6 +186,7 @@ def slices_that_span_ranks(mesh):
         (xnorm.layer_norm, [(2, 6, 8), (8,), (8,)], [width, first, first], None),
         (xnorm.rms_norm, [(3, 5, 7), (7,)], [width, first], None),
         (xnorm.l2_normalize, [(1, 8)], [Shard(1)], None),
+        (lambda x: xnorm.standardize(x, correction=1), [(2, 7)], [Shard(1)], None),
         (gated, [(2, 3, 7), (7,), (2, 3, 7)], [width, first, width], None),
         (lambda *a: sum(xnorm.add_rms_norm(*a)), [(2, 3, 8)] * 2, [width, width], None),
         (xnorm.batch_norm, [(5, 3, 5), (3,)], [first, R], [first, P]),
@@ -247,6 +248,47 @@ def slices_that_are_brought_together(mesh):
             found = call(*shards)
         assert found[0].placements == (Shard(cut),)
         assert_close(list(map(whole, found)), list(call(x, weight)))
+
+
+def dropout_is_that_of_the_whole_array(mesh):
+    x, step = torch.randn(3, 4, 5), post.dropout(0.5, 3)
+    calls = [
+        lambda x: xnorm.elementwise(x, step),
+        lambda x: xnorm.group_norm(x, 2, pre=step, post=step),
+        lambda x: xnorm.add_rms_norm(x, x, pre=step)[0],
+    ]
+    square = init_device_mesh("cpu", (1, 2))
+    for cut in range(3):
+        for on, placements in [(mesh, [Shard(cut)]), (square, [Shard(cut)] * 2)]:
+            for call in calls:
+                assert_close(whole(call(distribute_tensor(x, on, placements))), call(x))
+
+
+def ranks_agree_on_a_drawn_seed(mesh):
+    def dropping(x):
+        return xnorm.elementwise(x, post.dropout(0.5))
+
+    torch.manual_seed(dist.get_rank())
+    x = distribute_tensor(torch.ones(200, requires_grad=True), mesh, [R])
+    for run in (dropping, torch.compile(dropping, fullgraph=True, backend="aot_eager")):
+        y = run(x)
+        both = DTensor.from_local(y.to_local().detach()[None], mesh, [Shard(0)]).full_tensor()
+        assert_close(both[0], both[1])
+        assert_close(torch.autograd.grad(y.sum(), x)[0].to_local(), both[0])
+        assert not torch.equal(run(x).to_local(), both[0])
+
+
+def block_formats(mesh):
+    x = torch.randn(4, 64)
+    options = {"dtype": "float4_e2m1fn", "scale_dtype": "float8_e4m3fn", "dynamic_scale": 16}
+    expected = xnorm.rms_norm(x, out=torch.empty(4, 32, dtype=torch.uint8), **options)
+    for cut in (0, 1):
+        shard = distribute_tensor(x, mesh, [Shard(cut)])
+        out = distribute_tensor(torch.zeros(4, 32, dtype=torch.uint8), mesh, [Shard(cut)])
+        y, scales = xnorm.rms_norm(shard, out=out, **options)
+        assert_close((whole(y), whole(scales.float())), (expected[0], expected[1].float()))
+    with pytest.raises(ValueError, match="scale_layout must be None for a DTensor"):
+        xnorm.rms_norm(shard, out=out, scale_layout="128x4", **options)
 
 
 def a_whole_weight_gets_a_whole_gradient(mesh):
@@ -396,6 +438,9 @@ SINGLE_CHECKS = [
     slices_that_span_ranks_at_extremes,
     a_rank_with_no_samples,
     slices_that_are_brought_together,
+    dropout_is_that_of_the_whole_array,
+    ranks_agree_on_a_drawn_seed,
+    block_formats,
     a_whole_weight_gets_a_whole_gradient,
     modules_whose_width_is_sharded,
     under_torch_func,

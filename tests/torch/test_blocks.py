@@ -3,6 +3,7 @@
 import copy
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import xnorm.torch
 from tests.support.formats import FORMATS, varied
-from tests.support.ways_torch import compiled
-from xnorm import post
+from tests.support.ways_torch import Calling, compiled
+from xnorm import _generic, post
 
 pytestmark = pytest.mark.thorough
 
@@ -47,6 +48,30 @@ def test_the_gradients_of_a_gated_residual(used, trained):
     assert_close(*(with_gradients([each[i] for i in used], inputs) for each in (ours, theirs)))
 
 
+@pytest.mark.parametrize(
+    ("steps", "trains_gate", "keeps_x"),
+    [
+        (lambda gate: [post.dropout(0.5, 1), post.multiply(gate)], False, False),
+        (lambda gate: [post.dropout(0.5, 1), post.add(gate)], True, False),
+        (lambda gate: [post.dropout(0.5, 1), post.multiply(gate)], True, True),
+        (lambda gate: lambda v: v * torch.tanh(gate), True, True),
+        (lambda gate: lambda v: (v + gate) * v, False, True),
+        (lambda gate: lambda v: torch.where(v > gate, v, 0.0), False, True),
+    ],
+)
+def test_x_is_kept_only_if_a_slope_reads_it(steps, trains_gate, keeps_x):
+    (x, gate), (residual,) = leaves((3, 8), (8,), dtype=torch.float32), leaves((3, 8))
+    inputs, kept = [x, residual, gate][: 2 + trains_gate], []
+    pre = steps(gate.requires_grad_(trains_gate))
+    with mock.patch.object(_generic, "evaluate", side_effect=AssertionError):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            results = xnorm.add_rms_norm(x, residual, pre=pre)
+        found = with_gradients(results, inputs)
+    assert any(t is x for t in kept) == keeps_x
+    apart = xnorm.add_rms_norm(xnorm.elementwise(x.double(), pre), residual)
+    assert_close(found, with_gradients(apart, inputs), rtol=1e-5, atol=1e-5)
+
+
 def dropping(x):
     """The total is the dropped x."""
     return xnorm.add_rms_norm(x, torch.zeros_like(x), pre=post.dropout(0.5))[1]
@@ -67,6 +92,7 @@ WRAPPERS = {
     "checkpoint": lambda f: lambda x: checkpoint(f, x, use_reentrant=False),
     "reentrant checkpoint": lambda f: lambda x: checkpoint(f, x, use_reentrant=True),
     "compile": compiled,
+    "export": lambda f: torch.export.export(Calling(f), (torch.ones(3, 4, 50),)).module(),
     "compiled checkpoint": lambda f: compiled(lambda x: checkpoint(f, x, use_reentrant=False)),
 }
 
@@ -81,6 +107,17 @@ def test_each_call_draws_a_mask_that_its_backward_pass_keeps(wrapper):
         assert_close(x.grad, torch.cat([y.sum(0, keepdim=True), y]))
         masks += map(str, y.tolist())
     assert len(set(masks)) == 4
+
+
+def test_vmap_draws_as_its_randomness_says():
+    x = torch.ones(2, 100)
+    assert torch.equal(*torch.vmap(dropping, randomness="same")(x))
+    assert not torch.equal(*torch.vmap(dropping, randomness="different")(x))
+
+
+def test_a_dtype_that_pytorch_lacks_is_refused():
+    with pytest.raises(TypeError, match=r"has no dtype float4_e2m1fn\. .* uint8 tensor as out"):
+        xnorm.rms_norm(torch.ones(2, 16), dtype="float4_e2m1fn", dynamic_scale=16)
 
 
 @pytest.mark.parametrize("kind", [xnorm.torch.LayerNorm, xnorm.torch.RMSNorm])

@@ -25,10 +25,11 @@ CALLS = {
 }
 
 
-def gradient(call, x, **options):
+def gradient(call, x, create_graph=False, **options):
     results = call(x.requires_grad_(), **options)
     weights = [torch.arange(1, y.numel() + 1).cos().view(y.shape).to(y.dtype) for y in results]
-    return torch.autograd.grad(results, x, weights)[0].as_subclass(torch.Tensor)
+    (dx,) = torch.autograd.grad(results, x, weights, create_graph=create_graph)
+    return dx.as_subclass(torch.Tensor)
 
 
 def on_kernels(call, x, **options):
@@ -48,6 +49,7 @@ def test_gaps_and_constant_and_short_slices_are_as_on_the_generic_path(name, gap
     assert found.isfinite().all()
     expected = gradient(CALLS[name], x.detach().as_subclass(Tagged), axis=axis, **options)
     assert_close(found, expected)
+    assert_close(gradient(CALLS[name], x, create_graph=True, axis=axis, **options), expected)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -60,11 +62,15 @@ def test_a_large_mean_and_extreme_scales(name, mean, std):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_second_derivatives(name):
+@pytest.mark.parametrize("skip_nan", [False, True])
+def test_second_derivatives(name, skip_nan):
     x = torch.randn(2, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
     def call(x):
-        return tuple(CALLS[name](x, where=WHERE[:2]))
+        if not skip_nan:
+            return tuple(CALLS[name](x, where=WHERE[:2]))
+        results = CALLS[name](x.where(WHERE[:2], torch.nan), skip_nan=True)
+        return tuple(y.nan_to_num() for y in results)
 
     assert torch.autograd.gradcheck(call, x.requires_grad_(), check_batched_grad=True)
     assert torch.autograd.gradgradcheck(call, x)

@@ -6,7 +6,7 @@ all of it. Here each direction is the other's backward pass.
 
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import Size, Tensor
+from torch import Size, Tensor, dtype, uint8
 from torch.autograd import Function
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
@@ -56,7 +56,19 @@ def moved_back(given: Placements, found: Placements) -> Placements:
 
 
 def _placed(tensor: DTensor, placements: Placements) -> DTensor:
-    return tensor if placements == tensor.placements else tensor.redistribute(placements=placements)
+    if placements == tensor.placements:
+        return tensor
+    is_summed = any(placement.is_partial() for placement in tensor.placements)
+    if tensor.itemsize > 1 or is_summed or not tensor.is_floating_point():
+        return tensor.redistribute(placements=placements)
+    # Not every backend's collectives know the small floats.
+    return _viewed(_viewed(tensor, uint8).redistribute(placements=placements), tensor.dtype)
+
+
+def _viewed(tensor: DTensor, as_dtype: dtype) -> DTensor:
+    shard, mesh = tensor.to_local().view(as_dtype), tensor.device_mesh
+    shape, strides = tensor.shape, tensor.stride()
+    return DTensor.from_local(shard, mesh, tensor.placements, shape=shape, stride=strides)
 
 
 def _joined(shard: Tensor, parts: Parts, strides: Any, placements: Placements) -> DTensor:
