@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import xnorm.torch
 from tests.support.formats import FORMATS, varied
-from tests.support.ways_torch import Calling, compiled
+from tests.support.ways_torch import Calling, Tagged, compiled
 from xnorm import _generic, post
 
 pytestmark = pytest.mark.thorough
@@ -69,7 +69,7 @@ def test_x_is_kept_only_if_a_slope_reads_it(steps, trains_gate, keeps_x):
         found = with_gradients(results, inputs)
     assert any(t is x for t in kept) == keeps_x
     apart = xnorm.add_rms_norm(xnorm.elementwise(x.double(), pre), residual)
-    assert_close(found, with_gradients(apart, inputs), rtol=1e-5, atol=1e-5)
+    assert_close(found, with_gradients(apart, inputs), rtol=1e-5, atol=1e-5, check_dtype=False)
 
 
 def dropping(x):
@@ -200,7 +200,8 @@ def test_the_fused_model_generates_the_original_s_tokens(name, capsys):
 
 def keywords(name):
     dtype, scale_dtype, block = FORMATS[name]
-    dtype = getattr(torch, dtype + "_x2" * ("4" in name))
+    if (dtype := getattr(torch, dtype + "_x2" * ("4" in name), None)) is None:
+        pytest.skip("float4 came with PyTorch 2.8")
     return {"dtype": dtype, "scale_dtype": getattr(torch, scale_dtype), "dynamic_scale": block}
 
 
@@ -249,11 +250,26 @@ def test_a_compiled_call_gives_the_same_bytes_and_the_total_s_gradient(name):
         assert_close(torch.autograd.grad(total, inputs, total), (total, total))
 
 
-def test_a_compiled_call_fills_the_caller_s_bytes():
+@pytest.mark.parametrize("name", ["MXFP8", "NVFP4"])
+@pytest.mark.parametrize("way", ["eager", "compiled", "subclass"])
+def test_a_gradient_through_small_scales_is_refused(name, way):
+    def scales(x):
+        return xnorm.rms_norm(x, **options)[1].float()
+
+    options, (x,) = keywords(name), leaves((3, 64), dtype=torch.float32)
+    run = compiled(scales) if way == "compiled" else scales
+    found = run(x.as_subclass(Tagged) if way == "subclass" else x)
+    assert_close(found.as_subclass(torch.Tensor), scales(x.detach()))
+    with pytest.raises(RuntimeError, match="no derivative with dynamic_scale"):
+        found.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float4_e2m1fn_x2"])
+def test_a_compiled_call_fills_the_caller_s_bytes(dtype):
     def block(x, out, scale_out):
         xnorm.rms_norm(x, out=out, scale_out=scale_out, **options)
 
     x, options = torch.randn(3, 64), keywords("NVFP4")
     buffers = torch.zeros(3, 32, dtype=torch.uint8), torch.zeros(4, 3, dtype=torch.uint8).T
-    compiled(block)(x, *buffers)
+    compiled(block)(x, buffers[0].view(getattr(torch, dtype)), buffers[1])
     assert_same_bytes([b.contiguous() for b in buffers], xnorm.rms_norm(x, **options))

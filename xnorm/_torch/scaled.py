@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from xnorm._core import dtypes
 from xnorm._core.functions import Function
 from xnorm._torch import routes
 from xnorm._torch.schema import Tensors
@@ -30,7 +31,8 @@ def refuse(function: Function, *gradients: Tensor | None) -> Tensor | None:
 
 def refuse_nonzero(gradients: list[Tensor], name: str) -> Tensor:
     """A compiled backward pass gets zeros for the results that the loss did not reach."""
-    if any(gradient.float().any() for gradient in gradients):
+    # Small floats go by their bits: e8m0 has no zero, and float4 no conversion.
+    if any((g.view(torch.uint8) if g.itemsize == 1 else g).any() for g in gradients):
         _fail(name)
     return zero_beside(gradients, name)
 
@@ -52,7 +54,7 @@ def guarded(function: Function, result: Tensor, inputs: Tensors) -> Tensor:
     Forward mode asks for a tangent whether it is used or not, so that one is NaN. An
     `autograd.Function` would say all this more plainly, but cannot run in an operator under vmap.
     """
-    if not result.is_floating_point():
+    if not result.is_floating_point() or dtypes.name_of(result.dtype) == dtypes.PAIRS:
         return result
     corners = [t[(slice(1),) * t.ndim].float().sum() for t in inputs if t is not None]
     tie = torch.stack(corners).sum()
