@@ -192,12 +192,24 @@ def over_the_plain_call(bench):
             yield report.headed("The plain call", report.ratios(block.name, bench.times(runs)))
 
 
+def scales_across_rows(bench):
+    """Each ratio is the time for a Fortran-ordered x over that for the same values in C order."""
+    x = torch.randn(8 if bench.small else 1024, 4096, device=bench.device.torch_name).bfloat16()
+    orders = {XNORM: x, "Fortran order": x.T.contiguous().T}
+    for block in (True, 128):
+        if bench.wants(case := f"RMSNorm, `dynamic_scale={block}`, bfloat16 {len(x)}×4096"):
+            scaled = partial(xnorm.rms_norm, dtype=torch.float8_e4m3fn, dynamic_scale=block)
+            runs = {name: partial(scaled, each) for name, each in orders.items()}
+            yield report.headed("In C order", report.ratios(case, bench.times(runs)))
+
+
 def run(bench):
     ratios = []
     for row in compare(BLOCKS, bench):
         ratios += [float(row["Ratio"].removesuffix("×"))] if "Ratio" in row else []
         yield row
     yield from over_the_plain_call(bench)
+    yield from scales_across_rows(bench)
     if ratios:
         mean = report.times(statistics.geometric_mean(ratios))
         yield f"The geometric mean of {len(ratios)} ratios to the faster peer is {mean}."

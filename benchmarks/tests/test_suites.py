@@ -55,6 +55,7 @@ def test_whole_blocks():
     *rows, mean = run("whole_blocks", peers=["PyTorch"])
     assert sum("Ratio" in row for row in rows) == 11
     assert sum("Fused" in row for row in rows) == 3
+    assert sum("Fortran order" in row for row in rows) == 2
     assert re.search(r"of 11 .* [\d.]+×", mean)
 
 

@@ -8,14 +8,17 @@ import pytest
 
 import xnorm
 from tests.support import backends, cpus, reference_post
-from tests.support.bounds import STEP_TOLERANCE, assert_within, check
+from tests.support.bounds import STEP_TOLERANCE, assert_same_bits, assert_within, check
 from tests.support.float8 import float8, roundings
+from tests.support.formats import FORMATS, varied
+from tests.support.host_checks import check_dropout, check_rotation
 from tests.support.samples import GEOMETRIES, OPERATIONS, Case, each, normal
 from tests.support.steps import CHAINS, SHAPE, sweep, value_and_derivative
 from xnorm import post
 from xnorm._core import plan
 from xnorm._host import launcher, pool
 from xnorm._host.kernel import build
+from xnorm._host.kernel.lines import Access
 from xnorm._host.kernel.variant import Family
 
 pytestmark = pytest.mark.thorough
@@ -64,6 +67,26 @@ def test_families_and_dtypes(cpu, case, dtype, rng):
 def test_small_images_and_rows_past_the_caches(cpu, dtype, rng):
     for case in (Case("batch_norm", (13, 32, 3, 3)), Case("layer_norm", (7, 72))):
         case.check(HOST, rng, normal(rng, case.shape, dtype, mean=3))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotations(cpu, interleaved, rng):
+    """Each width of step has pairs to turn, and elements are left beyond them."""
+    x, dy = normal(rng, (2, 5, 2 * 23 + 11), "bfloat16")
+    steps = [("rotate", *normal(rng, (2, 5, 23)), {"width": 46, "interleaved": interleaved})]
+    check_rotation(HOST, x, dy, steps)
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+def test_block_formats(cpu, form, rng):
+    x = varied(rng, (11, 9 * 32 + 10))
+    for each_order in (x, np.asfortranarray(x)):
+        assert_same_bits(form.call(HOST, "elementwise", each_order, None), form.quantize(x))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_dropout(cpu, dtype, rng):
+    check_dropout(HOST, *normal(rng, (2, 5, 64 + 32 + 8 + 3), dtype))
 
 
 @each(OPERATIONS, "rows", "rms_columns", "l2_rows", "groups_first")
@@ -147,6 +170,8 @@ def variants():
         xnorm.l2_normalize(x["float64"], dtype="uint8")
         narrow = {"dtype": "float8_e5m2", "dynamic_scale": True, "where": weight > 0}
         xnorm.layer_norm(x["float32"].astype("float8_e4m3fn"), **narrow)
+        turning = [post.dropout(0.1, 7), post.rotate(weight[:6], weight[6:])]
+        xnorm.rms_norm(x["bfloat16"], post=turning, **FORMATS["NVFP4"].keywords)
         xnorm.group_norm_backward(x["float32"], x["float32"], 3, weight, channel_axis=-1)
     plan.forget_all()
     variants = [call.args[0] for call in compiled.call_args_list]
@@ -167,7 +192,9 @@ def test_emitted_code_calls_nothing(name, registers, variants):
     for variant in variants:
         assembly = cpus.assembly(build.generate(variant, target)[0], target)
         assert called(assembly) == []
-        assert re.search(registers, assembly)
+        # Elements that lie apart are taken 8 at a time.
+        gathers = any(array.access is Access.STRIDED for array in variant.arrays)
+        assert re.search(registers.replace("z", "y") if gathers else registers, assembly)
         assert name != "sse2" or "%ymm" not in assembly
 
 

@@ -20,6 +20,8 @@ import xnorm
 from tests.support import backends
 from tests.support.bounds import assert_same_bits, check
 from tests.support.float8 import check_scaled
+from tests.support.formats import FORMATS, tiled, varied
+from tests.support.host_checks import check_dropout, check_rotation
 from tests.support.samples import GEOMETRIES, Case, each, normal
 from xnorm._core import plan
 from xnorm._host import launcher
@@ -198,6 +200,37 @@ def test_masks(host, case, rng):
 def test_dynamic_scales(host, block, rng):
     for width in [*(16 + n for n in TAILS), 16384, 16385] if block is True else [32, 96]:
         check_scaled(host, "rms_norm", normal(rng, (5, width), "float8_e5m2"), block=block)
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("order", "CF")
+def test_block_formats(host, form, order, rng):
+    for width in (2, 30, 8 * 32, 9 * 32 + 10, 16384 + 66):
+        x = np.asarray(varied(rng, (11, width)), order=order)
+        assert_same_bits(form.call(host, "elementwise", x, None), form.quantize(x))
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+def test_tiled_scales(host, form, rng):
+    for shape in [(1, 2), (128, 4 * 32), (131, 9 * 32 + 10)]:
+        y, scales = form.quantize(x := varied(rng, shape))
+        found = form.call(host, "elementwise", x, None, scale_layout="128x4")
+        assert_same_bits(found, (y, tiled(scales)))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("beyond", [0, 11])
+def test_rotations(host, interleaved, beyond, rng):
+    for pairs in (1, 5, 16, 23, 64):
+        x, dy = normal(rng, (2, 5, 2 * pairs + beyond), "float16")
+        keywords = {"interleaved": interleaved} | ({"width": 2 * pairs} if beyond else {})
+        check_rotation(host, x, dy, [("rotate", *normal(rng, (2, 5, pairs)), keywords)])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_dropout(host, dtype, rng):
+    for tail in TAILS:
+        check_dropout(host, *normal(rng, (2, 5, 64 + tail), dtype))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])

@@ -182,17 +182,21 @@ class Line:
         }
 
     def steps(
-        self, widths: Sequence[int] = WIDTHS, alignment: Alignment | None = None
+        self, widths: Sequence[int] = (), alignment: Alignment | None = None
     ) -> Iterator[Elements]:
         """Generates a loop of each width, with the body of the `for` statement inside."""
         for strip in self.strips(widths, alignment):
             yield from self.down(strip)
 
     def strips(
-        self, widths: Sequence[int] = WIDTHS, alignment: Alignment | None = None
+        self, widths: Sequence[int] = (), alignment: Alignment | None = None
     ) -> Iterator[Elements]:
         """The same loops, but a body that wants a `Band`'s elements must go `down` itself."""
         position, out = self.code.variable(0), self.views.get("out")
+        if not widths:
+            # Random numbers come from long chains of steps, of which more should run at once.
+            draws = "index" in self.views and self.code.target.has_masks
+            widths = (64, *WIDTHS) if draws else WIDTHS
         if alignment and out and out.access is Access.DENSE:
             lanes = CACHE_LINE // out.dtype.itemsize
             if lanes <= widths[0]:
@@ -257,12 +261,14 @@ class Line:
 
     def biggest(self, value: Callable[[Elements], Vector]) -> Vector:
         """The biggest magnitude among the elements' values. As integers, NaNs come out on top."""
-        best = self.code.variable(to_bits(self.code.constant(self.kind, 0.0, 8)))
+        best = self.code.variable(to_bits(self.code.constant(self.kind, 0.0, 16)))
         for at in self.steps(WIDTHS):
             bits = to_bits(absolute(value(at)))
             if at.count is not None:
                 bits = select(self.code.first(at.count, at.lanes), bits, 0)
-            best.set(maximum(best.get(), bits.folded(8 if at.lanes >= 8 else 1, maximum)))
+            if 1 < at.lanes < 16:
+                bits = bits.shuffled(bits, [lane % at.lanes for lane in range(16)])
+            best.set(maximum(best.get(), bits.folded(16, maximum)))
         return from_bits(best.get().folded(1, maximum))
 
     def _sum_steps(
@@ -348,7 +354,7 @@ class CrossSums:
     """In float64."""
 
     def add(self, line: Line, terms: Terms, alignment: Alignment | None = None) -> None:
-        for strip in line.strips(WIDTHS, alignment):
+        for strip in line.strips(alignment=alignment):
             running = [line.code.variable(strip.load(recent)) for recent in self.recent]
             for at in line.down(strip):
                 for variable, term in zip(running, terms(at), strict=True):

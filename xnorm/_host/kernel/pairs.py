@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from xnorm._host.kernel.lines import WIDTHS, Alignment, Elements, Line, Terms, View
+from xnorm._host.kernel.lines import Alignment, Elements, Line, Terms, View
 from xnorm._host.llvm.vector import Vector, VectorLike, gathered, select
 from xnorm._math.measuring import product
 from xnorm._math.rotation import PASSING, Rotation
@@ -18,7 +18,7 @@ class RotatedLine(Line):
         self.half = self.code.integer(rotation.width // 2) if rotation.width else row.length >> 1
 
     def strips(
-        self, widths: Sequence[int] = WIDTHS, alignment: Alignment | None = None
+        self, widths: Sequence[int] = (), alignment: Alignment | None = None
     ) -> Iterator[Elements]:
         """The pairs, and then the rest of the row, by widths of its own and with no alignment."""
         code, rotation, position = self.code, self.rotation, self.code.variable(0)

@@ -126,7 +126,7 @@ class Scales:
 
     def _steps(self, line: Line) -> Iterator[Elements]:
         """In the row's order, and by whole bytes."""
-        plain = Line(line.length, line.kind, line.views, line.scalars)
+        plain = Line(line.length, line.kind, line.views, line.scalars, line.prefetches)
         return plain.steps((32, 8, 2 if self.form.packed else 1))
 
     def _store(self, at: Elements, v: Vector, prepared: Vector) -> None:

@@ -13,7 +13,6 @@ from xnorm._host.kernel.lines import (
     CACHE_LINE,
     SIDE_BY_SIDE,
     TERMS,
-    WIDTHS,
     Access,
     Alignment,
     Band,
@@ -127,7 +126,7 @@ class Tile(ABC):
     def fill(self, piece: Piece, fields: Fields, value: Callable[[Elements], Vector]) -> None:
         """Store each element's value in `out`."""
         with self.sites(piece, fields, banded=True) as site:
-            for at in self.line(site, ahead="all.ahead").steps(WIDTHS, self.alignment(site)):
+            for at in self.line(site, ahead="all.ahead").steps(alignment=self.alignment(site)):
                 at.store("out", value(at))
 
     def alignment(self, site: Site) -> Alignment:

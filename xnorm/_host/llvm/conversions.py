@@ -86,7 +86,7 @@ def _rounded(bits: Vector, places: int) -> Vector:
 def _to_bfloat16(v: Vector) -> Vector:
     target = v.code.target
     if target.has_masks and target.has("avx512bf16"):
-        if v.lanes < 32:
+        if v.lanes != 32:
             return v.cast("fptrunc", "bfloat").cast("bitcast", "i16")
         name, halves = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", (v.part(16, 16), v.part(0, 16))
         both = v.code.value("bfloat", 32, v.code.call("<32 x bfloat>", name, *halves))
@@ -96,7 +96,7 @@ def _to_bfloat16(v: Vector) -> Vector:
 
 def _upper_halves(words: Vector) -> Vector:
     """One shuffle, where AVX-512 would shift, narrow and join."""
-    if words.lanes < 32 or not words.code.target.has_masks:
+    if words.lanes != 32 or not words.code.target.has_masks:
         return words.shifted_down(16).cast("trunc", "i16")
     halves = words.code.value("i16", 64, f"bitcast {words} to <64 x i16>")
     return halves.shuffled(halves, range(1, 64, 2))

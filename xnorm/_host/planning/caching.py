@@ -25,10 +25,11 @@ MARGIN = 0.97
 def distances(tiling: Tiling, partition: Partition) -> dict[str, int]:
     """How many bytes ahead each array is prefetched."""
     slices, inner = tiling.slices, partition.inner.dim
-    next_tile = _steps(slices.dim, slices.most)
+    within = slices.parts > 1 or not tiling.batches
+    next_tile = _steps(slices.dim, slices.most) if within else _steps(tiling.batches[-1], 1)
     fits = slices.most * tiling.slice_bytes <= COLUMN_TILE_BYTES
     if tiling.variant.family is not Family.ROWS:
-        if fits and slices.most < slices.dim.size:
+        if fits and slices.parts > 1:
             return next_tile
         line_bytes = slices.most * tiling.columns.size * tiling.itemsize
         return _steps(inner, max(LINES_AHEAD, BYTES_AHEAD // line_bytes))

@@ -169,9 +169,8 @@ def tile(problem: Problem) -> Tiling:
     length, itemsize = problem.slice_length, arguments[recipe.source].dtype.itemsize
     cut = Cut(slices, _tile_size(problem, family, slices, columns.size, length * itemsize))
     x_bytes = problem.slice_count * length * itemsize
-    # Narrow elements wait for their fields to load. Wider ones wait for memory, which is quickest
-    # when it is read in order.
-    banded = family is not Family.ROWS and itemsize <= 2
+    # Wide elements that are also written wait for memory, which is quickest when walked in order.
+    banded = family is not Family.ROWS and (itemsize <= 2 or not recipe.stored)
     descending = tuple(name for name in by_element if partitions["all"].inner.dim.strides[name])
     variant = Variant(recipe, family, arrays, descending if banded else ())
     return Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
