@@ -86,4 +86,4 @@ _OPERATORS.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 _OPERATORS.impl("synchronized_norm", _call, "CompositeImplicitAutograd")
-_OPERATORS.impl("synchronized_norm", _call, "FuncTorchBatchedDecomposition")
+_OPERATORS.impl("synchronized_norm", _call, "FuncTorchBatched")  # for the refusal
