@@ -1,4 +1,4 @@
-"""The gradients of `moments`, `summarize`, `l2_norm` and `standardize`, which run on the kernels."""
+"""The gradients of `moments`, `summarize`, `l2_norm` and `standardize`, on the kernels."""
 
 from unittest import mock
 
