@@ -2,9 +2,6 @@
 
 import copy
 import functools
-import sys
-import traceback
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -31,12 +28,17 @@ from torch.distributed.tensor.parallel import (
 from torch.testing import assert_close
 
 import xnorm.torch
-from tests.support import product, ways_torch
+from tests.support import product, two_ranks, ways_torch
 from tests.support.modules import converted, randomized
 from xnorm import _generic, post
 from xnorm._core.plan import Plan
 
 R, P = Replicate(), Partial()
+
+
+@functools.cache
+def line_of_ranks():
+    return init_device_mesh("cpu", (2,))
 
 
 class OnKernels:
@@ -401,7 +403,7 @@ def fsdp2(mesh):
 
 def on_shards(cut, derive, row):
     """The inputs of x's shape are cut along this axis, and the others are on both ranks."""
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = line_of_ranks()
 
     def place(t):
         return distribute_tensor(t, mesh, [Shard(cut) if t.shape == product.SHAPE else R])
@@ -455,19 +457,9 @@ CHECKS = {check.__name__: check for check in SINGLE_CHECKS} | {
 }
 
 
-def main(rank, folder):
-    """Leaves a file for each check, which is empty or holds its failure."""
-    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
-    mesh = init_device_mesh("cpu", (2,))
-    for name, check in CHECKS.items():
-        torch.manual_seed(0)
-        try:
-            outcome = check(mesh) or ""
-        except (Exception, pytest.fail.Exception):
-            outcome = traceback.format_exc()
-        (folder / f"{name}.{rank}").write_text(outcome)
-    dist.destroy_process_group()
+def on_the_mesh(check):
+    return check(line_of_ranks())
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    two_ranks.serve({name: functools.partial(on_the_mesh, check) for name, check in CHECKS.items()})

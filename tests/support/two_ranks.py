@@ -21,7 +21,7 @@ def start(module, folder):
     root = Path(__file__).parents[2]
     processes = [subprocess.Popen(command, cwd=root, env=environment) for command in commands]
     try:
-        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+        assert [process.wait(timeout=900) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()

@@ -10,7 +10,6 @@ import torch
 from torch.testing import assert_close
 
 import xnorm
-from tests.support.ways_torch import Tagged
 from xnorm import _generic
 
 WHERE = torch.tensor([[1, 1, 1, 1, 1], [0, 1, 1, 0, 1], [0, 0, 1, 0, 0], [0] * 5, [1] * 5]).bool()
@@ -25,11 +24,19 @@ CALLS = {
 }
 
 
+def arriving(results):
+    return [torch.arange(1, y.numel() + 1).cos().view(y.shape).to(y.dtype) for y in results]
+
+
 def gradient(call, x, create_graph=False, **options):
     results = call(x.requires_grad_(), **options)
-    weights = [torch.arange(1, y.numel() + 1).cos().view(y.shape).to(y.dtype) for y in results]
-    (dx,) = torch.autograd.grad(results, x, weights, create_graph=create_graph)
-    return dx.as_subclass(torch.Tensor)
+    return torch.autograd.grad(results, x, arriving(results), create_graph=create_graph)[0]
+
+
+def by_pytorch(call, x, **options):
+    """Under torch.func, PyTorch differentiates each step of the generic path."""
+    results, back = torch.func.vjp(lambda x: [*call(x, **options)], x.detach())
+    return back(arriving(results))[0]
 
 
 def on_kernels(call, x, **options):
@@ -47,7 +54,7 @@ def test_gaps_and_constant_and_short_slices_are_as_on_the_generic_path(name, gap
     x = x.where(WHERE, torch.nan) if gaps else x
     found = on_kernels(CALLS[name], x, axis=axis, **options)
     assert found.isfinite().all()
-    expected = gradient(CALLS[name], x.detach().as_subclass(Tagged), axis=axis, **options)
+    expected = by_pytorch(CALLS[name], x, axis=axis, **options)
     assert_close(found, expected)
     assert_close(gradient(CALLS[name], x, create_graph=True, axis=axis, **options), expected)
 
@@ -56,7 +63,7 @@ def test_gaps_and_constant_and_short_slices_are_as_on_the_generic_path(name, gap
 @pytest.mark.parametrize(("mean", "std"), [(1e6, 1), (0, 1e18), (0, 1e-25)])
 def test_a_large_mean_and_extreme_scales(name, mean, std):
     x = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)) * std + mean
-    exact = gradient(CALLS[name], x.double().as_subclass(Tagged), axis=0)
+    exact = by_pytorch(CALLS[name], x.double(), axis=0)
     found = on_kernels(CALLS[name], x, axis=0)
     assert_close(found.double(), exact, rtol=0, atol=1e-6 * exact.abs().max())
 

@@ -1,7 +1,7 @@
 """The three ways to compute a call: a plan, an operator that hides the plan, the generic path."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -88,6 +88,13 @@ def indirect(tensors: Tensors) -> Route:
     # The gradients of `is_grads_batched` are batched without torch.func.
     unusual = any(not takes_operator(t) or is_legacy_batchedtensor(t) for t in given)
     return generic if unusual or transforming() or not has_kernels else opaque
+
+
+def on_piece(request: Request, named: Mapping[str, Tensor], scalars: Scalars) -> dict[str, Tensor]:
+    """A stage on this rank. No kernel runs on an empty x, whose rank must still give statistics."""
+    tensors = request.by_slot(named)
+    route = indirect(tensors) if named["x"].numel() else generic
+    return dict(zip(request.outputs(named), route(request, tensors, scalars), strict=True))
 
 
 def generic(

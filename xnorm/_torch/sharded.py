@@ -46,7 +46,7 @@ def compute(
         if not sharding.is_first_to_share(name, tuple(named[name].shape)):
             own[name] = torch.zeros_like(own[name])  # or each rank would add the buffer
     if in_stages:
-        stages = Stages(call, request, scalars, spanning.on_shard)
+        stages = Stages(call, request, scalars, routes.on_piece)
         kept = {} if kept is None else kept
         outputs = spanning.outputs(stages, own, sharding.mesh, sharding.spans, kept)
     else:

@@ -7,9 +7,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from xnorm._core import roles
-from xnorm._core.call import Call, Scalars
+from xnorm._core.call import Call
 from xnorm._core.functions import BACKWARD_OF
-from xnorm._core.request import Request
 from xnorm._generic.stages import Arrays, Stages
 from xnorm._libraries.torch import DEVICES
 from xnorm._torch import autograd, routes
@@ -45,10 +44,3 @@ def outputs(
         return stages.apply(own, kept["moments"], projection)
     x = measured.get("total", own["x"])
     return measured | stages.apply({**own, "x": x}, kept["moments"])
-
-
-def on_shard(request: Request, named: Arrays, scalars: Scalars) -> dict[str, Tensor]:
-    """No kernel runs on an empty shard, whose rank must still give the statistics."""
-    tensors = request.by_slot(named)
-    route = routes.indirect(tensors) if named["x"].numel() else routes.generic
-    return dict(zip(request.outputs(named), route(request, tensors, scalars), strict=True))

@@ -14,7 +14,7 @@ from torch import Tensor
 from xnorm._core import roles
 from xnorm._core.call import Scalars
 from xnorm._core.request import Request
-from xnorm._generic.stages import Arrays, Stages
+from xnorm._generic.stages import Stages
 from xnorm._libraries import checked
 from xnorm._math.formulas import Moments
 from xnorm._torch import arguments, autograd, routes
@@ -50,7 +50,7 @@ def _in_stages(
     own, collectives = request.by_name(tensors), torch.ops._c10d_functional
     # As the call of a stage, since one rank alone may have too few values.
     call = checked(request._replace(stage="apply"), own)
-    stages = Stages(call, request, scalars, _on_rank)
+    stages = Stages(call, request, scalars, routes.on_piece)
     if call.recipe.backward:
         if autograd.wants_gradient(tensors):
             _refuse(request, "second derivatives (create_graph=True)")
@@ -65,13 +65,6 @@ def _in_stages(
         torch.where(enough, output, own[old]) if (old := roles.ROLES[name].updates) else output
         for name, output in outputs.items()
     ]
-
-
-def _on_rank(request: Request, named: Arrays, scalars: Scalars) -> dict[str, Tensor]:
-    """No kernel runs on an empty batch, whose rank must still give the statistics."""
-    tensors = request.by_slot(named)
-    route = routes.indirect(tensors) if named["x"].numel() else routes.generic
-    return dict(zip(request.outputs(named), route(request, tensors, scalars), strict=True))
 
 
 def _refuse(request: Request, what: str) -> None:
