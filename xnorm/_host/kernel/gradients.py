@@ -36,7 +36,7 @@ class Accumulators:
         with code.loop(0, scratch.accumulator_count, CACHE_LINE) as accumulator:
             code.store(scratch.counter(accumulator), code.constant("i8", 0, CACHE_LINE))
 
-    def add(self, site: Site, line: Line, terms: Terms, alignment: Alignment) -> None:
+    def add(self, site: Site, line: Line, terms: Terms, alignment: Alignment | None) -> None:
         """Walk a line, and add its elements' terms to their accumulators."""
         code, sums = self.code, self.scratch.accumulators(site.position["accumulator"])
         if self.one_per_line:

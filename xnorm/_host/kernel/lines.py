@@ -109,7 +109,9 @@ class Alignment(NamedTuple):
     """When a line goes by small steps until its stores to `out` are aligned."""
 
     bypasses: Vector
-    """Then whole cache lines of `out` go past the caches."""
+    """Then whole cache lines of the `arrays` go past the caches."""
+    arrays: Sequence[str]
+    """`out`, and the other results that lie as it does."""
     when_long: bool
 
 
@@ -122,12 +124,12 @@ class Elements(dict[str, Vector]):
         index: Vector,
         lanes: int,
         count: Vector | None = None,
-        bypasses: bool = False,
+        bypassing: Sequence[str] = (),
     ) -> None:
-        """If it `bypasses`, the step is one cache line of `out`, which goes past the caches."""
+        """Of the `bypassing` arrays, the step is one cache line, which goes past the caches."""
         super().__init__()
         self.line, self.index, self.lanes, self.count = line, index, lanes, count
-        self.bypasses = bypasses
+        self.bypassing = bypassing
 
     def __missing__(self, name: str) -> Vector:
         fixed = self.line.fixed.get(name)
@@ -139,7 +141,7 @@ class Elements(dict[str, Vector]):
         return view.load(self.index, self.lanes, kind or self.line.kind, self.count)
 
     def store(self, view: View | str, v: VectorLike) -> None:
-        code, bypasses = self.index.code, self.bypasses and view == "out"
+        code, bypasses = self.index.code, view in self.bypassing
         v = (v if isinstance(v, Vector) else code.constant(self.line.kind, v)).splat(self.lanes)
         view = self.line.views[view] if isinstance(view, str) else view
         if bypasses:
@@ -153,7 +155,7 @@ class Elements(dict[str, Vector]):
         ahead = [
             view
             for name, view in line.views.items()
-            if view.ahead is not None and not (self.bypasses and name == "out")
+            if view.ahead is not None and name not in self.bypassing
         ]
         if ahead and line.prefetches is not None and self.lanes >= 8:
             with line.code.when(line.prefetches):
@@ -192,12 +194,13 @@ class Line:
         self, widths: Sequence[int] = (), alignment: Alignment | None = None
     ) -> Iterator[Elements]:
         """The same loops, but a body that wants a `Band`'s elements must go `down` itself."""
-        position, out = self.code.variable(0), self.views.get("out")
+        position = self.code.variable(0)
         if not widths:
             # Random numbers come from long chains of steps, of which more should run at once.
             draws = "index" in self.views and self.code.target.has_masks
             widths = (64, *WIDTHS) if draws else WIDTHS
-        if alignment and out and out.access is Access.DENSE:
+        if alignment:
+            out = self.views["out"]
             lanes = CACHE_LINE // out.dtype.itemsize
             if lanes <= widths[0]:
                 yield from self._aligned_strips(position, out, lanes, alignment)
@@ -226,7 +229,8 @@ class Line:
                 position.set(stop)
             else:
                 yield from self._strips(position, stop, (4, 1))
-            with code.when(alignment.bypasses), self.loop(position, self.length, lanes, True) as at:
+            whole_lines = self.loop(position, self.length, lanes, alignment.arrays)
+            with code.when(alignment.bypasses), whole_lines as at:
                 yield at
 
     def _strips(
@@ -290,12 +294,12 @@ class Line:
 
     @contextmanager
     def loop(
-        self, position: Variable, stop: Vector, lanes: int, bypasses: bool = False
+        self, position: Variable, stop: Vector, lanes: int, bypassing: Sequence[str] = ()
     ) -> Iterator[Elements]:
         start = position.get()
         end = start + ((stop - start) & -lanes)
         with self.code.hoisting(), self.code.loop(start, end, lanes) as i:
-            at = Elements(self, i, lanes, None, bypasses)
+            at = Elements(self, i, lanes, None, bypassing)
             at.prefetch()
             yield at
         position.set(end)
@@ -320,7 +324,7 @@ class Band(Line):
             line = Line(
                 self.length, self.kind, {**self.views, **views}, self.scalars, self._prefetches
             )
-            at = Elements(line, strip.index, strip.lanes, strip.count, strip.bypasses)
+            at = Elements(line, strip.index, strip.lanes, strip.count, strip.bypassing)
             at.update(shared)
             at.prefetch()
             yield at

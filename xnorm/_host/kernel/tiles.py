@@ -129,12 +129,25 @@ class Tile(ABC):
             for at in self.line(site, ahead="all.ahead").steps(alignment=self.alignment(site)):
                 at.store("out", value(at))
 
-    def alignment(self, site: Site) -> Alignment:
+    def alignment(self, site: Site) -> Alignment | None:
+        recipe = self.variant.recipe
+        sizes = {
+            name: dtype.itemsize
+            for name, dtype, access in self.variant.arrays
+            if name in recipe.stored and access is Access.DENSE
+        }
+        if "out" not in sizes:
+            return None
+        alike = [name for name, size in sizes.items() if size == sizes["out"]]
+        starts = {name: site.position[name].cast("ptrtoint", "i64") for name in alike}
+        distances = [start - starts["out"] for start in starts.values()]
+        if site.depth is not None:
+            distances += self.table.steps(alike, site.down).values()
         bypasses = self._uses(CachePolicy.BYPASSING)
-        if site.depth is not None and "out" in site.position:
-            bypasses &= self.table[f"{site.down}.out"] % CACHE_LINE == 0
+        for distance in distances:
+            bypasses &= distance % CACHE_LINE == 0
         # To align the stores would put the accumulators out of line.
-        return Alignment(bypasses, when_long=not self.variant.recipe.summed)
+        return Alignment(bypasses, alike, when_long=not recipe.summed)
 
     def _uses(self, policy: CachePolicy) -> Vector:
         uses: Vector = self.table.counts.policy >= policy.value
