@@ -72,6 +72,6 @@ class Accumulators:
         sums = self.scratch.accumulators(site.position["accumulator"])
         if self.one_per_line:
             site = site._replace(length=self.code.integer(1))
-        for at in tile.line(site, "double").steps((1,) if self.one_per_line else (4, 1)):
+        for at in tile.line(site, "double").steps((1,) if self.one_per_line else (8, 1)):
             for name, v in zip(self.recipe.summed, sums.values(at), strict=True):
                 at.store(name, at[name] + v if name in self.recipe.accumulated else v)

@@ -101,7 +101,10 @@ class TileStages:
         unweighted = replace(self.recipe, arrays=self.recipe.arrays - {*self.parameters})
 
         def terms(at: Elements) -> list[Term]:
-            return unweighted.projection_terms(self.m, at, *self._backward_values(at))
+            xhat, upstream = self._backward_values(at)
+            if self.tile.variant.keeps_upstream:
+                at.store("upstream", upstream)
+            return unweighted.projection_terms(self.m, at, xhat, upstream)
 
         names = [name for name in self.element_names if name not in self.recipe.stored]
         with self._pieces("all", names) as (index, piece):
@@ -150,6 +153,7 @@ class TileStages:
 
         def backward(at: Elements) -> list[Term]:
             xhat, upstream = self._backward_values(at)
+            upstream = at["upstream"] if tile.variant.keeps_upstream else upstream
             along = Projection(at["mean_g"], at["mean_g_xhat"]) if recipe.projects else None
             terms = recipe.gradients(m, at, xhat, upstream, along, _normalizer(at))
             for name in recipe.stored:

@@ -28,7 +28,7 @@ from xnorm._host.kernel.scratch import Fields, Scratch
 from xnorm._host.kernel.table import Position, Table
 from xnorm._host.kernel.variant import CachePolicy, Family, Variant
 from xnorm._host.llvm.math import VectorMath
-from xnorm._host.llvm.vector import Vector, minimum
+from xnorm._host.llvm.vector import Vector, VectorLike, minimum
 
 SHORT_ROW = 128
 """Up to this length, to set up a row's loops would take about as long as to run them."""
@@ -218,8 +218,7 @@ class Rows(Tile):
     def _short_line(
         self, row: Vector, position: Position, piece: Piece, fields: Fields, prefetches: bool
     ) -> Line:
-        own = {name: view.fixed_at(row) for name, view in fields.items()}
-        site = Site(position, piece.inner, f"{piece.partition}.inner", own)
+        site = self._site(row, 0, position, piece, fields)
         line = self.line(site, ahead=f"{piece.partition}.ahead" if prefetches else None)
         line.prefetches = self.code.constant("i1", 1)  # To ask would cost as much.
         return line
@@ -240,10 +239,18 @@ class Rows(Tile):
     @contextmanager
     def _lines_of(self, row: Vector, piece: Piece, fields: Fields) -> Iterator[Site]:
         start = self.table.moved(piece.position, "slice", row)
-        own = {name: view.fixed_at(row) for name, view in fields.items()}
         with self.code.loop(0, piece.outer) as i:
             position = self.table.moved(start, f"{piece.partition}.outer", i)
-            yield Site(position, piece.inner, f"{piece.partition}.inner", own)
+            yield self._site(row, i, position, piece, fields)
+
+    def _site(
+        self, row: Vector, line: VectorLike, position: Position, piece: Piece, fields: Fields
+    ) -> Site:
+        own = {name: view.fixed_at(row) for name, view in fields.items()}
+        if self.variant.keeps_upstream and piece.partition == "all":
+            kept = self.scratch.values("kept")
+            own["upstream"] = replace(kept, address=kept.at((row * piece.outer + line) * piece.inner))
+        return Site(position, piece.inner, f"{piece.partition}.inner", own)
 
 
 class Columns(Tile):

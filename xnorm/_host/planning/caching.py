@@ -47,7 +47,7 @@ def _steps(dim: Dim, count: int) -> dict[str, int]:
 
 def candidates(tiling: Tiling) -> tuple[CachePolicy, ...]:
     """The ways worth trying. The first serves until the others have been timed."""
-    recipe, family, arrays, _ = tiling.variant
+    recipe, family, arrays, *_ = tiling.variant
     itemsize = sum(a.dtype.itemsize for a in arrays if a.name == "out")
     bypassing = tiling.x_bytes // tiling.itemsize * itemsize >= BYPASS_BYTES
     if tiling.x_bytes < PREFETCH_BYTES and not bypassing:

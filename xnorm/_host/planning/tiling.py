@@ -11,8 +11,10 @@ from typing import NamedTuple
 from xnorm._core import roles
 from xnorm._core.geometry import Dim, Problem, continues, merged
 from xnorm._host.kernel.lines import Access
+from xnorm._host.kernel.scratch import KEPT_VALUES
 from xnorm._host.kernel.variant import PARAMETERS, ArrayKind, Family, Variant
-from xnorm._math.recipe import Recipe
+from xnorm._math.expressions import graph
+from xnorm._math.recipe import Recipe, gradient_name
 
 SHORT_SLICE = 16
 """Below this length, a slice's own vectors would be mostly tail."""
@@ -172,7 +174,9 @@ def tile(problem: Problem) -> Tiling:
     # Wide elements that are also written wait for memory, which is quickest when walked in order.
     banded = family is not Family.ROWS and (itemsize <= 2 or not recipe.stored)
     descending = tuple(name for name in by_element if partitions["all"].inner.dim.strides[name])
-    variant = Variant(recipe, family, arrays, descending if banded else ())
+    fits = partitions["all"].pieces == 1 and cut.most * length <= KEPT_VALUES
+    keeps = family is Family.ROWS and fits and _needs_post_once(recipe)
+    variant = Variant(recipe, family, arrays, descending if banded else (), keeps)
     return Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
 
 
@@ -192,6 +196,13 @@ def _by_slice(problem: Problem) -> set[str]:
     ):
         found.update(recipe.summed)
     return found
+
+
+def _needs_post_once(recipe: Recipe) -> bool:
+    """Whether a backward call's last pass needs no more of `post` than its projection did."""
+    if recipe.post is None or recipe.rotation or not recipe.projection_sums:
+        return False
+    return recipe.arrays.isdisjoint(map(gradient_name, graph(recipe.post).parameters))
 
 
 def _family(problem: Problem, by_element: Sequence[str]) -> Family:
