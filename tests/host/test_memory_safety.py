@@ -190,6 +190,13 @@ def test_stores_past_the_caches(host, case, dtype, rng):
     uneven.check(host, rng, normal(rng, uneven.shape, dtype))
 
 
+@each(FAMILIES, "rows", "groups_first")
+def test_dy_kept_between_the_passes(host, case, rng):
+    pieces = Case("group_norm", (1, 24, 20_001), {"num_groups": 8})
+    for one in (*map(case, TAILS), pieces):
+        one.check(host, rng, normal(rng, one.shape), post=[("silu",)])
+
+
 @each(FAMILIES)
 def test_masks(host, case, rng):
     for one in map(case, TAILS):

@@ -72,6 +72,38 @@ def test_a_band_s_lines_may_each_have_their_own_gradient(rng):
     check(HOST, "layer_norm_backward", dy, x, normal(rng, (19, 45), "float16"), axis=1)
 
 
+KEPT = {
+    "short_rows": Case("layer_norm", (67, 24)),
+    "groups": Case("group_norm", (2, 6, 45), {"num_groups": 2}),
+    "pieces": Case("group_norm", (1, 24, 20_001), {"num_groups": 8}),
+}
+
+
+@each(KEPT)
+def test_dy_goes_back_through_post_once(case, variants, rng):
+    x, dy = normal(rng, (2, *case.shape))
+    check(HOST, case.backward, dy, x, post=[("silu",)], out=dy, **case.options(rng))
+    assert variants[-1].keeps_upstream
+
+
+def test_no_dy_is_kept_where_threads_may_share_a_slice(variants, set_threads, rng):
+    set_threads(2)
+    x, dy = normal(rng, (2, 2, 70_001))
+    check(HOST, "layer_norm_backward", dy, x, x[0], post=[("silu",)])
+    assert not variants[-1].keeps_upstream
+
+
+@pytest.mark.parametrize("start", [0, 16])
+def test_an_operand_s_gradient_is_stored_as_dx_is(start, request, rng):
+    x, dy, shortcut = normal(rng, (3, 3, 5, 200))
+    options = {"post": [xnorm.post.add(shortcut), "relu"], "return_operand_grads": True}
+    expected = xnorm.batch_norm_backward(dy, x, **options)
+    request.getfixturevalue("always_bypassing")
+    out = np.ndarray(x.shape, x.dtype, np.empty(x.nbytes + 16, np.uint8), start)
+    assert_same_bits(xnorm.batch_norm_backward(dy, x, out=out, **options), expected)
+    assert_same_bits(xnorm.batch_norm_backward(dy, x, **options), expected)
+
+
 BYPASSED = BATCHES | {
     "layer_rows": Case("layer_norm", (70, 83)),
     "groups_first": Case("group_norm", (2, 6, 83), {"num_groups": 3}),

@@ -25,7 +25,7 @@ FLOAT64 = np.dtype(np.float64)
 MOST_SUMS = 3
 """Over a slice, in one pass."""
 KEPT_VALUES = 16384
-"""The most that wait in the scratch for a later loop, unless they are a rotated row."""
+"""The most that wait in the scratch for their dynamic scale, unless they are a rotated row."""
 SMALL_BLOCK = 256
 BLOCKS_AT_ONCE = 8
 """So many small blocks' scales are found together, of which some may lie past the line's end."""
@@ -50,13 +50,13 @@ class Sizes(NamedTuple):
 
 
 def sizes(
-    variant: Variant, accumulators: int, pieces: int, tile_size: int, line: int, shared: bool
+    variant: Variant, accumulators: int, pieces: int, tile_size: int, values: int, shared: bool
 ) -> Sizes:
-    """`line` is the longest one. `shared` says that the tiles' states outlast a launch."""
+    """`values` might be kept at once. `shared` says that the tiles' states outlast a launch."""
     summed, itemsize = variant.recipe.summed, variant.arithmetic.itemsize
-    most_kept = line if variant.recipe.rotation else min(line, KEPT_VALUES)
+    most_kept = values if variant.recipe.rotation else min(values, KEPT_VALUES)
     kept = most_kept + BLOCKS_AT_ONCE * SMALL_BLOCK if variant.recipe.format else 0
-    kept = KEPT_VALUES if variant.keeps_upstream else kept
+    kept = values if variant.keeps_upstream else kept
     accumulators = _padded(accumulators) if summed else 0
     summary = (tile_size + -tile_size % SIDE_BY_SIDE) * FLOAT64.itemsize
     state = _padded(_settled(variant).size + pieces * len(Moments._fields) * summary)

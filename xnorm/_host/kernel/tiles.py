@@ -38,6 +38,7 @@ class Piece(NamedTuple):
     """The same box of each slice in a tile: `outer` by `inner` elements."""
 
     partition: str
+    number: Vector
     position: Position
     outer: Vector
     inner: Vector
@@ -94,7 +95,7 @@ class Tile(ABC):
             )
             for axis in ("outer", "inner")
         )
-        return Piece(partition, position, outer, inner)
+        return Piece(partition, index, position, outer, inner)
 
     def count(self, piece: Piece) -> Vector:
         """The number of a slice's elements in the piece."""
@@ -249,7 +250,8 @@ class Rows(Tile):
         own = {name: view.fixed_at(row) for name, view in fields.items()}
         if self.variant.keeps_upstream and piece.partition == "all":
             kept = self.scratch.values("kept")
-            own["upstream"] = replace(kept, address=kept.at((row * piece.outer + line) * piece.inner))
+            line += (piece.number * self.size + row) * self.table["all.outer_most"]
+            own["upstream"] = replace(kept, address=kept.at(line * self.table["all.inner_most"]))
         return Site(position, piece.inner, f"{piece.partition}.inner", own)
 
 

@@ -62,7 +62,7 @@ class Variant(NamedTuple):
     arrays: tuple[ArrayKind, ...]
     descending: tuple[str, ...]
     """If lines come in bands, the arrays that differ from one of its lines to the next."""
-    keeps_upstream: bool
+    keeps_upstream: bool = False
     """Whether dy, once carried back through `post`, waits in the scratch for the last pass."""
 
     @property

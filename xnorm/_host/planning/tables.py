@@ -28,8 +28,9 @@ class Tables:
         given = tiling.variant.recipe.given
         pieces = 0 if given else max(one.pieces for one in tiling.partitions.values())
         accumulators, line = self._accumulators.number, tiling.partitions["all"].inner.most
+        values = tiling.tile_room if tiling.variant.keeps_upstream else line
         self.scratch = scratch.sizes(
-            tiling.variant, accumulators, pieces, tiling.slices.most, line, shared=split
+            tiling.variant, accumulators, pieces, tiling.slices.most, values, shared=split
         )
 
     def packed(self, by_piece: str | None, sums: bool) -> bytes:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from xnorm._host.planning.tiling import Cut, Tiling
+from xnorm._host.planning.tiling import ENOUGH_TASKS, MOST_ACCUMULATORS, Cut, Tiling
 
 TASK_BYTES = 64 << 10
 THREAD_BYTES = 128 << 10
@@ -10,8 +10,6 @@ THREAD_BYTES = 128 << 10
 SCRATCH_BYTES = 8 << 20
 """What the threads' scratch may take, beyond a fiftieth of x."""
 
-MOST_ACCUMULATORS = 1 << 17
-"""Gradients with more elements to a tile are summed piece by piece."""
 BLOCK_TERMS = 64
 """The fewest terms that a block adds to each accumulator. It keeps partial sums small."""
 MOST_BLOCKS = 256
@@ -60,5 +58,5 @@ def splits(tiling: Tiling, x_bytes: int, threads: int) -> bool:
         threads = worth(threads, x_bytes)
         return threads > 1 and tiling.tiles < 4 * threads
     segments, _, blocks = tasks(tiling, tiling.cuts, x_bytes, sums=True)
-    few = segments * blocks < 8 and x_bytes >= 2 * THREAD_BYTES
+    few = segments * blocks < ENOUGH_TASKS and x_bytes >= 2 * THREAD_BYTES
     return few or tiling.accumulators(by_piece=False).number > MOST_ACCUMULATORS

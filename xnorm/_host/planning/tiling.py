@@ -11,7 +11,6 @@ from typing import NamedTuple
 from xnorm._core import roles
 from xnorm._core.geometry import Dim, Problem, continues, merged
 from xnorm._host.kernel.lines import Access
-from xnorm._host.kernel.scratch import KEPT_VALUES
 from xnorm._host.kernel.variant import PARAMETERS, ArrayKind, Family, Variant
 from xnorm._math.expressions import graph
 from xnorm._math.recipe import Recipe, gradient_name
@@ -30,6 +29,11 @@ COLUMN_PIECE = 512
 
 ROW_TILE_BYTES = 16 << 10
 COLUMN_TILE_BYTES = 128 << 10
+
+MOST_ACCUMULATORS = 1 << 17
+"""Gradients with more elements to a tile are summed piece by piece."""
+ENOUGH_TASKS = 8
+"""Gradients that make fewer tasks of whole tiles are also summed piece by piece."""
 
 
 class Cut(NamedTuple):
@@ -97,6 +101,12 @@ class Tiling(NamedTuple):
     @property
     def slice_bytes(self) -> int:
         return self.slice_length * self.itemsize
+
+    @property
+    def tile_room(self) -> int:
+        """How many elements a tile of rows would have, if all its pieces were full."""
+        whole = self.partitions["all"]
+        return self.slices.most * whole.pieces * whole.outer.most * whole.inner.most
 
     def scaled(self, size: int, before: int) -> "Tiling":
         """For a batch of this size in place of that. Nothing is cut in another way."""
@@ -174,10 +184,9 @@ def tile(problem: Problem) -> Tiling:
     # Wide elements that are also written wait for memory, which is quickest when walked in order.
     banded = family is not Family.ROWS and (itemsize <= 2 or not recipe.stored)
     descending = tuple(name for name in by_element if partitions["all"].inner.dim.strides[name])
-    fits = partitions["all"].pieces == 1 and cut.most * length <= KEPT_VALUES
-    keeps = family is Family.ROWS and fits and _needs_post_once(recipe)
-    variant = Variant(recipe, family, arrays, descending if banded else (), keeps)
-    return Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
+    variant = Variant(recipe, family, arrays, descending if banded else ())
+    tiling = Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
+    return tiling._replace(variant=variant._replace(keeps_upstream=_can_keep_upstream(tiling)))
 
 
 def _by_slice(problem: Problem) -> set[str]:
@@ -198,11 +207,16 @@ def _by_slice(problem: Problem) -> set[str]:
     return found
 
 
-def _needs_post_once(recipe: Recipe) -> bool:
-    """Whether a backward call's last pass needs no more of `post` than its projection did."""
-    if recipe.post is None or recipe.rotation or not recipe.projection_sums:
+def _can_keep_upstream(tiling: Tiling) -> bool:
+    """The last pass must need no more of `post`, and follow the projection on the same thread."""
+    recipe, family, *_ = tiling.variant
+    if family is not Family.ROWS or not recipe.post or recipe.rotation:
         return False
-    return recipe.arrays.isdisjoint(map(gradient_name, graph(recipe.post).parameters))
+    if recipe.arrays.intersection(map(gradient_name, graph(recipe.post).parameters)):
+        return False
+    segments = math.prod(cut.parts for cut in tiling.cuts if tiling.varies(cut.dim))
+    never_split = tiling.partitions["all"].pieces == 1 or segments >= ENOUGH_TASKS
+    return bool(recipe.projection_sums) and never_split and tiling.tile_room <= MOST_ACCUMULATORS
 
 
 def _family(problem: Problem, by_element: Sequence[str]) -> Family:
