@@ -163,9 +163,9 @@ def tile(problem: Problem) -> Tiling:
         "all": _partition([single, single, *reduced], most),
     }
     if recipe.by_rows:
-        *others, outer, row = single, *reduced
+        *others, rows, row = single, *reduced
         part = _part_of_row(recipe, row.size, most if family is Family.ROWS else 1)
-        lines = Cut(outer, _even_part(outer.size, max(1, most // part), 1))
+        lines = Cut(rows, _even_part(rows.size, max(1, most // part), 1))
         partitions["all"] = Partition(others, lines, Cut(row, part))
     if recipe.summed:
         *sections, outer, inner = (
