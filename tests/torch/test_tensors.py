@@ -83,7 +83,7 @@ def test_empty(device, shape):
     assert x.grad.shape == shape
     assert torch.equal(weight.grad, torch.zeros_like(weight))
     for result in (xnorm.standardize(x), xnorm.l2_norm(x), *xnorm.moments(x)):
-        assert torch.autograd.grad(result.sum(), x)[0].shape == shape
+        assert torch.autograd.grad(result.sum(), x, retain_graph=True)[0].shape == shape
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
