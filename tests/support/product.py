@@ -124,7 +124,7 @@ def _in_blocks(n, x, r):
     """The only block is a short one."""
     options = {"dtype": "int8", "dynamic_scale": 16, "scale_dtype": "float8_e8m0fnu"}
     y, total, scales = n.add_rms_norm(x, r, **options)
-    return y, total, scales.float() if hasattr(scales, "float") else scales.astype("float32")
+    return y, total, scales.astype("float32") if hasattr(scales, "astype") else scales.float()
 
 
 def _dynamic_tanh(n, alpha, w, b):

@@ -151,7 +151,7 @@ def test_a_module_takes_any_steps(kind):
 def test_the_rotation_is_that_of_onnx(interleaved, width):
     x, (cos, sin) = torch.randn(2, 3, 5, 16), torch.randn(2, 2, 5, width // 2)
     step = post.rotate(cos[:, None], sin[:, None], interleaved=interleaved, width=width)
-    expected = torch.onnx.ops.rotary_embedding(
+    expected = pytest.importorskip("torch.onnx.ops").rotary_embedding(
         x, cos, sin, interleaved=interleaved, rotary_embedding_dim=width
     )
     assert_close(xnorm.elementwise(x, step), expected)
