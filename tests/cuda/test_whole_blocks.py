@@ -228,10 +228,11 @@ def test_cupy_s_kernel_finds_the_index_in_any_order_of_axes(emulated):
     assert strategies(emulated) == "xnorm_elementwise"
 
 
-def test_steps_before_an_add_keep_a_float64_s_digits(rng):
-    x, gate = normal(rng, (2, 3, 40), "float64")
-    residual, total = 1e-9 - np.tanh(x) * gate, np.empty(x.shape, np.float32)
-    steps = [("tanh",), ("multiply", gate)]
+@pytest.mark.parametrize("width", [40, 40_000], ids=["resident", "split"])
+def test_steps_before_an_add_keep_a_float64_s_digits(without_clusters, width, rng):
+    x, gate = normal(rng, (2, 3, width), "float64")
+    residual, total = 1e-9 - (np.tanh(x) * gate + 0.1), np.empty(x.shape, np.float32)
+    steps = [("tanh",), ("multiply", gate), ("add", 0.1)]
     backends.get("cuda").call("add_rms_norm", x, residual, pre=steps, residual_out=total)
     np.testing.assert_allclose(total, 1e-9, rtol=1e-5)
 

@@ -2,7 +2,6 @@
 
 import array
 import operator
-import struct
 from collections.abc import Callable, Sequence
 from types import MethodType
 
@@ -31,11 +30,10 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
 
 
 def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Stream], None]:
-    """A kernel has one parameter, which is quick to pack: `Parameter` in tile.cuh."""
-    name, device, real = job.problem.name, job.problem.device, job.real.char
+    """A kernel has one parameter, which is quick to pack."""
+    name, device, pack = job.problem.name, job.problem.device, job.call.pack
     slots = [argument.slot for argument in job.problem.arguments.values()]
     addresses_of = operator.itemgetter(*slots, -1)
-    pack = struct.Struct(f"{len(slots) + 1}P{len(job.recipe.scalars)}{real}").pack
 
     def run(
         launches: Sequence[Launch], addresses: Sequence[int], scalars: Scalars, stream: Stream
@@ -46,7 +44,7 @@ def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Str
         try:
             call = pack(*addresses_of(addresses) + scalars)
         except OverflowError:  # `array` narrows a huge number to infinity in every Python
-            call = pack(*addresses_of(addresses), *array.array(real, scalars))
+            call = pack(*addresses_of(addresses), *array.array("f", scalars))
         runtime.push_range(name)
         try:
             for kernel, grid, block, shared_bytes, table in launches:

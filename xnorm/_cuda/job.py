@@ -1,6 +1,7 @@
 """A problem as the planners see it: its loops sorted by kind, and where its arrays lie."""
 
 import math
+import struct
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,6 +36,9 @@ class Job:
         added = problem.arguments.keys() & {"x", "residual", "total"}
         self.adding = self._widest(added if "total" in added else ())
         """The dtype in which a residual is added."""
+        addresses, scalars = len(problem.arguments) + 1, len(self.recipe.scalars)
+        self.call = struct.Struct(f"{addresses}P{scalars}{np.dtype(self.adding).char}")
+        """The start of a kernel's parameter, which each call fills: `Parameter` in tile.cuh."""
 
         dims, summed = problem.dims, self.recipe.summed
         self.sizes = tuple(dim.size for dim in dims)

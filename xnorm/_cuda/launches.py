@@ -127,7 +127,7 @@ class Kernel:
         variant = self._variant(grain, wide, len(numbers))
         c_types = [array.c_type for array in self.arrays.values()]
         text = source.kernel(self.file, job.recipe, variant, c_types, printed, job.adding)
-        call_bytes = 8 * (variant.addresses + 1) + len(variant.scalars) * job.real.itemsize
+        call_bytes = job.call.size
         padding, ending = bytes(-call_bytes % 8), struct.pack(f"{len(numbers)}q", *numbers)
         needed, most = (
             call_bytes + len(padding + ending) + _TABLE.size,
@@ -154,6 +154,7 @@ class Kernel:
             wide_index=wide,
             addresses=len(job.arrays),
             scalars=recipe.scalars,
+            scalar_type=source.C_TYPES[job.adding],
             numbers=numbers,
             arrays=list(arrays),
             single=self.single,

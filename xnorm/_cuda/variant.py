@@ -37,6 +37,8 @@ class Variant:
     # The parameter
     addresses: int
     scalars: Names
+    scalar_type: str
+    """That in which a residual is added, whose steps may read them."""
     numbers: int
     """How many sizes and strides the layouts refer to."""
 

@@ -35,7 +35,7 @@ struct Table {
     long long numbers[NUMBERS];  // those that the layouts refer to
 };
 
-#define SCALAR_MEMBER(name) real name;
+#define SCALAR_MEMBER(name) SCALAR_TYPE name;
 struct Scalars {
     SCALARS(SCALAR_MEMBER)
 };
