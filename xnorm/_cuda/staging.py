@@ -1,6 +1,6 @@
-"""A problem whose blocks no lanes hold, as two: its values go to the scratch, and are scaled there.
+"""A problem whose blocks no warp holds, as two: its values go to the scratch, and are scaled there.
 
-Only a rotation by halves asks for this, where its pairs cut across the blocks of a format.
+Only a rotation by halves asks for this, where the blocks are long or its pairs cut across them.
 """
 
 import dataclasses
