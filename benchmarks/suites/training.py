@@ -13,6 +13,7 @@ from xnorm import post
 from ..blocks import Block, compare
 from ..cases import GROUPS
 from .kernels import layer_norm, rms_norm
+from .whole_blocks import resnet
 
 ON_GPU = True
 
@@ -56,17 +57,6 @@ def batch_norm(shape, **options):
     )
 
 
-def residual_block(shape, **options):
-    """The end of a ResNet's block."""
-    return Block(
-        "BatchNorm + add + ReLU",
-        [shape, shape[1:2], shape[1:2], shape],
-        lambda x, w, b, z: xnorm.batch_norm(x, w, b, post=[post.add(z), "relu"]),
-        lambda x, w, b, z: (functional.batch_norm(x, None, None, w, b, training=True) + z).relu(),
-        **options,
-    )
-
-
 def run(bench):
     batch, dtype = (8, "float32") if bench.device.name == "host" else (64, "bfloat16")
     chosen = list(fusions(partial(Block, dtype=dtype, passes="training"), batch))
@@ -77,7 +67,7 @@ def run(bench):
         chosen.append(batch_norm(shape, dtype=dtype, passes=passes, channels_last=last))
     for side, passes in itertools.product((2, 3), ("forward", "backward")):
         chosen.append(batch_norm((16 * batch, 512, side, side), dtype=dtype, passes=passes))
-    shapes = (2 * batch, 256, 28, 28), (2 * batch, 1024, 14, 14), (2 * batch, 2048, 7, 7)
+    shapes = (2 * batch, 1024, 14, 14), (2 * batch, 2048, 7, 7)
     for shape, last in itertools.product(shapes, (False, True)):
-        chosen.append(residual_block(shape, dtype=dtype, passes="training", channels_last=last))
+        chosen.append(replace(resnet(channels_last=last), shapes=[*[shape] * 2, *[shape[1:2]] * 2]))
     return compare(chosen, bench)

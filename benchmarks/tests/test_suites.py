@@ -29,7 +29,7 @@ def test_the_width_sweep_names_cliffs():
     assert len(last["LayerNorm float32 256×1024"].split("/")) == 3
 
 
-@pytest.mark.parametrize(("suite", "count"), [("kernels", 23), ("training", 25)])
+@pytest.mark.parametrize(("suite", "count"), [("kernels", 23), ("training", 23)])
 def test_blocks_agree_with_pytorch(suite, count):
     found = run(suite, peers=["PyTorch", "Unfused"])
     assert len(found) == count

@@ -46,6 +46,16 @@ def test_a_channel_s_gradients_come_from_its_projection(name, variants, rng):
     assert {"weight", "dweight", "dbias"} <= set(variants[-1].by_slice)
 
 
+@pytest.mark.parametrize("shape", [(600, 70, 3, 3), (9, 3, 90, 90)], ids=["groups", "rows"])
+def test_threads_change_no_bit_of_a_channel_s_gradients(shape, set_threads, rng):
+    x, dy = normal(rng, (2, *shape))
+    weight, bias = normal(rng, (2, shape[1]))
+    set_threads(1)
+    expected = xnorm.batch_norm_backward(dy, x, weight, bias)
+    set_threads(5)
+    assert_same_bits(xnorm.batch_norm_backward(dy, x, weight, bias), expected)
+
+
 def test_a_sample_s_dx_is_the_same_where_its_dweight_is_shared(variants, rng):
     x, dy = normal(rng, (2, 3, 4, 50))
     weight = normal(rng, 4)
