@@ -444,3 +444,10 @@ def test_neither_library_is_imported_unless_the_caller_has():
         print(*{"pandas", "xarray", "sklearn"} & sys.modules.keys())
     """
     assert run(script).splitlines() == ["", "pandas"]
+
+
+def test_naming_a_results_index_leaves_xs_alone(table):
+    mean, var = xnorm.moments(table, axis="index")
+    z = xnorm.standardize(table, axis="index")
+    mean.index.name, z.index.name = "column", "row"
+    assert [table.index.name, table.columns.name, var.index.name] == [None] * 3

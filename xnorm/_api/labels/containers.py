@@ -51,7 +51,8 @@ class Pandas:
     def along(self, array: Array, axes: Sequence[int], labelled: Sequence[int]) -> Any:
         """An array that has these of the axes, of which some keep their labels."""
         pandas = sys.modules["pandas"]
-        indexes = [self.labels(axis) if axis in labelled else None for axis in axes]
+        # Views, so that renaming a result's index leaves x's alone.
+        indexes = [self.value.axes[axis].view() if axis in labelled else None for axis in axes]
         if len(indexes) == 1:
             name = self.value.name if len(self.shape) == 1 else None
             return pandas.Series(array, *indexes, name=name, copy=False)
