@@ -1,6 +1,7 @@
 """Modules whose `post` holds several steps, tensors, functions or other modules."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -94,6 +95,29 @@ def test_a_function_is_never_stale(kind):
     module = kind(post=lambda v: outside["cap"] * torch.tanh(v))
     for outside["cap"] in (2.0, torch.randn(8)):
         assert_close(module(x), outside["cap"] * kind()(x).tanh())
+
+
+@pytest.mark.parametrize("derive", [lambda w: 1 + w, lambda w: w.view(1, 8)], ids=["sum", "view"])
+def test_an_operand_that_would_not_follow_its_parameter_is_refused(kind, derive):
+    with pytest.raises(ValueError, match="computed from a parameter"):
+        kind(post=post.multiply(derive(nn.Parameter(torch.zeros(8)))))
+
+
+def test_a_function_that_holds_a_parameter_is_refused(kind):
+    alpha = nn.Parameter(torch.ones(8))
+    for function in (
+        lambda v: snake(v, alpha),
+        lambda v, alpha=alpha: snake(v, alpha),
+        functools.partial(snake, alpha=alpha),
+    ):
+        with pytest.raises(ValueError, match=r"Use post.function\(f, alpha\)"):
+            kind(post=["relu", function])
+
+
+def test_a_function_may_read_what_is_made_later(kind):
+    module, x = kind(post=[lambda v: v * gain, functools.partial(torch.tanh)]), torch.randn(5, 8)
+    gain = 2.0
+    assert_close(module(x), (kind()(x) * gain).tanh())
 
 
 class Snake(nn.Module):

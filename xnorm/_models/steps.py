@@ -1,5 +1,8 @@
 """A module's `post`, whose tensors are the module's own."""
 
+import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -90,7 +93,33 @@ def _checked(owner: str, item: Any) -> Any:
         got = f"{item.__name__} without its parentheses" if is_maker else type(item).__name__
         need = "hold steps, names of activations or functions of v"
         raise TypeError(f"{owner}: post must {need}, got {got}")
+    operands = item.arguments if isinstance(item, Step) else ()
+    if any(getattr(one, "grad_fn", None) is not None for one in operands):
+        raise ValueError(
+            f"{owner}: an operand in post was computed from a parameter, and would keep its value "
+            "while that trains. Pass the parameter itself, as in "
+            "post.function(lambda v, w: v * (1 + w), w)"
+        )
+    if names := [name for name, one in _captured(item).items() if isinstance(one, nn.Parameter)]:
+        raise ValueError(
+            f"{owner}: a function in post holds the parameter {names[0]}, which would not be "
+            f"trained, moved or saved with the module. Use post.function(f, {names[0]})"
+        )
     return item
+
+
+def _captured(function: Any) -> dict[str, Any]:
+    """The values that a function holds, by name."""
+    if not (inspect.isfunction(function) or isinstance(function, functools.partial)):
+        return {}
+    found = {}
+    with contextlib.suppress(ValueError):  # A built-in has no signature.
+        found = {name: p.default for name, p in inspect.signature(function).parameters.items()}
+    if inspect.isfunction(function):
+        with contextlib.suppress(ValueError):  # A variable may have no value yet.
+            outside = inspect.getclosurevars(function)
+            found |= {**outside.globals, **outside.nonlocals}
+    return found
 
 
 class WithSteps(nn.Module):
