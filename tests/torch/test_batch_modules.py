@@ -11,6 +11,8 @@ import xnorm
 torch = pytest.importorskip("torch")
 nn, assert_close = torch.nn, torch.testing.assert_close
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 from tests.support.modules import converted, kernel_calls, randomized  # noqa: E402
 
 SHAPES = {
@@ -210,3 +212,46 @@ def test_a_replacement_that_would_lose_the_steps_is_refused():
     ((name, child),) = xnorm.torch.BatchNorm2d(4, post="relu").named_children()
     with pytest.raises(TypeError, match="it would lose the steps"):
         replacement.add_module(name, child)
+
+
+def test_converting_to_sync_batchnorm_refuses_a_forward_that_it_would_lose():
+    class WithActivation(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    model = nn.Sequential(first := nn.BatchNorm2d(4), WithActivation(4))
+    with pytest.raises(TypeError, match=r"1 \(WithActivation\) would lose its own forward"):
+        xnorm.torch.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert model[0] is first
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_pytorchs_fusion_passes_lose_no_steps():
+    from torch.ao.quantization import fuse_modules
+    from torch.fx.experimental.optimization import fuse
+
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), xnorm.torch.BatchNorm2d(4, post="relu")).eval()
+    x = torch.randn(SHAPE)
+    assert_close(fuse(model)(x), model(x))
+    with pytest.raises(AssertionError, match="did not find fuser method"):
+        fuse_modules(model, ["0", "1"])
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_counts_each_move_of_the_statistics(use_reentrant):
+    modules = pair(momentum=None)
+    for x in torch.randn(3, *SHAPE).double():
+        for module in modules:
+            checkpoint(module, x.requires_grad_(), use_reentrant=use_reentrant).sum().backward()
+    assert_close(*(dict(module.state_dict()) for module in modules))
+
+
+def test_training_may_come_between_an_eval_call_and_its_backward_pass():
+    (ours, theirs), x = pair(), torch.randn(SHAPE).double()
+
+    def run(x):
+        y = ours.eval()(x)
+        ours.train()(3 * x)
+        return y
+
+    assert_close(outcome(ours, x, run=run)[:2], outcome(theirs.eval(), x)[:2])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, distributed, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -53,7 +54,9 @@ class _Batch(WithSteps, _BatchNorm):
             self._refuse(f"have {self.num_features} channels along axis 1", input)
         post = self._steps(None if shortcut is None else steps.add(shortcut)) or None
         mean, var = self.running_mean, self.running_var
-        if not self.training and mean is not None:
+        if not self.training and mean is not None and var is not None:
+            if torch.is_grad_enabled():  # A call in training may move them before backward.
+                mean, var = mean.clone(), var.clone()
             y = batch_norm(input, weight, bias, eps=self.eps, mean=mean, var=var, post=post)
             return in_standard_order(y)
         tracks = self.training and self.track_running_stats
@@ -62,19 +65,23 @@ class _Batch(WithSteps, _BatchNorm):
         if momentum is None:
             momentum = 0.0 if count is None else 1 / (count + 1).double()
         running = (mean, var) if tracks and mean is not None else None
-        y = self._by_batch(input, weight, bias, running, momentum, post)
-        if count is not None:
-            count.add_(1)
+        y = self._by_batch(input, weight, bias, running, momentum, post, count)
         return in_standard_order(y)
 
     def _by_batch(
-        self, x: Tensor, weight: Any, bias: Any, running: Any, momentum: Any, post: Post
+        self, x: Tensor, weight: Any, bias: Any, running: Any, momentum: Any, post: Post, count: Any
     ) -> Tensor:
         if x.numel() == x.shape[1] != 0:
             self._refuse("have more than 1 value per channel when training", x)
-        return batch_norm(
-            x, weight, bias, eps=self.eps, running=running, momentum=momentum, post=post
-        )
+        # Counted first, as checkpointing leaves its second run once the statistics have moved.
+        _add(count, 1)
+        try:
+            return batch_norm(
+                x, weight, bias, eps=self.eps, running=running, momentum=momentum, post=post
+            )
+        except (TypeError, ValueError):
+            _add(count, -1)
+            raise
 
     def _in_pytorch(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
         node: Tensor | None = self._as_node(x, shortcut)
@@ -88,6 +95,11 @@ class _Batch(WithSteps, _BatchNorm):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}{self._shown()}"  # type: ignore[no-untyped-call]
+
+
+def _add(count: Tensor | None, batches: int) -> None:
+    if count is not None:
+        count.add_(batches)
 
 
 class BatchNorm1d(_Batch, nn.BatchNorm1d):
@@ -136,10 +148,10 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
         super().__init__(*usual, post=post, process_group=process_group, **newer)
 
     def _by_batch(
-        self, x: Tensor, weight: Any, bias: Any, running: Any, momentum: Any, post: Post
+        self, x: Tensor, weight: Any, bias: Any, running: Any, momentum: Any, post: Post, count: Any
     ) -> Tensor:
         if (group := self._group(x)) is None:
-            return super()._by_batch(x, weight, bias, running, momentum, post)
+            return super()._by_batch(x, weight, bias, running, momentum, post, count)
         arrays = [x, weight, bias, None, None, None, *(running or ())]
         further = RUNNING if running else ()
         if isinstance(momentum, Tensor):
@@ -153,6 +165,7 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
         y, named = outputs.pop("out"), request.by_name(arrays)
         for name, new in outputs.items():
             named[holder_of(name)].copy_(new.detach())
+        _add(count, 1)
         return y
 
     def _group(self, x: Tensor) -> Any:
@@ -164,7 +177,15 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> Any:
-        """The model, with one of this class for each BatchNorm. Tensors and steps are kept."""
+        """The model, with one of this class for each BatchNorm. Tensors and steps are kept.
+
+        A subclass with a `forward` of its own, such as timm's `BatchNormAct2d`, is a TypeError.
+        """
+        known = _BatchNorm.forward, nn.SyncBatchNorm.forward, _Batch.forward
+        for path, one in module.named_modules():
+            if isinstance(one, _BatchNorm) and type(one).forward not in known:
+                where = f"{path or 'model'} ({type(one).__name__})"
+                raise TypeError(f"convert_sync_batchnorm: {where} would lose its own forward")
         found = super().convert_sync_batchnorm(module, process_group)  # type: ignore[no-untyped-call]
         if isinstance(module, _BatchNorm):
             found.__class__ = cls
