@@ -75,7 +75,7 @@ class Call:
 
 def label(function: Function, name: str) -> str:
     """An argument's name, as the caller knows it."""
-    if function.name.startswith("standardize") and name in ("count", "mean", "var"):
+    if name in ("count", "mean", "var") and "var" not in function.standing_slots:
         return f"using.{name}"
     if function.backward and name in ("mean", "var"):
         return f"fixed_{name}"

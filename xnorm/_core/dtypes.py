@@ -39,7 +39,7 @@ def numpy_dtype(name: str) -> Any:
 
 def holds(buffer: str, dtype: str) -> bool:
     """Whether a buffer takes a result of this dtype. Bytes take the bits of a small float."""
-    if buffer == "uint8" and dtype.startswith(("float8", "float4")):
+    if buffer == "uint8" and dtype in (*FLOAT8, E8M0, FLOAT4, PAIRS):
         return True
     return buffer == dtype or (buffer, dtype) == (PAIRS, FLOAT4)
 

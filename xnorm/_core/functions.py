@@ -38,6 +38,8 @@ class Function:
     """The names of its usual arrays, x first. Exported programs hold tensors in this order."""
     scalars: tuple[str, ...]
     """The names of its numbers, likewise."""
+    summarizes: bool = False
+    """Whether its result is a `Summary`, which has the count too, and the widest floats."""
 
     @property
     def backward(self) -> bool:
@@ -68,7 +70,7 @@ class Function:
         if self.norm is Norm.L2:
             return ("norm_out",)
         if not self.normalizes:
-            return ("count_out",) * (self is SUMMARIZE) + ("mean_out", "var_out")
+            return ("count_out",) * self.summarizes + ("mean_out", "var_out")
         return (
             ("mean_out", "var_out", "rstd_out") if self.norm.centered else ("var_out", "rstd_out")
         )
@@ -100,8 +102,15 @@ def named(name: str) -> Function:
     return FUNCTIONS[name]
 
 
-def _function(name: str, norm: Norm, slices: Slices, slots: tuple[str, ...], *own: str) -> Function:
-    FUNCTIONS[name] = Function(name, norm, slices, slots, _SCALARS + own)
+def _function(
+    name: str,
+    norm: Norm,
+    slices: Slices,
+    slots: tuple[str, ...],
+    *own: str,
+    summarizes: bool = False,
+) -> Function:
+    FUNCTIONS[name] = Function(name, norm, slices, slots, _SCALARS + own, summarizes)
     return FUNCTIONS[name]
 
 
@@ -128,10 +137,12 @@ ADD_RMS_NORM = _function("add_rms_norm", Norm.RMS, "axes", _ADD)
 MOMENTS = _function("moments", Norm.STANDARD, "axes", ("x",), "correction")
 L2_NORM = _function("l2_norm", Norm.L2, "axes", ("x",))
 STANDARDIZE = _function("standardize", Norm.STANDARD, "axes", ("x", "out"), "correction")
-SUMMARIZE = _function("summarize", Norm.STANDARD, "axes", ("x",))
+SUMMARIZE = _function("summarize", Norm.STANDARD, "axes", ("x",), summarizes=True)
 # Only autograd calls this one, and never with weights.
 STANDARDIZE_BACKWARD = _function(
     "standardize_backward", Norm.STANDARD, "axes", ("x", "dy", "out"), "correction"
 )
-BACKWARD_OF |= {ADD_LAYER_NORM: LAYER_NORM_BACKWARD, ADD_RMS_NORM: RMS_NORM_BACKWARD}
 BACKWARD_OF[STANDARDIZE] = STANDARDIZE_BACKWARD
+FORWARD_OF = {backward: forward for forward, backward in BACKWARD_OF.items()}
+# A backward call takes the total as its x.
+BACKWARD_OF |= {ADD_LAYER_NORM: LAYER_NORM_BACKWARD, ADD_RMS_NORM: RMS_NORM_BACKWARD}

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from xnorm._core.functions import SUMMARIZE, Function, Gradients, Stats
+from xnorm._core.functions import Function, Gradients, Stats
 from xnorm._core.roles import PIECE
 from xnorm._core.summary import Summary
 from xnorm._math.expressions import differentiable
@@ -118,7 +118,7 @@ class Request(NamedTuple):
                 return usual
             listed = [name for name in self.operands() if name not in self.constants]
             return usual, tuple([get(gradient_name(name)) for name in listed])
-        if function is SUMMARIZE:
+        if function.summarizes:
             return Summary(outputs["count_out"], outputs["mean_out"], outputs["var_out"])
         parts = [outputs[name] for name in ("out", "total") if name in outputs]
         if self.return_stats and function.norm is not Norm.L2:

@@ -77,7 +77,6 @@ def _sample(array: Array) -> Array:
 def _inputs(call: Call) -> dict[str, tuple[int, ...]]:
     """The aligned shape of each array that the tasks read."""
     aligned = {name: shape for name, shape in call.aligned.items() if name not in call.outputs}
-    aligned = {"x": aligned["x"], **aligned}
     if "dbias" in call.outputs:
         aligned["bias"] = call.aligned["dbias"]
     if "saved_rstd" in aligned and call.recipe.norm.centered:

@@ -10,7 +10,6 @@ import numpy as np
 
 from xnorm._core import dtypes, memory, overlap, process, roles
 from xnorm._core.call import Array, Call, Scalars, complaint
-from xnorm._core.functions import SUMMARIZE
 from xnorm._core.roles import ROLES
 from xnorm._generic.evaluation import Evaluation
 from xnorm._generic.followed import FollowedMath
@@ -119,7 +118,7 @@ def _within_reach(call: Call, xp: Any, x: Array) -> Call:
         if exists(dtype):
             continue
         # A list has no dtype of its own, and a summary has the widest that there is.
-        if not (ROLES[name].gradient_of or function is SUMMARIZE):
+        if not (ROLES[name].gradient_of or function.summarizes):
             need = f"be one that {xp.__name__} has here"
             option = "scale_dtype" if name == "scale_out" else "dtype"
             raise TypeError(complaint(function, option, need, dtype))

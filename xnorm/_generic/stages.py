@@ -13,7 +13,7 @@ import numpy as np
 
 from xnorm._core import roles
 from xnorm._core.call import Array, Call, Scalars, complaint
-from xnorm._core.functions import FUNCTIONS
+from xnorm._core.functions import FORWARD_OF
 from xnorm._core.request import Request
 from xnorm._generic.math import ArrayMath
 from xnorm._math.formulas import Moments
@@ -55,7 +55,7 @@ class Stages:
 
     def measure(self, arrays: Arrays) -> dict[str, Array]:
         """The piece's `moments`, and its `total` if the call adds one."""
-        forward = FUNCTIONS[self.request.function.name.removesuffix("_backward")]
+        forward = FORWARD_OF.get(self.request.function, self.request.function)
         request = self.request._replace(function=forward, post=(), stage="measure")
         outputs = self._run(request, self.measured(arrays))
         total = {"total": outputs.pop("total")} if forward.adds else {}

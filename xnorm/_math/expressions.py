@@ -11,10 +11,10 @@ import functools
 import math
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 from xnorm._math import special
-from xnorm._math.operations import OPERATIONS, Only, Operation, Through
+from xnorm._math.operations import OPERATIONS, Only, Operation, Reading, Through
 from xnorm._math.rotation import Rotation
 from xnorm._math.values import Math, Value
 
@@ -52,7 +52,7 @@ def differentiable(expression: Expression) -> list[str]:
     names, lines, result = parts(expression)
     used = [result]
     for line in lines:
-        if not (OPERATIONS[line[0]].gives_condition or line[0] == "uniform_by_array"):
+        if not (OPERATIONS[line[0]].gives_condition or "seed" in OPERATIONS[line[0]].reads):
             used += line[1 + OPERATIONS[line[0]].conditions :]
     return [name for name in names if name in used]
 
@@ -119,16 +119,18 @@ class Graph:
         if self.result not in known:
             raise _damaged("a result", self.result)
         self._conditions = {node.name for node in self._nodes if node.operation.gives_condition}
-        self.is_random = any(words[0].startswith("uniform") for words in lines)
-        self.seeds = [words[1] for words in lines if words[0] == "uniform_by_array"]
-        self.rotations = [self._rotation(*words) for words in lines if words[0][:6] == "rotate"]
-        self.plainly_read = {
-            name
-            for operation, *names in lines
-            for name in (names[:1] if operation[:6] == "rotate" else names)
-            if operation != "uniform_by_array"
-        } | {self.result}
-        """What is read as an element's float, which no seed or table can be."""
+        self.read_as: dict[Reading, list[str]] = {reading: [] for reading in get_args(Reading)}
+        self.read_as["value"].append(self.result)
+        self.rotations: list[Rotation] = []
+        for node, words in zip(self._nodes, lines, strict=True):
+            readings = node.operation.reads or ("value",) * len(node.arguments)
+            for name, reading in zip(node.arguments, readings, strict=True):
+                self.read_as[reading].append(name)
+            if "table" in readings:
+                self.rotations.append(self._rotation(*words))
+        if others := set(self.read_as["quarter"]).difference(self.parameters):
+            raise _damaged("a seed among the parameters", min(others))
+        self.is_random = bool(self.read_as["seed"] or self.read_as["quarter"])
 
     def value(self, m: Math, at: Mapping[str, Value], v: Value) -> Value:
         """The result, where `at` has the parameters by name."""
@@ -172,7 +174,7 @@ class Graph:
             arguments, count = self._arguments(m, values, node), node.operation.conditions
             if used and node.name in used:
                 arguments[count:] = [_screened(m, used[node.name], a) for a in arguments[count:]]
-            arguments = [at, *arguments] if node.operation.placed else arguments
+            arguments = [at, *arguments] if node.operation.reads else arguments
             values[node.name], inputs[node.name] = node.operation.value(m, *arguments), arguments
         if used is None and hasattr(m, "screened") and (used := self._used(m, values, inputs)):
             return self._evaluated(m, at, v, used)
@@ -186,7 +188,7 @@ class Graph:
         for node in reversed(self._nodes):
             if node.name not in used or node.operation.gives_condition:
                 continue
-            if node.operation.placed:  # An element's partner may be used where it is not.
+            if node.operation.reads:  # An element's partner may be used where it is not.
                 used[node.name] = None
             count = node.operation.conditions
             for name, slope in [*zip(node.arguments, node.operation.slopes, strict=True)][count:]:
@@ -215,9 +217,9 @@ class Graph:
         return special.indicator(m, values[name]) if name in self._conditions else values[name]
 
     def _rotation(self, operation: str, _: str, cos: str, sin: str, width: str) -> Rotation:
-        if not 0 <= self._constants.get(width, -1) < 2**53:
-            raise _damaged("a width", width)
-        return Rotation(operation != "rotate", int(self._constants[width]), (cos, sin))
+        if not 0 <= (number := self._constants.get(width, -1)) < 2**53 or number % 2:
+            raise _damaged("an even width", width)
+        return Rotation(operation == "rotate_interleaved", int(number), (cos, sin))
 
     def _node(self, name: str, words: list[str], known: set[str]) -> _Node:
         operation, arguments = OPERATIONS.get(words[0]) if words else None, words[1:]

@@ -5,12 +5,16 @@ Stored steps name these operations, so a name keeps its meaning for good.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from xnorm._math import rotation, special, standard, threefry
 from xnorm._math.values import Value
 
 Formula: TypeAlias = Callable[..., Value]
+Reading: TypeAlias = Literal["value", "table", "width", "seed", "quarter"]
+"""How an argument is read: as an element's float, a rotation's table or its constant width, an
+array of one integer, or one of `threefry.quarters`.
+"""
 
 
 class Only(NamedTuple):
@@ -34,8 +38,8 @@ class Operation(NamedTuple):
     conditions: int = 0
     """How many of the first arguments are conditions, and not numbers."""
     gives_condition: bool = False
-    placed: bool = False
-    """Whether it needs more than its arguments, and so gets the element's `at` ahead of them."""
+    reads: tuple[Reading, ...] = ()
+    """Only if it needs the element's place. It then gets the element's `at` ahead of these."""
 
 
 def _function(value: Formula, *slopes: Formula | None) -> Operation:
@@ -77,7 +81,7 @@ _ROTATE = Operation(
         lambda m, y, at, v, *_: rotation.turned(m, at, v),
         None,
     ),
-    placed=True,
+    reads=("value", "table", "table", "width"),
 )
 
 OPERATIONS: dict[str, Operation] = {
@@ -150,12 +154,10 @@ OPERATIONS: dict[str, Operation] = {
     "erf": _function(special.erf, special.erf_slope),
     "tanh": _function(special.tanh, special.tanh_slope),
     "sigmoid": _function(special.sigmoid, special.sigmoid_slope),
-    # Their arguments are v, cos, sin and the width, a constant.
     "rotate": _ROTATE,
     "rotate_interleaved": _ROTATE,
-    # Their arguments are a seed: four numbers, or one array of integers.
-    "uniform": Operation(threefry.uniform, (None,) * 4, placed=True),
-    "uniform_by_array": Operation(threefry.uniform, (None,), placed=True),
+    "uniform": Operation(threefry.uniform, (None,) * 4, reads=("quarter",) * 4),
+    "uniform_by_array": Operation(threefry.uniform, (None,), reads=("seed",)),
     # Derived from their parts, these would miss a kink, a limit at infinity or the accuracy bound.
     "relu": _function(special.relu, lambda m, y, v, slope: m.where(v <= 0.0, slope, 1.0), None),
     "silu": _function(special.silu, special.silu_slope, None),

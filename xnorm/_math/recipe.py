@@ -72,7 +72,7 @@ class Recipe:
     def integers(self) -> tuple[str, ...]:
         """The arrays that are read as integers of 64 bits, and not as floats."""
         graphs = [graph(steps) for steps in (self.before_add, self.pre, self.post) if steps]
-        names = ("index", "first_index", *(name for one in graphs for name in one.seeds))
+        names = ("index", "first_index", *(name for one in graphs for name in one.read_as["seed"]))
         return tuple(name for name in dict.fromkeys(names) if name in self.arrays)
 
     @property

@@ -39,7 +39,9 @@ class Step:
         if type(v) is not StandIn:
             need = "be called on a stand-in, within post.function (for arrays, use elementwise)"
             raise TypeError(f"a step must {need}, got {type(v).__name__}")
-        return v.trace.inline(self.expression, v, self.arguments)
+        # Each use draws a seed of its own, as it would in a chain.
+        arguments = [Drawn() if type(one) is Drawn else one for one in self.arguments]
+        return v.trace.inline(self.expression, v, arguments)
 
     def __repr__(self) -> str:
         if self.name == "function":
@@ -49,6 +51,10 @@ class Step:
             if len(seed) > 1:
                 seed = [sum(int(part) << 16 * i for i, part in enumerate(seed))]
             return f"post.dropout({1 - 1 / gain:.12g}, {seed[0]!r})"
+        if self.name == "rotate":
+            (found,), (cos, sin) = expressions.graph(self.expression).rotations, self.arguments
+            options = f"interleaved={found.interleaved}, width={found.width or None}"
+            return f"post.rotate({cos!r}, {sin!r}, {options})"
         name, _, activation = self.name.partition("/")
         if activation:
             operand, *numbers = self.arguments
@@ -58,7 +64,7 @@ class Step:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state.pop("rule", {}), **state)  # see `xnorm.post._rule`
         if len(expressions.graph(self.expression).parameters) != len(self.arguments):
-            raise ValueError(f"a stored step is damaged: {self!r} has the wrong arguments")
+            raise ValueError(f"a stored step is damaged: post.{self.name} has the wrong arguments")
 
 
 ACTIVATIONS: dict[str, Step] = {}

@@ -49,6 +49,8 @@ class BeforeAdd:
     ) -> tuple[Request, Tensors, Scalars]:
         """An x that no slope reads, as with dropout, was not kept. Any tensor stands for it."""
         first, *others = saved if self._reads_x else (dtotal, *saved)
+        # The steps ran in the total's arithmetic.
+        first = first.double() if dtotal.dtype == torch.float64 else first
         tensors = first, dtotal, None, *others
         return _with_dtype(self._request, x), tensors, self._pick_scalars(scalars)
 

@@ -10,7 +10,7 @@ from xnorm._core.blueprint import picker
 from xnorm._core.functions import BACKWARD_OF
 from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm._core.request import Request
-from xnorm._core.roles import ROLES, Span
+from xnorm._core.roles import ROLES
 from xnorm._math.recipe import gradient_name
 from xnorm._torch.before_add import BeforeAdd
 from xnorm._torch.routes import Route
@@ -64,7 +64,7 @@ class Wiring:
             self.needed = ["x", *(name for name in self.needed if name != "x" and name in own)]
 
         # Each is found among the forward call's arguments, followed by its outputs.
-        unread = ("residual", *roles.written(given))
+        unread = ("residual", "momentum_array", *roles.written(given))
         saved = {n: slots.index(n) for n in given if n in own and n not in unread}
         for i, name in enumerate(computed, len(slots)):
             if name == "total" or (saves and name in function.saved):
@@ -73,12 +73,12 @@ class Wiring:
         for_steps = map(slots.index, self.before_add.saved if self.before_add else ())
         self.pick_saved = picker((*saved.values(), *for_steps))
 
-        self.given_statistics = [n for n in self.needed if ROLES[n].span is Span.SLICES]
+        self.given_statistics = [n for n in roles.by_slice(self.needed) if n not in unread]
         """The inputs whose gradients no kernel computes."""
         self.statistics = [n for n in self.outputs if n in function.statistics]
         """The outputs whose gradients no backward call takes."""
         self.request = self.request._replace(
-            further=tuple(name for name in request.further if not roles.written([name]))
+            further=tuple(name for name in request.further if name not in unread)
         )
         if function.normalizes:
             self._wire_backward_call()
