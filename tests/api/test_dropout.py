@@ -167,3 +167,9 @@ def test_errors(p, seed, error, words):
     with pytest.raises(error, match=words):
         xnorm.add_rms_norm(x, x.copy(), pre=post.dropout(p, seed), out=x)
     assert (x == 77).all()
+
+
+def test_a_stored_step_with_a_damaged_seed_is_refused():
+    stored = pickle.dumps(post.dropout(0.5, 1))
+    with pytest.raises(ValueError, match=r"damaged.*a seed among the parameters"):
+        pickle.loads(stored.replace(b"seed3;", b"1e+30;"))

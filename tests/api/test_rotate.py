@@ -169,6 +169,14 @@ def test_a_step_pickles():
     step = post.rotate([0.0], [1.0], interleaved=True, width=2)
     y = xnorm.elementwise([1.0, 2.0, 3.0], pickle.loads(pickle.dumps(step)))
     assert y.tolist() == [-2, 1, 3]
+    assert repr(step) == "post.rotate([0.0], [1.0], interleaved=True, width=2)"
+
+
+@pytest.mark.parametrize("width", [b"101", b"2.5", b"-20", b"cos"])
+def test_a_stored_step_with_a_damaged_width_is_refused(width):
+    stored = pickle.dumps(post.rotate([0.0], [1.0], width=100))
+    with pytest.raises(ValueError, match=r"damaged.*an even width"):
+        pickle.loads(stored.replace(b"sin 100", b"sin " + width))
 
 
 def tables(*shape):

@@ -109,6 +109,19 @@ def test_each_call_draws_a_mask_that_its_backward_pass_keeps(wrapper):
     assert len(set(masks)) == 4
 
 
+def test_a_step_that_a_function_uses_twice_draws_two_masks():
+    step = post.dropout(0.5)
+    y = xnorm.elementwise(torch.ones(200), lambda v: step(v) - step(v))
+    assert y.unique().tolist() == [-2, 0, 2]
+
+
+def test_steps_before_a_float64_residual_are_differentiated_in_float64():
+    (x,), (residual, gate) = leaves((3, 8), dtype=torch.float32), leaves((3, 8), (8,))
+    _, total = xnorm.add_rms_norm(x, residual, pre=post.multiply(gate))
+    ours, theirs = (with_gradients([t], [gate]) for t in (total, x * gate + residual))
+    assert_close(ours, theirs, rtol=1e-13, atol=1e-13)
+
+
 def test_vmap_draws_as_its_randomness_says():
     x = torch.ones(2, 100)
     assert torch.equal(*torch.vmap(dropping, randomness="same")(x))

@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import xnorm
+from tests.support.ways_torch import compiled
 from xnorm import _generic
 
 WHERE = torch.tensor([[1, 1, 1, 1, 1], [0, 1, 1, 0, 1], [0, 0, 1, 0, 0], [0] * 5, [1] * 5]).bool()
@@ -103,3 +104,67 @@ def test_no_slices_and_slices_of_nothing():
     for shape in [(0, 3), (3, 0)]:
         for call in CALLS.values():
             assert gradient(call, torch.ones(shape)).shape == shape
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_weight_of_zero_has_the_gradient_of_the_plain_formula(order):
+    torch.manual_seed(0)
+    x = torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
+    weights = torch.tensor([1.0, 0, 2, 0, 3], dtype=torch.float64, requires_grad=True)
+    mean = x @ weights / weights.sum()
+    var = (x - mean[:, None]) ** 2 @ weights / weights.sum()
+    plain = weights.sum().expand(3), mean, var, (x - mean[:, None]) / var[:, None].sqrt()
+
+    def derivatives(results):
+        for _ in range(order):
+            loss = sum(result.sin().sum() for result in results)
+            results = torch.autograd.grad(loss, (x, weights), create_graph=True)
+        return results
+
+    ours = *xnorm.summarize(x, weights=weights), xnorm.standardize(x, weights=weights)
+    assert_close(derivatives(ours), derivatives(plain))
+
+
+def test_what_a_weight_of_zero_hides_spoils_no_gradient():
+    x = torch.tensor([1, 3, torch.nan, torch.inf, 1e300, 7], dtype=torch.float64)
+    weights = torch.tensor([1.0, 1, 0, 0, 0, 0], requires_grad=True)
+    seen = xnorm.summarize(x.requires_grad_(), weights=weights, where=x != 7)
+    assert [field.item() for field in seen] == [2, 2, 1]
+    dx, dweights = torch.autograd.grad(sum(seen), (x, weights))
+    assert (dx.tolist(), dweights.tolist()) == ([-0.5, 1.5, 0, 0, 0, 0], [0.5, 1.5, 0, 0, 0, 0])
+
+
+def test_a_slice_that_is_empty_in_both_summaries_spoils_no_gradient():
+    x = torch.tensor([[1, torch.nan], [3, torch.nan]], requires_grad=True)
+    weights = torch.ones(2, requires_grad=True)
+    options = {"axis": 0, "skip_nan": True}
+    first, second = (xnorm.summarize(x[[i]], weights=weights[[i]], **options) for i in range(2))
+    whole = xnorm.summarize(x, weights=weights, **options)
+    merged = first.merge(second)
+    assert_close(*(torch.autograd.grad(sum(s).sum(), (x, weights)) for s in (merged, whole)))
+
+
+def test_summaries_of_no_weight_merge_with_the_count_s_gradient():
+    weights = torch.zeros(2, requires_grad=True)
+    seen = xnorm.summarize(torch.tensor([1.0, 3.0]), weights=weights)
+    assert torch.autograd.grad(seen.merge(seen).count, weights)[0].tolist() == [2, 2]
+
+
+@pytest.mark.thorough
+def test_summaries_merge_in_one_compiled_graph():
+    def scores(x):
+        seen = xnorm.summarize(x[:2], axis=0).merge(xnorm.summarize(x[2:], axis=0))
+        return [xnorm.standardize(x, axis=0, using=seen)]
+
+    x = torch.arange(15.0).view(5, 3).sin()
+    assert_close(
+        gradient(compiled(scores), x), gradient(CALLS["standardize"], x, axis=0) * 1.25**0.5
+    )
+
+
+def test_a_momentum_may_change_before_the_backward_pass():
+    x, momentum = torch.arange(15.0).view(5, 3).sin().requires_grad_(), torch.tensor(0.5)
+    y = xnorm.batch_norm(x, running=(torch.zeros(3), torch.ones(3)), momentum=momentum)
+    momentum /= 2
+    plain = xnorm.batch_norm(x)
+    assert_close(*(torch.autograd.grad(each.exp().sum(), x) for each in (y, plain)))

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xnorm import post
-from xnorm._api import lazy
-from xnorm._core import dtypes
+from xnorm._core import dtypes, lazy
 from xnorm._core.call import Array, complaint
 from xnorm._core.functions import L2_NORM, MOMENTS, STANDARDIZE, SUMMARIZE, Function, Stats
 from xnorm._core.request import WHOLE_SLICE, Options

@@ -5,8 +5,7 @@ from typing import Any
 from numpy import ndarray
 
 from xnorm import _libraries
-from xnorm._api import lazy
-from xnorm._core import process
+from xnorm._core import lazy, process
 from xnorm._core.call import Scalars
 from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays

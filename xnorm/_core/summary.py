@@ -2,7 +2,7 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
-from xnorm._core import process
+from xnorm._core import lazy, process
 
 T = TypeVar("T")
 
@@ -21,5 +21,9 @@ class Summary(NamedTuple, Generic[T]):
         >>> first.merge(second)
         Summary(count=array([5.]), mean=array([3.]), var=array([2.]))
         """
+        fields = (*self, *other) if isinstance(other, Summary) else ()
+        # torch.compile can follow only this way.
+        if fields and all(hasattr(type(field), "untyped_storage") for field in fields):
+            return lazy.tensor_summaries.merged(fields)
         merged: Summary[T] = process.imported("xnorm._api.summary").merged(self, other)
         return merged

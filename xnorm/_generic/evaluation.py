@@ -9,7 +9,7 @@ from xnorm._core.roles import ROLES
 from xnorm._generic import rows
 from xnorm._generic.derivatives import Differentiable, weighted_scores
 from xnorm._generic.math import ArrayMath, dtype_of
-from xnorm._generic.measuring import constant, measure
+from xnorm._generic.measuring import constant, measure, with_weightless
 from xnorm._math import formulas
 from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
 from xnorm._math.measuring import product
@@ -106,6 +106,10 @@ class Evaluation:
         returned = roles.outputs(roles.by_slice(recipe.arrays))
         weights = recipe.frequency(m, at, counted) if how.weighted else None
         slice_ = measure(m, how, x if returned else constant(m, x), axes, counted, weights)
+        if how.weighted and self.followed:
+            left_out = recipe.kept(m, at, m.where(at["weights"] == 0.0, 1.0, 0.0)) != 0.0
+            slice_, joins = with_weightless(m, slice_, x, axes, at["weights"], left_out)
+            counted, weights = counted | joins, m.where(joins, at["weights"], weights)
         by = recipe.normalizer(m, at, slice_)
         if recipe.norm is Norm.L2:
             # The norm of a zero vector gets a slope of zero, as in PyTorch.

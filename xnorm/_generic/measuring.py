@@ -86,6 +86,24 @@ def measure(
     return either(~again, first, about_the_mean)
 
 
+def with_weightless(
+    m: ArrayMath, slice_: Moments, x: Value, axes: tuple[int, ...], weights: Value, left_out: Value
+) -> tuple[Moments, Value]:
+    """The same moments, with their derivatives by the weights of 0 that are `left_out`.
+
+    Also which of those elements have one. It does not exist where x is NaN or far too large.
+    """
+    count, scale, pivot, offset, m2 = slice_
+    d = constant(m, x * scale - pivot - offset)
+    joins = left_out & m.xp.isfinite(d * d)
+    weights, d = kept(m, joins, weights), kept(m, joins, x) * scale - pivot - offset
+    d = kept(m, joins, d)
+    count, sum_d = count + m.sum(weights, axes), m.sum(weights * d, axes)
+    shift = sum_d / m.where(count > 0.0, count, 1.0)
+    m2 = m2 + m.sum(weights * d * d, axes) - sum_d * shift
+    return Moments(count, scale, pivot, offset + shift, m2), joins
+
+
 def _element(m: ArrayMath, x: Value, axes: tuple[int, ...], counted: Value) -> Value:
     """One of each slice's counted elements, or else 0."""
     # JAX cannot index an axis that lies along an explicit mesh.

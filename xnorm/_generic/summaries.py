@@ -1,0 +1,27 @@
+"""The merge of two summaries, on whole arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xnorm._core.call import Array
+from xnorm._core.summary import Summary
+from xnorm._generic.math import ArrayMath
+from xnorm._math.formulas import Moments, Norm
+from xnorm._math.measuring import Measuring
+
+
+def merged(m: ArrayMath, fields: Sequence[Array]) -> Summary[Any]:
+    """From the three fields of one, and those of the other."""
+    if any(field.shape != fields[0].shape for field in fields):
+        got = " and ".join(map(str, sorted({tuple(field.shape) for field in fields})))
+        raise ValueError(f"Summary.merge: all fields must have one shape, got {got}")
+    one, zero, how = m.value(1.0), m.value(0.0), Measuring(Norm.STANDARD, True, weighted=True)
+
+    def moments(count: Array, mean: Array, var: Array) -> Moments:
+        return Moments(m.value(count), one, m.value(mean), zero, m.value(var) * m.value(count))
+
+    a, b = moments(*fields[:3]), moments(*fields[3:])
+    count = a.count + b.count
+    # Of two empty ones, the formula's 0 / 0 would reach a gradient.
+    both = how.merge(m, a._replace(count=m.where(count == 0.0, 1.0, a.count)), b)
+    return Summary(count, how.mean(m, both), how.variance(m, both, None))
