@@ -68,7 +68,7 @@ def wider(a: str, b: str) -> str:
 
 def widest_arithmetic(names: Iterable[str]) -> str:
     """The dtype in which arrays of these dtypes are added."""
-    return "float64" if "float64" in map(arithmetic, names) else "float32"
+    return "float64" if "float64" in [arithmetic(name) for name in names] else "float32"
 
 
 def is_finite(number: float) -> bool:

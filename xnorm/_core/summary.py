@@ -1,6 +1,6 @@
 """Statistics that merge."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from xnorm._core import lazy, process
 
@@ -21,7 +21,7 @@ class Summary(NamedTuple, Generic[T]):
         >>> first.merge(second)
         Summary(count=array([5.]), mean=array([3.]), var=array([2.]))
         """
-        fields = (*self, *other) if isinstance(other, Summary) else ()
+        fields: tuple[Any, ...] = (*self, *other) if isinstance(other, Summary) else ()
         # torch.compile can follow only this way.
         if fields and all(hasattr(type(field), "untyped_storage") for field in fields):
             return lazy.tensor_summaries.merged(fields)

@@ -18,10 +18,11 @@ def merged(m: ArrayMath, fields: Sequence[Array]) -> Summary[Any]:
     one, zero, how = m.value(1.0), m.value(0.0), Measuring(Norm.STANDARD, True, weighted=True)
 
     def moments(count: Array, mean: Array, var: Array) -> Moments:
-        return Moments(m.value(count), one, m.value(mean), zero, m.value(var) * m.value(count))
+        return Moments(count, one, mean, zero, var * count)
 
-    a, b = moments(*fields[:3]), moments(*fields[3:])
-    count = a.count + b.count
+    count_a, mean_a, var_a, count_b, mean_b, var_b = [m.value(field) for field in fields]
+    count = count_a + count_b
     # Of two empty ones, the formula's 0 / 0 would reach a gradient.
-    both = how.merge(m, a._replace(count=m.where(count == 0.0, 1.0, a.count)), b)
+    a = moments(m.where(count == 0.0, 1.0, count_a), mean_a, var_a)
+    both = how.merge(m, a, moments(count_b, mean_b, var_b))
     return Summary(count, how.mean(m, both), how.variance(m, both, None))

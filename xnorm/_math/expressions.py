@@ -123,10 +123,10 @@ class Graph:
         self.read_as["value"].append(self.result)
         self.rotations: list[Rotation] = []
         for node, words in zip(self._nodes, lines, strict=True):
-            readings = node.operation.reads or ("value",) * len(node.arguments)
-            for name, reading in zip(node.arguments, readings, strict=True):
-                self.read_as[reading].append(name)
-            if "table" in readings:
+            reads = node.operation.reads
+            for i, name in enumerate(node.arguments):
+                self.read_as[reads[i] if reads else "value"].append(name)
+            if "table" in reads:
                 self.rotations.append(self._rotation(*words))
         if others := set(self.read_as["quarter"]).difference(self.parameters):
             raise _damaged("a seed among the parameters", min(others))

@@ -132,8 +132,9 @@ def pivot_is_far(slice_: Moments) -> Value:
 
 def recentered(m: Math, slice_: Moments) -> Moments:
     """The same moments, with the pivot as near to the mean as the arithmetic dtype allows."""
-    pivot = m.narrow(slice_.pivot + slice_.offset)
-    return slice_._replace(pivot=pivot, offset=slice_.pivot - pivot + slice_.offset)
+    count, scale, old, offset, m2 = slice_
+    pivot = m.narrow(old + offset)
+    return Moments(count, scale, pivot, old - pivot + offset, m2)
 
 
 def _rescaled(piece: Moments, scale: Value) -> Moments:

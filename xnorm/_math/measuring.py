@@ -132,10 +132,11 @@ class Measuring:
 
     def _divided(self, m: Math, slice_: Moments, correction: Value) -> tuple[Value, Moments]:
         """Whether the slice has a variance, and its moments with that divisor as the count."""
-        divisor = slice_.count - correction if self.corrected else slice_.count
+        count, *others = slice_
+        divisor = count - correction if self.corrected else count
         # The NaN of a negative weight is passed on.
         enough = ~(divisor <= 0.0) if self.weighted else divisor > 0.0
-        return enough, slice_._replace(count=_or_one(m, divisor))
+        return enough, Moments(_or_one(m, divisor), *others)
 
 
 def _or_one(m: Math, count: Value) -> Value:
