@@ -172,6 +172,12 @@ def test_a_step_pickles():
     assert repr(step) == "post.rotate([0.0], [1.0], interleaved=True, width=2)"
 
 
+def test_a_function_may_not_take_one_table_for_both():
+    table = np.ones(1)
+    with pytest.raises(ValueError, match="rotate by two tables, got one as cos and sin"):
+        xnorm.elementwise(np.ones(4), lambda v: post.rotate(table, table, width=2)(v))
+
+
 @pytest.mark.parametrize("width", [b"101", b"2.5", b"-20", b"cos"])
 def test_a_stored_step_with_a_damaged_width_is_refused(width):
     stored = pickle.dumps(post.rotate([0.0], [1.0], width=100))

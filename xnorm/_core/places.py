@@ -39,6 +39,8 @@ def _rotation(function: Function, specs: Mapping[str, Spec], post: Graph) -> Rot
     if any(name not in specs or name in post.read_as["value"] for name in rotation.tables):
         need = "rotate by tables that are passed as arrays, and that nothing else reads"
         raise ValueError(complaint(function, "post", need, "others"))
+    if len(set(rotation.tables)) == 1:  # Past the rotated width, their entries differ.
+        raise ValueError(complaint(function, "post", "rotate by two tables", "one as cos and sin"))
     if not x_shape or rotation.width > x_shape[-1]:
         need = f"have a last axis of the rotation's width, {rotation.width or 2} or more"
         raise ValueError(complaint(function, "x", need, f"shape {x_shape}"))
