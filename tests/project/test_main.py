@@ -15,7 +15,7 @@ from xnorm._check import cuda, families, functions
 from xnorm._check.report import Report
 
 OPERATIONS = {name for name in xnorm.__all__ if "norm" in name or "elementwise" in name}
-OPERATIONS |= {"moments", "standardize"}
+OPERATIONS |= {"moments", "standardize", "summarize"}
 
 
 def verdicts(output, backend):

@@ -125,7 +125,8 @@ class TileStages:
             if "weight" in self.parameters:
                 weight = m.narrow(at["weight"] + m.narrow(at["weight_offset"]))
                 of_g = 1 + recipe.norm.centered
-                sums[:of_g] = [v * weight for v in sums[:of_g]]
+                # Where all is masked, the weight may be NaN.
+                sums[:of_g] = [select(v == 0.0, v, v * weight) for v in sums[:of_g]]
             by, along = recipe.projection(at, _normalizer(at), self._slice_length(), sums)
             if recipe.corrects_mean:
                 at.store("shift", by.shift)
