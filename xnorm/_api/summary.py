@@ -10,10 +10,9 @@ from xnorm._api.labels.matching import Match
 from xnorm._core import dtypes
 from xnorm._core.functions import SUMMARIZE
 from xnorm._core.summary import Summary
+from xnorm._generic import summaries
 from xnorm._generic.math import ArrayMath
 from xnorm._libraries import identify
-from xnorm._math.formulas import Moments, Norm
-from xnorm._math.measuring import Measuring
 
 
 def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
@@ -38,17 +37,8 @@ def _in_order_of(like: Container, field: Any) -> Any:
 def _merged(given: list[Any]) -> Summary[Any]:
     """From the fields of both."""
     fields = [v if compat.is_array_api_obj(v) else np.asarray(v) for v in given]
-    if len(shapes := {tuple(v.shape) for v in fields}) > 1:
-        got = " and ".join(map(str, sorted(shapes)))
-        raise ValueError(f"Summary.merge: all fields must have one shape, got {got}")
     if lazy := [v for v in fields if compat.is_dask_array(v)]:
         fields = [compat.array_namespace(*lazy).asarray(v) for v in fields]
     dtype = dtypes.widest_arithmetic(dtypes.name_of(v.dtype) for v in fields)
     m = ArrayMath(compat.array_namespace(*fields), dtype, compat.device(fields[0]))
-    one, zero, how = m.value(1.0), m.value(0.0), Measuring(Norm.STANDARD, True, weighted=True)
-
-    def moments(count: Any, mean: Any, var: Any) -> Moments:
-        return Moments(m.value(count), one, m.value(mean), zero, m.value(var) * m.value(count))
-
-    both = how.merge(m, moments(*fields[:3]), moments(*fields[3:]))
-    return Summary(both.count, how.mean(m, both), how.variance(m, both, None))
+    return summaries.merged(m, fields)
