@@ -91,7 +91,10 @@ def test_the_fused_resnet_is_the_plain_one(run_script):
 
 @pytest.mark.thorough
 def test_the_fused_resnet_loads_the_usual_state_dict(tmp_path):
-    torch, timm = pytest.importorskip("torch"), pytest.importorskip("timm")
+    torch = pytest.importorskip("torch")
+    from tests.support.models import import_timm
+
+    timm = import_timm()
     example, theirs = load("train_resnet.py"), timm.create_model("resnet50", zero_init_last=False)
     torch.save(theirs.state_dict(), tmp_path / "resnet50.pth")
     _, fused = example.plain_and_fused(example.load(str(tmp_path / "resnet50.pth")))
