@@ -70,6 +70,8 @@ DEVICE void measure(
         });
         sums.sum_over_lanes();
 
+        // Or what follows from the length would wait in registers, for a pass that is rarely needed.
+        if (SAVED && CLUSTER > 1) forget(length);
         bool again = false;
         UNROLL for (int u = 0; u < UNITS; ++u) {
             moments[u] = moments_of(sums[u], length, scale[u], pivot[u]);
