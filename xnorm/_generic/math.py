@@ -34,6 +34,8 @@ class ArrayMath:
         """A number or an array, in the dtype of the values."""
         if isinstance(v, float):
             return self.xp.asarray(v, dtype=self.dtype, device=self.device)
+        if type(v) is np.ndarray and v.dtype == self.dtype:  # in a tenth of the time
+            return v
         return self.xp.astype(v, self.dtype, copy=False)
 
     def narrow(self, v: Value) -> Value:
