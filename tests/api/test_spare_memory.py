@@ -25,7 +25,8 @@ MIB = 2**20
 
 
 @pytest.fixture(autouse=True)
-def nothing_kept():
+def nothing_kept(monkeypatch):
+    monkeypatch.setattr(spare, "KEPT_FROM", spare.SMALLEST)
     before = xnorm.get_spare_memory()
     xnorm.set_spare_memory(0)
     xnorm.set_spare_memory(256 * MIB)
@@ -304,6 +305,7 @@ def test_fork_signals_and_exit(xp):
         import atexit, gc, os, signal, sys
         import numpy as np, {xp.__name__} as xp, xnorm
         from xnorm._libraries import spare
+        spare.KEPT_FROM = spare.SMALLEST
 
         x = xp.asarray(np.zeros((1024, 1024), np.float32))
         def result(value):
@@ -357,3 +359,10 @@ def test_the_setting(monkeypatch):
     for wrong in (1e9, True, None):
         with pytest.raises(TypeError, match="nbytes must be an int"):
             xnorm.set_spare_memory(wrong)
+
+
+@pytest.mark.parametrize(("mib", "expected"), [(12, 0), (16, 16)])
+def test_by_default_a_smaller_result_is_left_to_the_c_library(mib, expected, monkeypatch):
+    monkeypatch.undo()
+    xnorm.rms_norm(np.ones((mib * 256, 1024), np.float32))
+    assert spare.ledger[spare.TOTAL] == expected * MIB

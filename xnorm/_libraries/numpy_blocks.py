@@ -20,7 +20,7 @@ _SET_HANDLER = 304
 
 def in_block(allocate: Callable[[], Array], nbytes: int) -> Array:
     """An allocator that the user has installed, as for pinned memory, is left in charge."""
-    if nbytes > spare.get_spare_memory() or _multiarray.get_handler_name() != "default_allocator":
+    if not spare.keeps(nbytes) or _multiarray.get_handler_name() != "default_allocator":
         return allocate()
     # The handler is a context variable. Set in a copy, it stays set for no one, whatever is raised.
     context = contextvars.copy_context()

@@ -9,7 +9,9 @@ import numpy as np
 from xnorm._core import process
 
 SMALLEST = 4 << 20
-"""Bytes. A smaller result would waste too much of its block, and take too long to offer back."""
+"""Bytes. A smaller result would waste too much of its huge pages."""
+KEPT_FROM = 16 << 20
+"""Below this, the C library mostly reuses memory by itself, and spares offering it back."""
 MOST_BLOCKS = 256
 _DEFAULT = 1 << 30
 
@@ -45,8 +47,12 @@ def get_spare_memory() -> int:
     return int(ledger[LIMIT])
 
 
+def keeps(nbytes: int) -> bool:
+    return KEPT_FROM <= nbytes <= get_spare_memory()
+
+
 def serves(nbytes: int) -> bool:
-    """Whether a result of this size is ever worth a block."""
+    """Whether a result of this size is worth huge pages, and perhaps a block."""
     return nbytes >= SMALLEST and sys.platform == "linux"
 
 

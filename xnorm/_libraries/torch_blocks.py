@@ -22,7 +22,7 @@ _quick: Any = torch._C._dynamo.guards
 
 
 def in_block(shape: Shape, strides: Shape, dtype: torch.dtype, nbytes: int) -> Tensor:
-    if nbytes <= spare.get_spare_memory() and not _profiles_memory():
+    if spare.keeps(nbytes) and not _profiles_memory():
         seed = _quick._empty_strided_cpu((1,), (1,), dtype)
         if _exchange((seed.untyped_storage()._cdata, seed.data_ptr(), seed.nbytes, nbytes, _free)):
             # Autograd does not take this for a view. PyTorch's own compiled code returns such.
