@@ -4,4 +4,5 @@ python -m tools.source     a call's CUDA source
 python -m tools.workload   something to profile
 python -m tools.tuning     a sweep over the CUDA launch settings
 python -m tools.gpu_check  everything that needs a GPU, with a report
+python -m tools.plot       the plot of docs/performance.md
 """

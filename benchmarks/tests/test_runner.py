@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from benchmarks.contenders import FLOOR, XNORM, XNORM_OUT, Contender
 from benchmarks.devices import Host
 from benchmarks.peers.plain import Plain
 from benchmarks.suites.norms import Outcome, items, means_row, race
+from tools import plot
 
 pytestmark = pytest.mark.thorough
 
@@ -117,6 +119,22 @@ def test_json(tmp_path, capsys):
     main(["--only", "128x768", "--seconds", "0", "--json", str(tmp_path / "a.json"), "--peers"])
     row = json.loads((tmp_path / "a.json").read_text())["norms"][0]
     assert f"| LayerNorm float32 128×768 | {row['xnorm, µs']} " in capsys.readouterr().out
+
+
+def test_the_plot_draws_the_median_and_range_of_saved_runs(tmp_path, capsys):
+    main(["--only", "128x768", "--seconds", "0", "--json", str(tmp_path / "a.json")])
+    saved, paths = json.loads((tmp_path / "a.json").read_text()), []
+    for ratio in ("4.00×", "0.50×", "2.00×"):
+        saved["norms"][0]["Ratio"] = ratio
+        paths.append(tmp_path / f"{len(paths)}.json")
+        paths[-1].write_text(json.dumps(saved))
+    capsys.readouterr()
+    plot.main([*map(str, paths)])
+    picture = ElementTree.fromstring(capsys.readouterr().out)
+    at = {each.text: each.get("x") for each in picture}
+    assert "LayerNorm float32 128×768" in at
+    bar, line = (re.split("[M H]", each.get("d"))[1::2] for each in picture.findall("{*}path")[-2:])
+    assert (bar, line) == ([at["1×"], at["2×"]], [at["0.5×"], at["4×"]])
 
 
 def test_another_checkout_is_timed(tmp_path):
