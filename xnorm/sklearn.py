@@ -6,10 +6,13 @@ from typing import Any, Self
 
 import array_api_compat as compat
 import numpy as np
-from scipy.sparse import issparse  # type: ignore[import-untyped]
 from sklearn import get_config, preprocessing
 from sklearn.base import _fit_context
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+# isort: split
+# After sklearn, so that an import without the extra names the package to install.
+from scipy.sparse import issparse  # type: ignore[import-untyped]
 
 from xnorm import post
 from xnorm._api.elementwise import elementwise

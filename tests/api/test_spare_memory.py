@@ -361,7 +361,7 @@ def test_the_setting(monkeypatch):
             xnorm.set_spare_memory(wrong)
 
 
-@pytest.mark.parametrize(("mib", "expected"), [(12, 0), (16, 16)])
+@pytest.mark.parametrize(("mib", "expected"), [(30, 0), (32, 32)])
 def test_by_default_a_smaller_result_is_left_to_the_c_library(mib, expected, monkeypatch):
     monkeypatch.undo()
     xnorm.rms_norm(np.ones((mib * 256, 1024), np.float32))

@@ -13,7 +13,14 @@ import xnorm
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODULES = sorted(ROOT.glob("xnorm/**/*.py"))
-PEERS = {"torch": "torch", "pytorch": "torch", "models": "transformers", "dask": "dask.array"}
+PEERS = {
+    "torch": ["torch"],
+    "pytorch": ["torch"],
+    "models": ["transformers"],
+    "dask": ["dask.array"],
+    "sklearn": ["sklearn"],
+    "data": ["pandas", "xarray", "sklearn"],
+}
 
 
 def with_examples(paths):
@@ -22,8 +29,8 @@ def with_examples(paths):
 
 
 def names_for(path):
-    if path.stem in PEERS:
-        pytest.importorskip(PEERS[path.stem])
+    for peer in PEERS.get(path.stem, ()):
+        pytest.importorskip(peer)
     return {"np": np, "xnorm": xnorm}
 
 

@@ -10,8 +10,8 @@ from xnorm._core import process
 
 SMALLEST = 4 << 20
 """Bytes. A smaller result would waste too much of its huge pages."""
-KEPT_FROM = 16 << 20
-"""Below this, the C library mostly reuses memory by itself, and spares offering it back."""
+KEPT_FROM = 32 << 20
+"""From here up, glibc always maps fresh pages. Below, it reuses memory with no system call."""
 MOST_BLOCKS = 256
 _DEFAULT = 1 << 30
 
