@@ -11,7 +11,7 @@ from xnorm._core import process
 SMALLEST = 4 << 20
 """Bytes. A smaller result would waste too much of its huge pages."""
 KEPT_FROM = 32 << 20
-"""From here up, glibc always maps fresh pages. Below, it reuses memory with no system call."""
+"""The most that glibc's threshold for mapping fresh pages can be. Below, it mostly reuses."""
 MOST_BLOCKS = 256
 _DEFAULT = 1 << 30
 
