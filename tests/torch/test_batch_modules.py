@@ -255,3 +255,16 @@ def test_training_may_come_between_an_eval_call_and_its_backward_pass():
         return y
 
     assert_close(outcome(ours, x, run=run)[:2], outcome(theirs.eval(), x)[:2])
+
+
+@pytest.mark.parametrize("stand_in", [nn.Identity(), nn.BatchNorm2d(4)], ids=["folded", "frozen"])
+def test_folding_or_freezing_cannot_drop_the_steps(stand_in):
+    norm = xnorm.torch.BatchNorm2d(4, post="relu")
+    model = nn.Sequential(norm)
+    with pytest.raises(TypeError, match="cannot replace the BatchNorm '0': it would lose"):
+        model[0] = stand_in
+    assert model[0] is norm
+    model[0] = nn.Sequential(norm)
+    norm.post = None
+    model[0][0] = stand_in
+    assert model[0][0] is stand_in

@@ -214,3 +214,24 @@ def test_dropout_in_pytorchs_operations():
     module = xnorm.torch.LayerNorm(8, dropout=0.5)
     assert module(rows, residual=rows)[1].values().unique().tolist() == [1, 3]
     assert module.eval()(rows, residual=rows)[1].values().eq(2).all()
+
+
+@pytest.mark.parametrize("kind", ["LayerNorm", "BatchNorm1d"])
+def test_a_copy_never_reads_the_original(kind):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.tensor(2.0))
+            self.norm = getattr(xnorm.torch, kind)(2, eps=1e-12, post=lambda v: v * self.gain)
+
+        def scaled(self, v):
+            return v * self.gain
+
+    model, x = Model(), torch.eye(2)
+    torch.testing.assert_close(model.norm(x), 4 * x - 2)
+    with pytest.raises(TypeError, match="reads the module self, and in a copy would still read"):
+        copy.deepcopy(model)
+    model.norm.post = model.scaled
+    twin = copy.deepcopy(model)
+    twin.gain.data.fill_(3)
+    torch.testing.assert_close(twin.norm(x), 6 * x - 3)

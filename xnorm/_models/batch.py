@@ -214,6 +214,19 @@ def _keep_steps(parent: nn.Module, _: str, child: nn.Module | None) -> None:
         parent.post = child
 
 
+@register_module_module_registration_hook
+def _refuse_to_drop_steps(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Folding leaves an `Identity` in a BatchNorm's place, and freezing its bare statistics."""
+    old = parent._modules.get(name)
+    if not isinstance(old, _Batch) or old.post is None or isinstance(child, _Batch):
+        return
+    if isinstance(child, nn.Identity) or (child is not None and "running_mean" in child._buffers):
+        raise TypeError(
+            f"{type(child).__name__} cannot replace the BatchNorm {name!r}: it would lose the "
+            "steps of post=. Fold or freeze a plain model, or set its post to None first"
+        )
+
+
 def _refuse_on_cpu(wrapper: DistributedDataParallel, model: nn.Module) -> None:
     """DistributedDataParallel's check is for PyTorch's SyncBatchNorm, which has no CPU kernel."""
     norms = [one for one in model.modules() if isinstance(one, nn.SyncBatchNorm)]

@@ -26,7 +26,9 @@ class _Steps(nn.Module):
         self.items = tuple(self._held(_checked(owner, one), i) for i, one in enumerate(items))
         """Each step, with the names of the attributes that hold its parts."""
         self.drops = any(_is_dropout(item) for item in items)
-        self.is_constant = not self.drops and all(not names for _, names in self.items)
+        self.ties = [_Tie(owner, name) for item in items for name in _tied_modules(item)]
+        holds_parts = any(names for _, names in self.items)
+        self.is_constant = not (self.drops or self.ties or holds_parts)
         self.constant = (items if several else post) if self.is_constant else None
 
     def _held(self, item: Any, position: int) -> tuple[Any, tuple[str, ...]]:
@@ -73,6 +75,27 @@ class _Steps(nn.Module):
 
 
 _Steps.__module__ = "xnorm.torch"
+
+
+class _Tie:
+    """Stops a deep copy, which would share a function and so the module that it reads."""
+
+    def __init__(self, owner: str, name: str) -> None:
+        self.owner, self.name = owner, name
+
+    def __deepcopy__(self, memo: object) -> None:
+        raise TypeError(
+            f"{self.owner}: a function in post reads the module {self.name}, and in a copy would "
+            "still read the original. Use a method, a module, or post.function with operands"
+        )
+
+
+def _tied_modules(item: Any) -> list[str]:
+    """The names of the modules that a function holds from where it was made."""
+    if not inspect.isfunction(item):
+        return []
+    held = [name for name, one in _captured(item).items() if isinstance(one, nn.Module)]
+    return [name for name in held if name in item.__code__.co_freevars + item.__code__.co_varnames]
 
 
 def _is_array(argument: Any) -> bool:
@@ -126,7 +149,7 @@ class WithSteps(nn.Module):
     """The first base of each of xnorm's modules."""
 
     post: Any = None
-    """As it was given, or else the child `steps`, if it has tensors, modules or dropout."""
+    """As it was given, or else the child `steps`, if it has tensors, modules, ties or dropout."""
     _always_has_child = False
 
     def __setattr__(self, name: str, value: Any) -> None:
