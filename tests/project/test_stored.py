@@ -8,17 +8,18 @@ import numpy as np
 import pytest
 
 import xnorm
+from tests.support import reference_post
 from tests.support.processes import run
 from xnorm import post
 
-FIRST, SECOND = (Path(__file__).parents[1] / f"stored/version_{n}" for n in (1, 2))
+FIRST, SECOND, THIRD = (Path(__file__).parents[1] / f"stored/version_{n}" for n in (1, 2, 3))
 
 
 def load(path):
     return pickle.loads(path.read_bytes())
 
 
-@pytest.fixture(params=[FIRST, SECOND], ids=["1", "2"])
+@pytest.fixture(params=[FIRST, SECOND, THIRD], ids=["1", "2", "3"])
 def stored(request):
     return load(request.param / "values.pickle")
 
@@ -42,16 +43,18 @@ def test_steps_of_format_1():
     assert_close(xnorm.layer_norm(stored["x"], post=stored["steps"]), stored["after_steps"])
 
 
-def test_steps_of_format_2_show_their_arguments():
-    steps = load(SECOND / "values.pickle")["steps"]
+@pytest.mark.parametrize("folder", [SECOND, THIRD], ids=["2", "3"])
+def test_steps_show_their_arguments(folder):
+    steps = load(folder / "values.pickle")["steps"]
     assert [repr(step) for step, *_ in steps] == [text for _, text, *_ in steps]
 
 
 @pytest.mark.thorough
-def test_steps_of_format_2_give_their_values_and_gradients():
-    stored = load(SECOND / "values.pickle")
+@pytest.mark.parametrize(("folder", "count"), [(SECOND, 24), (THIRD, 6)], ids=["2", "3"])
+def test_steps_give_their_values_and_gradients(folder, count):
+    stored = load(folder / "values.pickle")
     x, dy = stored["x"], stored["dy"]
-    assert len(stored["steps"]) > 20
+    assert len(stored["steps"]) == count
     for step, _, y, gradients in stored["steps"]:
         assert_close(xnorm.layer_norm(x, post=step), y)
         found, operands = xnorm.layer_norm_backward(dy, x, post=step, return_operand_grads=True)
@@ -59,6 +62,29 @@ def test_steps_of_format_2_give_their_values_and_gradients():
             assert (actual is None) == (expected is None)
             if expected is not None:
                 assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["by a number", "by an array", "within a function"])
+def test_dropout_of_format_3_keeps_its_rate_and_its_seed(name):
+    stored = load(THIRD / "values.pickle")
+    x, step = stored["x"], stored["dropout"][name]
+    assert_close(xnorm.elementwise(x, step), reference_post.dropout(x, 0.25, 2**40 + 7)[0])
+
+
+def test_a_summary_of_format_3_goes_on():
+    stored = load(THIRD / "values.pickle")
+    table = stored["table"]
+    both = stored["summary"].merge(xnorm.summarize(table[12:], axis=0))
+    assert_close(both, [[20, 19, 20], np.nanmean(table, 0), np.nanvar(table, 0)])
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+def test_a_scaler_of_format_3_transforms_and_goes_on():
+    pytest.importorskip("sklearn")
+    scaler, table = load(THIRD / "scaler.pickle"), load(THIRD / "values.pickle")["table"]
+    for seen in (table[:12], table):
+        assert_close(scaler.transform(table), (table - np.nanmean(seen, 0)) / np.nanstd(seen, 0))
+        scaler.partial_fit(table[12:])
 
 
 def test_functions(stored):
@@ -138,6 +164,61 @@ def test_programs_of_format_2(name):
     module = program.module()
     assert_result_and_gradients(module, stored["inputs"], stored["expected"])
     torch.testing.assert_close([module.mean, module.var], stored["running"])
+
+
+def modules_of_format_3():
+    """Each module with its name, in training mode, and its result and gradients in eval mode."""
+    pytest.importorskip("transformers")
+    stored = load(THIRD / "modules.pickle")
+    assert len(stored["modules"]) == 14
+    assert all(one is getattr(xnorm.torch, name) for name, one in stored["functions"].items())
+    for name, (module, results, gradients) in stored["modules"].items():
+        assert len([*module.parameters()]) == len(gradients)
+        yield name, module, stored["x"], [*results, *gradients.values()]
+
+
+@pytest.mark.thorough
+def test_modules_of_format_3():
+    torch = pytest.importorskip("torch")
+    from tests.support.modules import kernel_calls
+
+    for name, module, x, expected in modules_of_format_3():
+        twin = pickle.loads(pickle.dumps(module))
+        if name == "dropout as a step":
+            assert not torch.equal(module(x), module(x))
+        if name == "dropout before the add":
+            assert not torch.equal(module(x, x)[1], module(x, x)[1])
+        if name != "dropout within a step":
+            assert kernel_calls(module.eval(), x) == 1, name
+            assert_result_and_gradients(module, [x], expected)
+            assert_result_and_gradients(twin.eval(), [x], expected)
+
+
+@pytest.mark.thorough
+def test_state_dicts_of_format_3():
+    torch = pytest.importorskip("torch")
+    states = load(THIRD / "state_dicts.pickle")
+    for name, module, x, expected in modules_of_format_3():
+        for tensor in [*module.parameters(), *module.buffers()]:
+            tensor.data.zero_()
+        module.load_state_dict(states[name])
+        torch.testing.assert_close(module.state_dict(), states[name])
+        if name != "dropout within a step":
+            assert_result_and_gradients(module.eval(), [x], expected)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["program", "decomposed"])
+def test_programs_of_format_3(name):
+    torch, _ = pytest.importorskip("torch"), xnorm.torch
+    program, stored = torch.export.load(THIRD / f"{name}.pt2"), load(THIRD / "program.pickle")
+    assert sum("xnorm" in str(node.target) for node in program.graph.nodes) == 4
+    x, module = stored["x"].requires_grad_(), program.module()
+    y, by_seed, drawn = module(x)
+    torch.testing.assert_close([y, *torch.autograd.grad(y.sin().sum(), x)], stored["expected"])
+    assert_close(by_seed.detach(), reference_post.dropout(y.detach().numpy(), 0.25, 7)[0])
+    torch.testing.assert_close(drawn, (y / 0.75).where(drawn != 0, 0))
+    assert not torch.equal(drawn, module(x)[2])
 
 
 def test_new_pickles_name_only_public_modules(stored):
