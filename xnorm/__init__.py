@@ -27,10 +27,9 @@ from xnorm._core import process as _process
 from xnorm._core.functions import Gradients, Stats
 from xnorm._core.summary import Summary
 from xnorm._core.threads import get_num_threads, set_num_threads
-from xnorm._libraries.spare import get_spare_memory, set_spare_memory
 from xnorm._models.stored import alias_modules as _alias_modules
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Gradients",
@@ -43,7 +42,6 @@ __all__ = [
     "elementwise",
     "elementwise_backward",
     "get_num_threads",
-    "get_spare_memory",
     "group_norm",
     "group_norm_backward",
     "instance_norm",
@@ -58,7 +56,6 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "set_num_threads",
-    "set_spare_memory",
     "standardize",
     "summarize",
 ]

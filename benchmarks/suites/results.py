@@ -1,7 +1,6 @@
 """The cost of a result that xnorm allocates: the call's time, as a multiple of that with `out=`."""
 
 import itertools
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -12,25 +11,13 @@ import xnorm
 ALIVE = 8  # results at once, as the layers of a network leave them for its backward pass
 
 
-@contextmanager
-def nothing_kept():
-    before = xnorm.get_spare_memory()
-    xnorm.set_spare_memory(0)
-    yield
-    xnorm.set_spare_memory(before)
-
-
 def row(case, call, outs, bench):
-    """The two settings do not take turns, as each turn would start with nothing kept."""
     runs = {"out=": lambda: [call(out=out) for out in outs], "new": lambda: [call() for _ in outs]}
-    usual = bench.times(runs)
-    with nothing_kept():
-        fresh = bench.times(runs)
+    times = bench.times(runs)
     return {
         "Case": case,
-        "With out=, ms": f"{1e3 * usual['out='] / len(outs):.2f}",
-        "Allocating": f"{usual['new'] / usual['out=']:.2f}×",
-        "Nothing kept": f"{fresh['new'] / fresh['out=']:.2f}×",
+        "With out=, ms": f"{1e3 * times['out='] / len(outs):.2f}",
+        "Allocating": f"{times['new'] / times['out=']:.2f}×",
     }
 
 

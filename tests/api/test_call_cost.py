@@ -34,12 +34,10 @@ def entered(call):
 
 
 @pytest.fixture(params=["numpy", "cupy", "torch", "torch_cuda"])
-def ones(request, monkeypatch):
+def ones(request):
     """Makes arrays of each library, for each backend. On CUDA nothing runs."""
     name, _, device = request.param.partition("_")
     library = pytest.importorskip(name)
-    if name == "torch":  # what was kept for one tensor in two slots would serve two as well
-        monkeypatch.setattr("xnorm._libraries.torch_layouts._recent", {})
     with contextlib.ExitStack() as stack:
         if name == "cupy" or device:
             pytest.importorskip("cupy")

@@ -1,4 +1,4 @@
-"""A description that is kept behind guards never serves tensors that it does not fit."""
+"""The description by which a call finds its plan never serves tensors that it does not fit."""
 
 import contextlib
 import weakref
@@ -9,8 +9,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import xnorm  # noqa: E402
-from xnorm._libraries import torch_layouts  # noqa: E402
-from xnorm._libraries.torch_layouts import describe  # noqa: E402
+from tests.support.processes import run  # noqa: E402
+from xnorm._libraries.torch import describe  # noqa: E402
 
 
 class Subclass(torch.Tensor):
@@ -37,17 +37,15 @@ CHANGES = {
     "freed": freed,
     "zeros_with_no_memory": lambda t: torch._efficientzerotensor(t.shape),
     "sparse": lambda t: t.to_sparse(),
+    "compressed": lambda t: t.to_sparse_csr(),
+    "nested": lambda t: torch.nested.nested_tensor([t[0], t[1, :2]]),
     "numpy": lambda t: t.numpy(),
     "list": lambda t: t.tolist(),
     "absent": lambda t: None,
 }
 
 
-@pytest.fixture(autouse=True)
-def _nothing_kept(monkeypatch):
-    monkeypatch.setattr(torch_layouts, "_recent", {})
-
-
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Sparse CSR")
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @pytest.mark.parametrize("slot", [0, 1])
 @pytest.mark.parametrize("twice", [False, True], ids=["apart", "one_tensor_twice"])
@@ -61,7 +59,6 @@ def test_a_change_is_told_apart(change, slot, twice, mode):
     values[slot] = change(values[slot])
     with mode():
         after = describe(tuple(values))
-        torch_layouts._recent.clear()
         assert describe(tuple(values)) is after is not before
 
 
@@ -72,7 +69,7 @@ def test_a_slot_that_was_empty_is_told_apart(value):
     assert describe((x, None)) is not describe((x, None, value))
 
 
-def test_repeated_calls_read_no_attributes_and_keep_no_tensor(monkeypatch):
+def test_repeated_calls_go_straight_to_a_plan_and_keep_no_tensor(monkeypatch):
     def calls():
         x, weight = torch.ones(4, 4), torch.ones(4)
         for arrays in [(x, weight), (x, weight, weight), (x.double(),), (x[:2],)]:
@@ -80,7 +77,6 @@ def test_repeated_calls_read_no_attributes_and_keep_no_tensor(monkeypatch):
         return weakref.ref(x)
 
     assert calls()() is None
-    monkeypatch.setattr(torch_layouts, "_read", None)
     monkeypatch.setattr("xnorm._torch.indirect.run", None)
     calls()
 
@@ -94,10 +90,16 @@ def test_storage_that_shrinks_after_a_call_is_refused():
             xnorm.layer_norm(x, weight)
 
 
-def test_what_is_kept_is_bounded(monkeypatch):
-    monkeypatch.setattr(torch_layouts, "MOST_PLANS", 5)
-    for rows in range(1, 20):
-        for width in range(1, 20):
-            describe((torch.ones(rows), torch.ones(width)))
-    assert len(torch_layouts._recent) <= 5
-    assert max(map(len, torch_layouts._recent.values())) == torch_layouts._MOST_PER_SHAPE
+def test_a_nested_residual_after_a_dense_one_is_refused():
+    """In a process of its own, since a check of such a tensor in C++ can abort."""
+    script = """
+        import warnings, torch, xnorm
+        warnings.simplefilter("ignore")
+        x = torch.ones(2, 8)
+        xnorm.add_layer_norm(x, x + 1)
+        try:
+            xnorm.add_layer_norm(x, torch.nested.nested_tensor([x[0], x[1, :4]]))
+        except TypeError as error:
+            print(error)
+    """
+    assert "residual must be a dense tensor, got a nested tensor" in run(script)

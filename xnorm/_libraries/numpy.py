@@ -1,17 +1,16 @@
 """NumPy's arrays, which run on the host."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from xnorm import _host
-from xnorm._core import dtypes, geometry, process
+from xnorm._core import dtypes, geometry
 from xnorm._core.call import Array
 from xnorm._core.interfaces import Arrays, Backend, Device, Layout
-from xnorm._libraries import spare, structs
+from xnorm._libraries import structs
 
 describe, layouts_of = structs.describe, structs.layouts_of
 
@@ -28,14 +27,9 @@ def backend(device: Device) -> Backend:
 def allocator(layout: Layout) -> Callable[[], Array]:
     shape, strides, dtype, *_ = layout
     if strides == geometry.dense_strides(shape, dtype.itemsize, range(len(shape))):
-        allocate = functools.partial(np.empty, shape, dtype)  # in two thirds of the time
-    else:
-        construct: Callable[..., Array] = np.ndarray
-        allocate = functools.partial(construct, shape, dtype, None, 0, strides)
-    if spare.serves(nbytes := math.prod(shape) * dtype.itemsize):
-        in_block = process.imported("xnorm._libraries.numpy_blocks").in_block
-        return functools.partial(in_block, allocate, nbytes)
-    return allocate
+        return functools.partial(np.empty, shape, dtype)  # in two thirds of the time
+    construct: Callable[..., Array] = np.ndarray
+    return functools.partial(construct, shape, dtype, None, 0, strides)
 
 
 def addresser(*_: object) -> Callable[[Arrays], Sequence[int]]:

@@ -14,10 +14,10 @@ from xnorm._core.call import Shape, complaint
 from xnorm._core.functions import Function
 from xnorm._core.geometry import MOST_ALIGNMENT
 from xnorm._core.interfaces import Arrays, Backend, Device, Layout, Stream
-from xnorm._libraries import has_kernels, spare
-from xnorm._libraries.torch_layouts import NO_MEMORY, Description
-from xnorm._libraries.torch_layouts import ORDINARY as ORDINARY
-from xnorm._libraries.torch_layouts import describe as describe
+from xnorm._core.plan import MOST_PLANS
+from xnorm._libraries import has_kernels, huge_pages
+
+ORDINARY = frozenset({Tensor, torch.nn.Parameter})
 
 DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): dtypes.numpy_dtype(name)
@@ -34,18 +34,53 @@ num_threads = torch.get_num_threads
 """What the host kernels follow, unless xnorm's own count was set."""
 
 
+_NO_MEMORY = -1
+
+
+class Description:
+    """The tensors of a call, as the key of its plan. Equal ones are one object, to hash quickly."""
+
+    __slots__ = ("needs", "tensors")
+
+    def __init__(self, *tensors: Any) -> None:
+        self.tensors = tensors
+        """Each slot's shape, strides, dtype, device, misalignment, and `requires_grad`."""
+        needs = tuple([one and one[-1] for one in tensors])
+        self.needs: tuple[bool | None, ...] = needs if True in needs else ()
+        """Whether each slot's tensor requires grad, if any does."""
+
+
+_description = functools.lru_cache(maxsize=MOST_PLANS)(Description)
+_UNREADABLE = Description()
+
+
+def describe(values: Arrays) -> Description:
+    tensors: list[Any] = []
+    try:
+        for t in values:
+            if t is None:
+                tensors.append(None)
+            elif type(t) in ORDINARY and not t.is_neg():
+                address = t.data_ptr()
+                place = address % MOST_ALIGNMENT if address else _NO_MEMORY
+                tensors.append((t.shape, t.stride(), t.dtype, t.device, place, t.requires_grad))
+            else:
+                return _UNREADABLE
+    except RuntimeError:  # A sparse, nested or batched tensor lacks an address, shape or strides.
+        return _UNREADABLE
+    return _description(*tensors)
+
+
 def layouts_of(description: Description) -> list[Layout | None] | None:
-    if description.tensors is None:
-        return None
     layouts: list[Any] = [one and _layout(*one[:-1]) for one in description.tensors]
-    return None if False in layouts else layouts
+    return None if False in layouts or not layouts else layouts
 
 
 @functools.lru_cache(maxsize=256)  # A new batch comes with the old parameters.
 def _layout(
     shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, place: int
 ) -> Layout | Literal[False]:
-    if dtype not in DTYPES or not _has_kernels(device) or (place == NO_MEMORY and 0 not in shape):
+    if dtype not in DTYPES or not _has_kernels(device) or (place == _NO_MEMORY and 0 not in shape):
         return False
     itemsize, alignment = dtype.itemsize, math.gcd(MOST_ALIGNMENT, place)
     strides = tuple([stride * itemsize for stride in strides])
@@ -88,10 +123,16 @@ def allocator(layout: Layout) -> Callable[[], Tensor]:
     arguments = shape, tuple([stride // itemsize for stride in strides]), _own_dtype(dtype)
     if device is not None:
         return _allocator_on(device, *arguments)
-    if spare.serves(nbytes := math.prod(shape) * itemsize):
-        in_block = process.imported("xnorm._libraries.torch_blocks").in_block
-        return functools.partial(in_block, *arguments, nbytes)
-    return functools.partial(_quick._empty_strided_cpu, *arguments)
+    allocate = functools.partial(_quick._empty_strided_cpu, *arguments)
+    if not huge_pages.would_help(math.prod(shape) * itemsize):
+        return allocate
+
+    def allocate_large() -> Any:
+        tensor = allocate()
+        huge_pages.advise(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    return allocate_large
 
 
 _quick: Any = torch._C._dynamo.guards
