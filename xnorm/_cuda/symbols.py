@@ -27,13 +27,17 @@ class Symbol:
     __add__, __radd__ = _operator("{0} + {1}"), _operator("{1} + {0}")
     __sub__, __rsub__ = _operator("{0} - {1}"), _operator("{1} - {0}")
     __mul__, __rmul__ = _operator("{0} * {1}"), _operator("{1} * {0}")
-    __truediv__, __rtruediv__ = _operator("{0} / {1}"), _operator("{1} / {0}")
-    __floordiv__, __mod__ = __truediv__, _operator("{0} % {1}")  # where T is unsigned
+    __truediv__ = _operator("divided({0}, {1})")
+    __floordiv__, __mod__ = _operator("{0} / {1}"), _operator("{0} % {1}")  # where T is unsigned
     __lt__, __le__ = _operator("{0} < {1}"), _operator("{0} <= {1}")
     __gt__, __ge__ = _operator("{0} > {1}"), _operator("{0} >= {1}")
     __eq__, __ne__ = _operator("{0} == {1}"), _operator("{0} != {1}")
     __and__, __or__ = _operator("{0} && {1}"), _operator("{0} || {1}")
     __neg__, __invert__ = _operator("-{0}"), _operator("!{0}")
+
+    def __rtruediv__(self, number: float) -> "Symbol":
+        # A reciprocal has a shorter sequence of its own.
+        return self.body.define("{0} / {1}" if number == 1 else "divided({0}, {1})", number, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch on a value: use `where`")

@@ -59,6 +59,10 @@ DEVICE unsigned high_word(double v) { return __double2hiint(v); }
 DEVICE float power_below(float v) { return __uint_as_float(high_word(v) & 0x7f800000); }
 DEVICE double power_below(double v) { return __hiloint2double(high_word(v) & 0x7ff00000, 0); }
 
+// From sm_100 on, NVRTC turns a float's `/` by a constant into a product with the rounded reciprocal.
+DEVICE float divided(float a, float b) { return __fdiv_rn(a, b); }
+DEVICE double divided(double a, double b) { return a / b; }
+
 // The steps' approximations, as xnorm/_math/values.py bounds them. Only float has instructions.
 DEVICE double quick_divide(double a, double b) { return a / b; }
 DEVICE double quick_exp(double v) { return exp(v); }
