@@ -31,6 +31,17 @@ def test_the_printed_source_is_whole(capsys):
     assert "// rms_norm_split_rows_apply_bfloat16" in capsys.readouterr().out
 
 
+def test_instructions_are_counted_for_each_gpu(capsys):
+    pytest.importorskip("cupy")
+    importlib.import_module("tools.instructions").main(["RMSNorm float32 16384x4096"])
+    printed = capsys.readouterr().out
+    assert all(f"| {gpu} |" in printed for gpu in ("A100", "H200", "B200"))
+    *_, spilled, for_each_element, for_each_byte, bound = cells(printed, "RMSNorm float32")
+    assert (spilled, bound) == ("0", "memory")
+    assert float(for_each_element) / 8 == pytest.approx(float(for_each_byte), abs=0.06)
+    assert "no timings" in printed
+
+
 def test_the_check_goes_on_past_failing_stages(tmp_path):
     def stage(name, code, seconds):
         return gpu_check.Stage(name, seconds, [sys.executable, "-uc", code], True)
