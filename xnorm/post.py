@@ -442,7 +442,7 @@ def dropout(p: float, seed: _Operand = None) -> Step:
     needs tensors, each call draws one from PyTorch's generator.
 
     >>> xnorm.elementwise(np.ones(6), xnorm.post.dropout(0.5, seed=1))
-    array([2., 0., 0., 2., 0., 0.])
+    array([2., 2., 2., 0., 0., 0.])
     """
     if not _is_number(p):
         raise TypeError(f"post.dropout: p must be a number, got {p!r}")

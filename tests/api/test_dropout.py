@@ -47,10 +47,41 @@ def test_the_mask_is_the_generator_s(way, rng):
 
 @thorough
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_first_known_answer_is_the_threshold(backend, dtype):
-    first, x = 0x6B2001 * 2.0**-24, np.ones(1, dtype)
-    for p, is_kept in [(first, True), (first + 2.0**-40, False), (0, True)]:
-        assert bool(backend.call("elementwise", x, steps=[("dropout", p, 0)])[0]) == is_kept
+def test_the_first_known_answer_has_the_first_four_thresholds(backend, dtype):
+    x = np.ones(4, dtype)
+    for i, bits in enumerate([0x6B2001, 0x01596B, 0x99BA4E, 0x4EFE99]):
+        for p, is_kept in [(bits * 2.0**-24, True), (bits * 2.0**-24 + 2.0**-40, False), (0, True)]:
+            assert bool(backend.call("elementwise", x, steps=[("dropout", p, 0)])[i]) == is_kept
+
+
+@pytest.mark.parametrize("p", [0.5, 0.1])
+def test_the_neighbours_that_share_a_draw_are_dropped_independently(p):
+    y = xnorm.elementwise(np.ones((2**18, 4), np.float32), post.dropout(p, SEED))
+    found = np.bincount((y == 0) @ [1, 2, 4, 8], minlength=16)
+    drops = np.array([pattern.bit_count() for pattern in range(16)])
+    expected = len(y) * p**drops * (1 - p) ** (4 - drops)
+    # With 15 degrees of freedom, chi-squared exceeds this one time in 1,000.
+    assert ((found - expected) ** 2 / expected).sum() < 37.7
+
+
+@thorough
+@backends.on_kernels
+def test_rows_that_start_at_each_place_of_a_draw(backend):
+    for shape in [(5, 1), (5, 7), (5, 18), (5, 107), (4, 2, 13)]:
+        padded = np.ones((*shape[:-1], shape[-1] + 1), np.float32)
+        for x in (np.ones(shape, np.float32), padded[..., 1:]):
+            assert_mask(backend.call("rms_norm", x, post=STEPS))
+    assert_mask(backend.call("elementwise", np.ones((5, 54), np.float32)[:, ::2], steps=STEPS))
+
+
+@thorough
+@backends.on_kernels
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_after_a_rotation(backend, interleaved):
+    tables = np.ones(21, np.float32), np.zeros(21, np.float32)
+    steps = [("rotate", *tables, {"width": 42, "interleaved": interleaved}), *STEPS]
+    for width in (42, 51, 64):
+        assert_mask(backend.call("elementwise", np.ones((5, width), np.float32), steps=steps))
 
 
 def test_the_share_that_is_dropped_and_the_mean():
@@ -111,7 +142,7 @@ def test_any_chunks(chunks, rng):
 
 
 @thorough
-@pytest.mark.parametrize("start", [2**24 - 9, 2**32 - 9, 2**40 + 3])
+@pytest.mark.parametrize("start", [2**24 - 10, 2**32 - 9, 2**34 - 11, 2**40])
 def test_an_index_that_needs_both_words(start):
     """Only the last chunk is computed."""
     x = pytest.importorskip("dask.array").ones(start + 99, chunks=((start, 99),), dtype="float32")

@@ -7,7 +7,8 @@ import pytest
 
 pytest.importorskip("cupy")
 
-from tests.support import backends
+import xnorm
+from tests.support import backends, emulator
 from tests.support.bounds import assert_same_bits
 from tests.support.cuda_tools import emulated, without_clusters  # noqa: F401
 from tests.support.formats import E8M0, FLOAT4, FORMATS, Format, tiled, varied
@@ -221,11 +222,23 @@ def test_dropout_on_both_sides(emulated, without_clusters, strategy, rng):
         check(f"add_{function}", x, dy, **options)
 
 
-def test_cupy_s_kernel_finds_the_index_in_any_order_of_axes(emulated):
+def test_the_index_is_found_in_any_order_of_axes():
     x = laid_out(np.ones((3, 4, 5, 6), np.float32), (3, 1, 2, 0))
     y = backends.get("cuda").call("elementwise", x, steps=[("dropout", 0.5, 7)])
     np.testing.assert_array_equal(y == 0, dropped(x.shape, 0.5, 7))
-    assert strategies(emulated) == "xnorm_elementwise"
+
+
+@pytest.mark.parametrize("first", [4, 5, 2**34 - 6, 2**40 + 3])
+def test_a_chunk_starts_at_any_place_of_a_draw(emulated, first, monkeypatch):
+    """As a shard of a DTensor does."""
+    dask = pytest.importorskip("dask.array")
+    monkeypatch.setattr("array_api_compat.cupy.asarray", lambda v, **_: emulator.to_device(v))
+    ones = emulator.to_device(np.ones(99, "bfloat16"))
+    name = f"ones-{first}"
+    x = dask.Array({(name, 0): None, (name, 1): ones}, name, ((first, 99),), meta=ones[:0])
+    chunk = xnorm.elementwise(x, xnorm.post.dropout(0.5, 7)).blocks[1]
+    y = emulator.to_host(chunk.to_delayed()[0].compute(scheduler="synchronous"))
+    np.testing.assert_array_equal(y == 0, dropped(y.shape, 0.5, 7, first))
 
 
 @pytest.mark.parametrize("width", [40, 40_000], ids=["resident", "split"])
@@ -250,8 +263,6 @@ def test_weights_in_float64_over_narrower_floats(shape, axis, dtype, rng):
 @pytest.mark.parametrize(("shape", "axis"), [((9, 50), 1), ((3000, 12), 0)], ids=str)
 def test_the_gradient_of_standardize(tensors_as_cuda, shape, axis, rng):
     torch = pytest.importorskip("torch")
-    import xnorm
-
     x, dy = torch.from_numpy(normal(rng, (2, *shape), "float64"))
     where = torch.from_numpy(rng.random(shape) < 0.8)
     x[::4, ::5] = np.nan

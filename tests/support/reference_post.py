@@ -105,7 +105,9 @@ def threefry(key, counter):
 def dropped(shape, p, seed, start=0):
     """The mask of an array whose first element has the index `start`."""
     index = np.arange(start, start + math.prod(shape), dtype=np.uint64)
-    words = threefry(np.asarray(seed).item() % 2**64, index)[0]
+    a, b = threefry(np.asarray(seed).item() % 2**64, index // 4)
+    words = np.where(index % 4 < 2, a, b)
+    words = np.where(index % 2, words % 2**16 * 2**16 + words // 2**16, words)
     return ((words >> 8) * 2.0**-24 < p).reshape(shape)
 
 

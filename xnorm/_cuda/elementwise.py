@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xnorm import _cuda
-from xnorm._core import geometry, roles
+from xnorm._core import roles
 from xnorm._core.call import Scalars
 from xnorm._core.geometry import Problem
 from xnorm._core.interfaces import Program, Stream
@@ -26,8 +26,9 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
 
 
 def _stands_alone(problem: Problem) -> bool:
+    """Not in dropout, where neighbours share a draw of random numbers."""
     recipe = problem.recipe
-    return recipe.norm is Norm.NONE and not recipe.summed and not recipe.by_rows
+    return recipe.norm is Norm.NONE and not (recipe.summed or recipe.by_rows or recipe.integers)
 
 
 def _suits_cupy(problem: Problem) -> bool:
@@ -42,39 +43,15 @@ def _suits_cupy(problem: Problem) -> bool:
     return aligned and needed <= runtime.MOST_PARAMETER_BYTES
 
 
-def _inputs(problem: Problem) -> list[str]:
-    return [name for name in roles.inputs(problem.arguments) if name != "index"]
-
-
-def _index_steps(problem: Problem) -> list[tuple[int, int]]:
-    """CuPy numbers the elements i, in the loops' order. `index` is the sum of i // inner * step."""
-    if "index" not in problem.arguments:
-        return []
-    steps, inner, reached = [], 1, 0
-    for dim in reversed(
-        geometry.merged((d._replace(reduced=False) for d in problem.dims), ["index"])
-    ):
-        steps.append((inner, dim.strides["index"] - reached))
-        inner, reached = inner * dim.size, dim.size * dim.strides["index"]
-    return steps or [(1, 0)]
-
-
 def _kernel(problem: Problem) -> Any:
     """It takes the numbers, the inputs and the outputs."""
     recipe, real = problem.recipe, source.C_TYPES[problem.recipe.arithmetic]
-    inputs, outputs = _inputs(problem), roles.outputs(problem.arguments)
+    inputs, outputs = roles.inputs(problem.arguments), roles.outputs(problem.arguments)
     items = {name: source.C_TYPES[a.dtype.name] for name, a in problem.arguments.items()}
     bits = {name: f"uint{8 * a.dtype.itemsize} {name}" for name, a in problem.arguments.items()}
 
-    kinds = {
-        name: "long long" if name in recipe.integers else "real"
-        for name in (*recipe.scalars, *roles.inputs(problem.arguments))
-    }
     values = {name: name for name in recipe.scalars}
-    values |= {name: f"loaded<{kinds[name]}, {items[name]}>({name})" for name in inputs}
-    if terms := range(len(_index_steps(problem))):
-        parts = (f"i / inner{term} * step{term}" if term else "i * step0" for term in terms)
-        values["index"] = " + ".join(parts)
+    values |= {name: f"loaded<real, {items[name]}>({name})" for name in inputs}
     lines = [f"const Element at = {{{', '.join(values.values())}}};"]
     if recipe.backward:
         lines.append("const auto found = gradients<real>(at, upstream(at, at.x), at.x, {}, {});")
@@ -90,10 +67,9 @@ def _kernel(problem: Problem) -> Any:
         source.basics(items.values(), "\n".join(macros)),
         source.read("elementwise.cuh"),
         functions.printed(recipe, operation, recipe.arithmetic),
-        f"struct Element {{ {' '.join(f'{kinds[name]} {name};' for name in values)} }};",
+        f"struct Element {{ {' '.join(f'real {name};' for name in values)} }};",
     )
     numbers = [f"{recipe.arithmetic} {name}" for name in recipe.scalars]
-    numbers += [f"int64 {name}{term}" for term in terms for name in ("inner", "step")]
     return runtime.elementwise_kernel(
         ", ".join(numbers + [bits[name] for name in inputs]),
         ", ".join(bits[name] for name in outputs),
@@ -109,8 +85,7 @@ def _runner(kernel: Any, problem: Problem) -> Callable[[Sequence[int], Scalars, 
         array.array, "f" if problem.recipe.arithmetic == "float32" else "d"
     )
     shape, views = tuple(dim.size for dim in dims) or (1,), []
-    integers = [number for term in _index_steps(problem) for number in term]
-    for each in (*_inputs(problem), *roles.outputs(problem.arguments)):
+    for each in (*roles.inputs(problem.arguments), *roles.outputs(problem.arguments)):
         slot, dtype, _ = problem.arguments[each]
         strides = tuple(dim.strides[each] for dim in dims) or (dtype.itemsize,)
         views.append((slot, runtime.viewer(shape, strides, f"u{dtype.itemsize}", device)))
@@ -120,7 +95,7 @@ def _runner(kernel: Any, problem: Problem) -> Callable[[Sequence[int], Scalars, 
             with runtime.on_device(device):
                 return run(addresses, scalars, stream)
         arrays = [view(addresses[slot]) for slot, view in views]
-        arguments = [*narrowed(scalars), *integers, *arrays]
+        arguments = [*narrowed(scalars), *arrays]
         runtime.push_range(name)
         try:
             runtime.launch_elementwise(kernel, arguments)

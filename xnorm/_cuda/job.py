@@ -113,7 +113,7 @@ class Job:
         packed = name == "out" and form and form.packed
         c_type = source.C_TYPES[dtypes.PAIRS if packed else dtype.name]
         if name == "index":
-            c_type, alignment = "NoItem", WIDEST_ACCESS
+            return DeviceArray("NoItem", 1, WIDEST_ACCESS, "ElementIndex", strides, start)
         accumulates = name in self.recipe.accumulated
         value = "double" if accumulates else source.C_TYPES[self._read_as(name)]
         rows = None

@@ -78,7 +78,8 @@ class Layouts:
     def _access(self, array: DeviceArray) -> tuple[int, bool, bool]:
         """The longest run, whether it repeats one element, and whether elements are aligned."""
         walk, itemsize, strides = self._walk, array.itemsize, array.strides
-        (size, stride), *outer = walk.loops(walk.pack_axis, strides) or [(1, 0)]
+        loops = walk.loops(walk.pack_axis, strides)
+        (size, stride), *outer = loops or [(1, 0)]
         outer += [one for a in AXES if a != walk.pack_axis for one in walk.loops(a, strides)]
         alignment = math.gcd(array.alignment, *(step for _, step in outer))
         if itemsize > 8:  # a struct, in scratch that is laid out for it
@@ -88,6 +89,9 @@ class Layouts:
             return walk.pack, True, aligned
         if stride == 0:
             return math.gcd(walk.pack, size), True, aligned
+        if stride == itemsize and array.c_type == "NoItem":  # whose runs may start anywhere
+            run = math.gcd(walk.pack, size) if len(loops) > 1 else walk.pack
+            return run, False, alignment % run == 0
         if stride == itemsize and aligned:
             return math.gcd(walk.pack, size, alignment // itemsize), False, True
         return 1, False, aligned

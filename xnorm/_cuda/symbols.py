@@ -2,11 +2,11 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xnorm._math import standard, trigonometry
-from xnorm._math.values import Value
+from xnorm._math.values import Draw, Value
 
 
 def _operator(template: str) -> Callable[..., Any]:
@@ -89,6 +89,12 @@ class _Words:
 
     def upper_bits(self, a: Value, bits: int) -> Value:
         return self.define(f"T({{0}} >> {32 - bits})", a)
+
+    def dealt(self, index: Value, seed: Sequence[Value], draw: Draw) -> Value:
+        """The compiler merges the draws that a pack's elements have in common."""
+        counters = (self.define(f"{{0}}.counter() + {ahead}", index) for ahead in (0, 1))
+        words = [word for counter in counters for word in draw(seed, self.halves(counter))]
+        return self.define("{0}.dealt({{{1}, {2}, {3}, {4}, {5}, {6}, {7}}})", index, *words[:7])
 
     def _joined(self, a: Value, operator: str, b: Value) -> Value:
         if isinstance(b, int):

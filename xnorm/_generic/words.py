@@ -1,10 +1,11 @@
 """`Words`, on whole arrays. They are held in int64, or in uint32 by a JAX that has no 64 bits."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from xnorm._core.call import Array, Call, complaint
-from xnorm._math.values import Value
+from xnorm._math.values import Draw, Value
 
 
 class ArrayWords:
@@ -45,6 +46,11 @@ class ArrayWords:
 
     def upper_bits(self, a: Value, bits: int) -> Value:
         return self.xp.astype(a >> 32 - bits, self._floats)
+
+    def dealt(self, index: Value, seed: Sequence[Value], draw: Draw) -> Value:
+        a, b, c, d = draw(seed, self.halves(index >> 2))
+        where, even = self.xp.where, index & 1 == 0
+        return where(index & 2 == 0, where(even, a, b), where(even, c, d))
 
     def _word(self, number: int) -> Value:
         return self.xp.full((), number, dtype=self._dtype, device=self._device)

@@ -1,5 +1,6 @@
 """What a backend offers to the formulas."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 Value: TypeAlias = Any
@@ -8,6 +9,9 @@ Value: TypeAlias = Any
 Values have `+ - * /`, negation and the six comparisons, with each other and with Python floats on
 either side. The conditions that comparisons give have `&`, `|` and `~`.
 """
+
+Draw: TypeAlias = Callable[[Sequence[Value], tuple[Value, Value]], Sequence[Value]]
+"""Gives four random words, from a seed and the `halves` of a counter."""
 
 QUICK_EXP_LIMIT = {32: 80.0, 64: 700.0}
 """exp is finite up to here, and its reciprocal a normal number."""
@@ -31,6 +35,9 @@ class Words(Protocol):
 
     def upper_bits(self, a: Value, bits: int) -> Value:
         """The whole number that so many make, as a float."""
+
+    def dealt(self, index: Value, seed: Sequence[Value], draw: Draw) -> Value:
+        """draw(seed, index // 4)[index % 4]. A kernel draws once for the neighbours it has."""
 
 
 class Math(Protocol):

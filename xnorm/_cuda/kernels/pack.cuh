@@ -158,7 +158,9 @@ struct Pack<Layout, NoItem> {
 
     DEVICE void repack() {}
 
-    DEVICE long long operator[](int e) const {
-        return runs[e / Layout::run] + e % Layout::run / Layout::sharing;
+    DEVICE ElementIndex operator[](int e) const {
+        // Where the compiler can see that a run starts with a draw, it makes no further one.
+        constexpr int multiple = Layout::aligned ? Layout::run / Layout::sharing : 1;
+        return {runs[e / Layout::run] & -multiple, e % Layout::run / Layout::sharing};
     }
 };

@@ -26,6 +26,23 @@ struct Place {
 
 struct NoItem;  // of an array that has no memory
 
+// An element's index in x, as that of its run's first and a constant. Four neighbours share a draw
+// of random words: see `Words.dealt`. An element's is the one at `counter` or the next.
+struct ElementIndex {
+    long long first;
+    int ahead;
+
+    DEVICE ElementIndex operator+(long long more) const { return {first + more, ahead}; }
+
+    DEVICE long long counter() const { return (first >> 2) + ahead / 4; }
+
+    DEVICE unsigned dealt(const unsigned (&words)[7]) const {
+        const unsigned a = words[ahead % 4], b = words[ahead % 4 + 1];
+        const unsigned c = words[ahead % 4 + 2], d = words[ahead % 4 + 3];
+        return first & 1 ? first & 2 ? d : b : first & 2 ? c : a;
+    }
+};
+
 // The sizes and strides of a launch, as xnorm/_cuda/launches.py packs them.
 struct Table {
     long long segments, units, positions;

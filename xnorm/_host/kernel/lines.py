@@ -67,6 +67,10 @@ class View:
     def fixed_at(self, i: VectorLike) -> "View":
         return replace(self, address=self.at(i), access=Access.FIXED)
 
+    def value(self, at: "Elements") -> Any:
+        """What the formulas know the array's elements by."""
+        return at.load(self)
+
     def load(self, i: VectorLike, lanes: int, kind: str, count: Vector | None = None) -> Vector:
         """Of a partial vector, only `count` lanes lie within the line."""
         code, bits = self.address.code, f"i{8 * self.dtype.itemsize}"
@@ -133,7 +137,7 @@ class Elements(dict[str, Vector]):
 
     def __missing__(self, name: str) -> Vector:
         fixed = self.line.fixed.get(name)
-        v = self.load(self.line.views[name]) if fixed is None else fixed.splat(self.lanes)
+        v = self.line.views[name].value(self) if fixed is None else fixed.splat(self.lanes)
         self[name] = v
         return v
 
@@ -180,7 +184,7 @@ class Line:
         self.fixed = self.scalars | {
             name: view.load(0, 1, kind)
             for name, view in views.items()
-            if view.access is Access.FIXED
+            if view.access is Access.FIXED and name != "index"
         }
 
     def steps(
@@ -195,17 +199,16 @@ class Line:
     ) -> Iterator[Elements]:
         """The same loops, but a body that wants a `Band`'s elements must go `down` itself."""
         position = self.code.variable(0)
-        if not widths:
-            # Random numbers come from long chains of steps, of which more should run at once.
-            draws = "index" in self.views and self.code.target.has_masks
-            widths = (64, *WIDTHS) if draws else WIDTHS
+        widths = widths or WIDTHS
         if alignment:
             out = self.views["out"]
             lanes = CACHE_LINE // out.dtype.itemsize
             if lanes <= widths[0]:
                 yield from self._aligned_strips(position, out, lanes, alignment)
-        if any(view.access is Access.STRIDED for view in self.views.values()):
-            # The addresses of more lanes would not fit the registers.
+        strided = [name for name, view in self.views.items() if view.access is Access.STRIDED]
+        # The addresses of more lanes would not fit the registers. But that costs less than a draw
+        # for each of only 8 lanes, whose rounds wait for each other.
+        if strided and "index" not in strided:
             widths = [lanes for lanes in widths if lanes <= 8]
         yield from self._strips(position, self.length, widths)
 

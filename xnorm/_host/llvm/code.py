@@ -161,6 +161,12 @@ class Code:
         initial = self.integer(initial)
         return Variable(self.stack(initial.type), initial)
 
+    def lasting(self, initial: int) -> Vector:
+        """The address of an i64 that gets this value once, when the function starts."""
+        address = self.stack("i64")
+        self._variables.append(f"store i64 {initial}, {address}")
+        return address
+
     @contextmanager
     def when(self, condition: Vector, *, rarely: bool = False) -> Iterator[None]:
         inside, after, known = self._label(), self._label(), dict(self._known)

@@ -1,11 +1,12 @@
 """The formulas' functions, on LLVM vectors."""
 
 import math
+from collections.abc import Sequence
 
 from xnorm._host.llvm import angles, elementary
 from xnorm._host.llvm.vector import BITS, Vector, VectorLike, matched, select
 from xnorm._math import standard, trigonometry
-from xnorm._math.values import Value
+from xnorm._math.values import Draw, Value
 
 FLOAT_OF_BITS = {32: "float", 64: "double"}
 
@@ -60,7 +61,8 @@ class VectorWords:
     def __init__(self, kind: str) -> None:
         self._kind = kind
 
-    def halves(self, integer: Vector) -> tuple[Vector, Vector]:
+    @staticmethod
+    def halves(integer: Vector) -> tuple[Vector, Vector]:
         return integer.cast("trunc", "i32"), integer.shifted_down(32).cast("trunc", "i32")
 
     def of_number(self, v: Vector) -> Vector:
@@ -77,6 +79,9 @@ class VectorWords:
 
     def upper_bits(self, a: Vector, bits: int) -> Vector:
         return a.shifted_down(32 - bits).to(self._kind)
+
+    def dealt(self, index: Value, seed: Sequence[Vector], draw: Draw) -> Value:
+        return index.dealt(seed, draw)
 
 
 class VectorMath:

@@ -183,6 +183,8 @@ def tile(problem: Problem) -> Tiling:
     x_bytes = problem.slice_count * length * itemsize
     # Wide elements that are also written wait for memory, which is quickest when walked in order.
     banded = family is not Family.ROWS and (itemsize <= 2 or not recipe.stored)
+    # Along one line, four steps share a draw of random numbers.
+    banded &= ("index", Access.DENSE) not in [(name, access) for name, _, access in arrays]
     descending = tuple(name for name in by_element if partitions["all"].inner.dim.strides[name])
     variant = Variant(recipe, family, arrays, descending if banded else ())
     tiling = Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
