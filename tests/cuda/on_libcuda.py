@@ -1,5 +1,6 @@
 """The cases that test_runtime.py runs on the stand-in driver, in this order."""
 
+import ctypes
 import inspect
 import sys
 import threading
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import xnorm
-from tests.support import stand_ins
+from tests.support import emulator, stand_ins
 from tests.support.bounds import judge
 from tests.support.emulator import machine
 from tests.support.libcuda import devices
@@ -65,6 +66,53 @@ def test_absence_says_why(monkeypatch):
     assert "no CUDA device" in runtime.absence()
     monkeypatch.setattr(devices, "count", -1)
     assert "cudaErrorInsufficientDriver" in runtime.absence()
+
+
+def has_context(device):
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    state = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState
+    assert not state(device, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active.value)
+
+
+def test_a_new_thread_s_call_on_device_1_makes_no_context_on_device_0(rng):
+    """A context takes hundreds of megabytes, of a device that may be another process's."""
+    x = normal(rng, (8, 768))
+
+    def on_device_1():
+        cupy.cuda.runtime.setDevice(1)
+        return cupy.asarray(x), cupy.empty_like(x)
+
+    ((there, out),) = in_new_threads(on_device_1)
+    calls = [
+        lambda: xnorm.layer_norm_backward(there, there, there[0]),  # its plan asks the driver
+        lambda: xnorm.layer_norm(there),
+        lambda: xnorm.layer_norm(there, out=out),
+        lambda: xnorm.layer_norm(there, [1.0] * 768),
+        lambda: xnorm.elementwise(there, "relu", out=out),
+        lambda: library.copy(there),
+        lambda: library.fill(out, 0),
+    ]
+    for number, call in enumerate(calls):
+        in_new_threads(lambda: (call(), call()))  # noqa: B023 (it runs at once)
+        assert (has_context(0), has_context(1)) == (False, True), number
+    assert {launch.device for launch in machine.launches} == {1}
+
+
+def test_a_thread_gets_its_device_back(rng):
+    """Once device 0 is in use, also a new thread that has not chosen it."""
+
+    def device_after_a_call(device):
+        xnorm.layer_norm(arrays[device])
+        return cupy.cuda.runtime.getDevice()
+
+    def chosen_without_cupy_s_stack():
+        cupy.cuda.runtime.setDevice(1)
+        return device_after_a_call(0)
+
+    arrays = [emulator.to_device(normal(rng, (8, 768)), device) for device in (0, 1)]
+    assert in_new_threads(lambda: device_after_a_call(1)) == [0]
+    assert in_new_threads(chosen_without_cupy_s_stack) == [1]
 
 
 def test_a_call_runs_on_the_device_of_x(rng):

@@ -8,8 +8,8 @@ import math
 import os
 import struct
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -61,10 +61,32 @@ def limits(device_id: int) -> Limits:
     return Limits(device["multiProcessorCount"], device["sharedMemPerBlockOptin"], capability)
 
 
-def on_device(device_id: int | None) -> AbstractContextManager[Any]:
-    """Make a device current: allocations and launches go to the current device."""
-    device: AbstractContextManager[Any] = cupy.cuda.Device(device_id)
-    return device
+@contextmanager
+def on_device(device_id: int | None) -> Iterator[None]:
+    """Make a device current for a while: allocations and launches go to the current device.
+
+    A new thread starts on device 0, which the process may never have used. Going back there would
+    make a context, of hundreds of megabytes. So the thread then stays, as it does under PyTorch.
+    """
+    previous, was_bound = current_device(), _current_context()
+    cupy.cuda.runtime.setDevice(device_id)
+    try:
+        yield
+    finally:
+        if was_bound or _has_context(previous):
+            cupy.cuda.runtime.setDevice(previous)
+
+
+def _has_context(device_id: int) -> bool:
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    state = _libcuda().cuDevicePrimaryCtxGetState
+    _driver.check_status(state(device_id, ctypes.byref(flags), ctypes.byref(active)))
+    return bool(active.value)
+
+
+def _libcuda() -> ctypes.CDLL:
+    """The driver, for the functions that CuPy does not wrap."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 @cache
@@ -118,11 +140,9 @@ def occupancy(
                 function, math.prod(block), shared_bytes
             )
             return blocks * device.multiprocessors
-        # CuPy does not wrap this one.
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         clusters = ctypes.c_int()
         config = _LaunchConfig((cluster, 1, 1), (*block, 1, 1)[:3], shared_bytes)
-        status = library.cuOccupancyMaxActiveClusters(
+        status = _libcuda().cuOccupancyMaxActiveClusters(
             ctypes.byref(clusters), ctypes.c_void_p(function), ctypes.byref(config)
         )
     if status == _INVALID_CLUSTER_SIZE:

@@ -16,8 +16,11 @@ constexpr int DEVICES = 2;
 thread_local int device = 0;
 thread_local bool bound = false;
 
+// A device has no context until the runtime first binds one, which takes much of its memory.
+std::atomic<bool> has_context[DEVICES];
+
 cudaError_t bind() {
-    bound = true;
+    has_context[device] = bound = true;
     return cudaSuccess;
 }
 
@@ -93,6 +96,10 @@ cudaError_t cudaDeviceSynchronize() { return bind(); }
 CUresult cuCtxGetCurrent(CUcontext* context) {
     *context = CUcontext(bound ? size_t(device) + 1 : 0);
     return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice which, unsigned* flags, int* active) {
+    return *flags = 0, *active = has_context[which], CUDA_SUCCESS;
 }
 
 CUresult cuGetErrorName(CUresult, const char** name) { return *name = "CUDA_ERROR", CUDA_SUCCESS; }
