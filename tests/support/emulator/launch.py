@@ -90,13 +90,12 @@ def static_shared(kernel):
     return kernel.static_shared_end - kernel.static_shared
 
 
-def check_limits(kernel, grid, block, shared_bytes):
+def check_limits(kernel, grid, block, static, shared_bytes):
     for label, sizes, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
         if not all(1 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
             raise EmulatorError(f"{label} {sizes} is not between 1 and {limits}")
     if math.prod(block) > min(kernel.max_threads, 1024):
         raise EmulatorError(f"block {block} exceeds the bound of {kernel.max_threads} threads")
-    static = static_shared(kernel)
     if static > MAX_STATIC_SHARED or not 0 <= shared_bytes <= machine.shared_bytes - static:
         raise EmulatorError(
             f"too much shared memory: {static} static, {shared_bytes} dynamic bytes"
@@ -132,7 +131,7 @@ def run_in_both_orders(run_once, buffers):
 
 def run(source, name, grid, block, args, shared_bytes=0, compare=True):
     kernel = build.load(source, name)
-    check_limits(kernel, grid, block, shared_bytes)
+    check_limits(kernel, grid, block, static_shared(kernel), shared_bytes)
     values = marshal_all(args, kernel)
     allocations = reachable(values)
     storage = [np.frombuffer(value, np.uint8).copy() for value in values]  # aligned for any struct
