@@ -2,6 +2,7 @@
 
 ``compile_kernels(source, 90)["name"]`` is the `Compiled` record of one kernel. The source of
 any launch that the emulator recorded compiles as it is, an elementwise one's too.
+``ptx(source, 90)`` is the text that `tests.support.ptx` interprets.
 """
 
 import io
@@ -13,16 +14,20 @@ from functools import cache, cached_property
 from importlib.metadata import distributions
 from pathlib import Path
 
+import cupy
 from cupy._core import core
 from cupy.cuda.compiler import _NVRTCProgram
 from cupy_backends.cuda.libs import nvrtc
 
+from tests.support.emulator import build
 from xnorm._cuda import runtime
 
 ARCHITECTURES = (75, 80, 90, 100, 120)
 
 # CuPy adds these to every compilation, in functions that need a driver.
 FORCED_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
+# Beside a driver, NVRTC 12.9 and later may answer from a cache, without running ptxas.
+NO_CACHE = ("--no-cache",) if nvrtc.getVersion() >= (12, 9) else ()
 
 
 class Compiled:
@@ -69,16 +74,33 @@ def with_headers(options):
 
 
 @cache
+def options_for(architecture):
+    """What CuPy gives NVRTC for xnorm's kernels on such a device."""
+    return (*with_headers(runtime.OPTIONS), *FORCED_OPTIONS, f"-arch=sm_{architecture}", *NO_CACHE)
+
+
+@cache
+def compiler_version():
+    """NVRTC's build, which heads all PTX, and the version of CuPy's headers."""
+    return _NVRTCProgram("").compile(())[0].decode() + cupy.__version__
+
+
+def ptx(source, architecture):
+    """The PTX from which NVRTC assembles the machine code. It is cached on disk by content."""
+    options = options_for(architecture)
+
+    def write(path):
+        path.write_bytes(_NVRTCProgram(source, "kernel.cu").compile(options)[0])
+
+    return build.cached(
+        f"{build.digest(source, compiler_version(), *options)}.ptx", write
+    ).read_text()
+
+
+@cache
 def compile_kernels(source, architecture):
     """Every kernel of the source, by name. Raises CuPy's CompileException on an error."""
-    options = (
-        *with_headers(runtime.OPTIONS),
-        *FORCED_OPTIONS,
-        f"-arch=sm_{architecture}",
-        "--ptxas-options=-v",
-        # Beside a driver, NVRTC 12.9 and later may answer from a cache, without running ptxas.
-        *(["--no-cache"] if nvrtc.getVersion() >= (12, 9) else []),
-    )
+    options = (*options_for(architecture), "--ptxas-options=-v")
     log = io.StringIO()
     cubin, _ = _NVRTCProgram(source, "kernel.cu", method="cubin").compile(options, log)
     cubin += b"\0"  # CuPy drops the last byte, as if it ended a string
