@@ -8,7 +8,7 @@ import pytest
 
 import xnorm
 from tests.support import backends
-from tests.support.libraries import backend_for, every_way_and_jax
+from tests.support.libraries import Chunked, backend_for, every_way, every_way_and_jax
 from tests.support.samples import laid_out, normal
 from xnorm import Summary
 
@@ -94,7 +94,81 @@ def test_long_weighted_slices_with_a_mask(backend, order, rng):
     assert_summary(found, exact(x, 0, where * weights[:, None]), 1e-12)
 
 
-@pytest.mark.parametrize("library", ["numpy", "array_api_strict", "torch", "dask.array"])
+UNEVEN = [
+    # Two values, and the weight of each.
+    (1e20, 1.0, 1e-60, 1.0),
+    (1e285, 1.0, 1e-60, 1e19),
+    (1.0, 1e130, 1e-100, 1e100),
+    (1e-133, 2e-133, 1e100, 1e100),
+    (-1e307, 1e307, 1e100, 1e100),
+]
+
+
+@every_way
+@pytest.mark.parametrize("length", [8, pytest.param(100_000, marks=thorough)])
+def test_uneven_and_extreme_weights_in_either_order(way, length):
+    first, second, *weights = np.array(UNEVEN, np.longdouble).T
+    shares = weights / sum(weights)
+    mean = shares[0] * first + shares[1] * second
+    with np.errstate(over="ignore"):
+        var = (shares[0] * shares[1] * (second - first) ** 2).astype(float)
+    z = np.sign(second - first) * np.sqrt(shares[::-1] / shares) * [[-1], [1]]
+
+    backend = Chunked((-1, length // 2)) if way == "dask_split" else backend_for(way, 2)
+    for order in (slice(None), slice(None, None, -1)):
+        x, w, scores = (
+            np.array(pair, float).T.repeat(length, 1)[:, order].copy()
+            for pair in ((first, second), weights, z)
+        )
+        found = backend.call("summarize", x, weights=w)
+        size = shares[0] * abs(first) + shares[1] * abs(second)
+        assert (abs(found.mean - mean) <= 1e-13 * size).all()
+        np.testing.assert_allclose(found.var, var, rtol=1e-12)
+        errors = abs(backend.call("standardize", x, weights=w) - scores)
+        assert (errors.max(1) <= 1e-12 * abs(scores).max(1)).all()
+
+
+def test_light_weights_on_large_values_in_float32():
+    x, weights = np.float32([[1e17, 1.0001e17]]), np.float32([1e-15, 1e-15])
+    found = backend_for("jax", 2).call("summarize", x, weights=weights)
+    assert_summary(found, exact(x, 1, weights), tolerance_of("jax"))
+
+
+every_library = pytest.mark.parametrize(
+    "library", ["numpy", "array_api_strict", "torch", "dask.array"]
+)
+
+
+@every_library
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        ((1e3, 0, 1e306), (1e3, 0, 1e306), (2e3, 0, 1e306)),
+        ((1e-97, 0, 1e-240), (1e-97, 0, 1e-240), (2e-97, 0, 1e-240)),
+        ((1e100, -1e150, 0), (1e100, 1e150, 0), (2e100, 0, 1e300)),
+        ((1e-55, 1e20, 0), (1e5, 1, 0), (1e5, 1, 1e-20)),
+        ((1, -1e308, 0), (1, 1e308, 0), (2, 0, np.inf)),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:overflow")  # Dask's own tasks warn of the infinite variance.
+def test_summaries_merge_at_any_magnitude(library, a, b, expected):
+    xp = pytest.importorskip(library)
+    a, b = (Summary(*(xp.asarray(np.array([field], float)) for field in s)) for s in (a, b))
+    for merged in (a.merge(b), b.merge(a)):
+        np.testing.assert_allclose(np.concatenate([*map(np.asarray, merged)]), expected, 1e-14)
+
+
+def test_many_merges_keep_their_bound(rng):
+    x = 1e9 + 1e-3 * rng.standard_normal((300, 4, 50))
+    merged = functools.reduce(Summary.merge, (xnorm.summarize(part, axis=0) for part in x))
+    var = exact(x - 1e9, (0, 1)).var
+    errors = abs(merged.var / var - 1)
+    assert (errors < 2.0**-52 * 1e9 / var**0.5).all()
+    assert errors.mean() < 2e-5
+
+
+@every_library
 def test_merging_loses_nothing_at_a_large_mean(library, rng):
     xp, x = pytest.importorskip(library), normal(rng, (500, 3), "float64", mean=1e6)
     parts = (xnorm.summarize(xp.asarray(part), axis=0) for part in np.split(x, [0, 1, 9, 9, 300]))
@@ -131,6 +205,30 @@ def test_using_a_summary_of_other_data(way, rng):
     using = Summary(*np.array([[10, 10, 1, 1], [3, 2, 1, 0], [4, 0, 0, 2]], np.float32))
     z = backend_for(way, 2).call("standardize", x, axis=0, using=using, correction=1)
     np.testing.assert_allclose(z, (x - using.mean) / [(40 / 9) ** 0.5, 1, 1, np.nan], atol=1e-6)
+
+
+UNDEFINED = np.float32([[0, 1, 9, 9], [0, 0, 0, 1], [0, 2, np.inf, 8 / 9 * 4]])
+"""A summary of no values, one of too few, one whose variance overflowed, and a sound one."""
+
+
+@every_way_and_jax
+def test_a_summary_without_statistics_gives_nan(way):
+    x, using = np.full((5, 4), 501, np.float32), Summary(*UNDEFINED)
+    z = backend_for(way, 2).call("standardize", x, axis=0, using=using, correction=1)
+    np.testing.assert_allclose(z, np.tile([np.nan, np.nan, np.nan, 250], (5, 1)), 1e-6)
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_an_undefined_score_passes_no_gradient(library):
+    peer = pytest.importorskip(library)
+    xp, grad = (peer, peer.func.grad) if library == "torch" else (peer.numpy, peer.grad)
+
+    def total(x, *using):
+        return xnorm.standardize(x, axis=0, using=using, correction=1).sum()
+
+    inputs = xp.ones((1, 4)), *map(xp.asarray, UNDEFINED)
+    np.testing.assert_allclose(grad(total)(*inputs), [[0, 0, 0, 0.5]], 1e-6)
+    np.testing.assert_allclose(grad(total, 2)(*inputs), [0, 0, 0, -0.5], 1e-6)
 
 
 @thorough

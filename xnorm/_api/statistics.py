@@ -110,7 +110,7 @@ def standardize(
     `layer_norm`, and the other arguments those of `moments`.
 
     `using` is a summary over the same axes, to apply in place of x's own statistics. Where its
-    variance is 0, the values are only centred.
+    count is 0 the result is NaN, and where its variance is 0 the values are only centred.
 
     Examples
     --------

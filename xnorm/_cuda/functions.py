@@ -164,7 +164,7 @@ def _normalizing(recipe: Recipe) -> Iterator[Definition]:
     term = {"x": Value, "weight": Value}
     yield define("with_moment_terms", Totals, with_moment_terms, sums=Totals, **term, **trial)
     yield define("moments_of", Moments, moments_of, sums=Totals, length=Value, **trial)
-    yield define("merged", Moments, lambda m, a, b: merge(m, norm, a, b), a=Moments, b=Moments)
+    yield define("merged", Moments, lambda m, a, b: merge(m, how, a, b), a=Moments, b=Moments)
     for name in roles.by_slice(roles.outputs(sorted(recipe.arrays))):
         formula = functools.partial(statistic, name)
         yield define(name, Value, formula, at=At, of=Moments, found=Slice)

@@ -94,6 +94,11 @@ class Evaluation:
             # Those of a slice that is all masked may be anything, and must get a gradient of 0.
             used = m.xp.any(self.at["where"] != 0.0, axis=self.call.reduced, keepdims=True)
             at |= {name: wide.where(used, at[name], constant(m, at[name])) for name in given}
+        if self.followed and "count" in given:
+            # A score that the summary leaves undefined is NaN whatever x is, and has no gradient.
+            scored = formulas.has_scores(at["count"], at["var"], at["correction"])
+            at |= {name: wide.where(scored, at[name], constant(m, at[name])) for name in given}
+            self.at["x"] = m.where(scored, self.at["x"], constant(m, self.at["x"]))
         slice_ = None if recipe.given else recipe.whole_moments(at)
         by = recipe.normalizer(wide, at, slice_) if slice_ else recipe.given_normalizer(wide, at)
         by = Normalizer(*map(m.value, by))

@@ -42,15 +42,21 @@ def measure(
     count = m.count(x, axes) if counted is None else m.count_true(counted, axes)
     count, zero = count if weights is None else m.sum(weights, axes), m.value(0.0)
 
+    def weighted(v: Value) -> Value:
+        return v if weights is None else weights * v
+
     def summed(v: Value) -> Value:
-        return m.sum(v if weights is None else weights * v, axes)
+        return m.sum(weighted(v), axes)
+
+    def squares(v: Value) -> Value:
+        return m.sum(weighted(v) * v, axes)
 
     def about(scale: Value, pivot: Value) -> Moments:
         d, offset = how.deviation(m, x, counted, scale, pivot), pivot
         if how.norm.centered:
             offset = how.moments(m, count, scale, pivot, summed(d), zero).offset
             d = kept(m, counted, d - offset)
-        m2 = summed(d * d)
+        m2 = squares(d)
         # A mere broadcast of a number would be a plain tensor among DTensors.
         scale, pivot, offset = (
             v if v.ndim else v + m.xp.zeros_like(m2) for v in (scale, pivot, offset)
@@ -58,11 +64,11 @@ def measure(
         return Moments(count, scale, pivot, offset, m2)
 
     def carefully() -> Moments:
-        scale = how.scale_for(m, count, summed(x * x))
+        scale = how.scale_for(m, count, squares(x))
         if not how.norm.centered:
             return about(scale, zero)
         # From one of its elements, a constant slice deviates by exactly 0.
-        element = constant(m, _element(m, x, axes, counted))
+        element = constant(m, _element(m, x, axes, counted, weights))
         d = how.deviation(m, x, counted, scale, element * scale)
         rough = how.moments(m, count, scale, element * scale, summed(d), zero)
         return about(scale, constant(m, formulas.recentered(m, rough).pivot))
@@ -80,7 +86,7 @@ def measure(
     if not how.norm.centered:
         return about_the_mean()
     # As in a kernel's first round. XLA sums x * x much sooner than the squares of a difference.
-    sum_dd = summed(x * x)
+    sum_dd = squares(x)
     first = how.moments(m, count, one, zero, summed(x), sum_dd)
     again, *_ = how.next_round(m, first, sum_dd, True)
     return either(~again, first, about_the_mean)
@@ -104,8 +110,13 @@ def with_weightless(
     return Moments(count, scale, pivot, offset + shift, m2), joins
 
 
-def _element(m: ArrayMath, x: Value, axes: tuple[int, ...], counted: Value) -> Value:
+def _element(
+    m: ArrayMath, x: Value, axes: tuple[int, ...], counted: Value, weights: Value
+) -> Value:
     """One of each slice's counted elements, or else 0."""
+    if weights is not None:
+        # A light element may lie so far from the mean that the others' deviations lose all digits.
+        counted = counted & (weights == m.xp.max(weights, axis=axes, keepdims=True))
     # JAX cannot index an axis that lies along an explicit mesh.
     if counted is None and not compat.is_jax_namespace(m.xp):
         return x[tuple(slice(0, 1) if axis in axes else slice(None) for axis in range(x.ndim))]

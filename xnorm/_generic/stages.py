@@ -68,7 +68,7 @@ class Stages:
         while half := len(pieces) // 2:
             fields = m.xp.moveaxis(pieces, 1, 0)
             a, b = Moments(*fields[:, :half]), Moments(*fields[:, half : 2 * half])
-            both = m.xp.stack(merge(m, self.recipe.norm, a, b), axis=1)
+            both = m.xp.stack(merge(m, self.recipe.measuring, a, b), axis=1)
             pieces = m.xp.concat([both, pieces[2 * half :]])
         return pieces[0]
 

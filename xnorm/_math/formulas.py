@@ -105,6 +105,13 @@ def scale_for(m: Math, mean_square: Value) -> Value:
     return scale
 
 
+def scale_for_weights(m: Math, scale: Value, count: Value) -> Value:
+    """The scale, moved so that the squares stay in range under weights that sum to this count."""
+    heavy = (count > _power_of_two(m, 25)) & (scale != 1.0)
+    light = (count < _power_of_two(m, -12)) & (scale < 1.0)
+    return scale * m.where(heavy, _power_of_two(m, -8), m.where(light, _power_of_two(m, 16), 1.0))
+
+
 def may_need_scale(m: Math, count: Value, sum_dd: Value) -> Value:
     """A quick test, which is false only where `scale_for` gives 1."""
     (low, _), (high, _) = _SCALE_BANDS[1:3]
@@ -157,6 +164,29 @@ def merge(m: Math, norm: Norm, a: Moments, b: Moments) -> Moments:
     return recentered(m, Moments(count, scale, a.pivot, a.offset + step, m2))
 
 
+def weighted_merge(m: Math, a: Moments, b: Moments) -> Moments:
+    """`merge`, for counts that may differ by any factor.
+
+    The mean moves from the heavier piece's. From the other's, the step could cancel all its digits.
+    """
+    swaps, scale = a.count < b.count, m.where(a.scale < b.scale, a.scale, b.scale)
+    pairs = list(zip(_rescaled(a, scale), _rescaled(b, scale), strict=True))
+    heavy = Moments(*(m.where(swaps, q, p) for p, q in pairs))
+    light = Moments(*(m.where(swaps, p, q) for p, q in pairs))
+    count = heavy.count + light.count
+    gap = (light.pivot - heavy.pivot) + (light.offset - heavy.offset)
+    # The lighter piece's share of the count is not formed, as it could underflow.
+    pull = gap * light.count
+    m2 = heavy.m2 + light.m2 + pull * gap * (heavy.count / count)
+    return recentered(m, Moments(count, scale, heavy.pivot, heavy.offset + pull / count, m2))
+
+
+def with_variance_in_range(m: Math, slice_: Moments) -> Moments:
+    """The same moments, scaled up if m2 / count could underflow, as it may under uneven weights."""
+    small = (slice_.m2 > 0.0) & (slice_.m2 / slice_.count < _power_of_two(m, -110))
+    return _rescaled(slice_, slice_.scale * m.where(small, _power_of_two(m, 25), 1.0))
+
+
 def _slope_and_boost(m: Math, root: Value, unit: Value) -> tuple[Value, Value]:
     """root * unit as two factors, of which the second is 1 unless the product is extreme."""
     product, far, step = root * unit, _power_of_two(m, 100), _power_of_two(m, 50)
@@ -202,11 +232,15 @@ def given_normalizer(m: Math, mean: Value | None, var: Value, eps: Value) -> Nor
     return Normalizer(scale, pivot, gain, (pivot - mean * scale) * gain, slope, boost, zero)
 
 
+def has_scores(count: Value, var: Value, correction: Value) -> Value:
+    """Whether a summary defines z-scores. It must have values, and a variance that fits a float."""
+    return ((count > correction) | ((count > 0.0) & (var == 0.0))) & (var < math.inf)
+
+
 def summarized_variance(m: Math, count: Value, var: Value, correction: Value) -> Value:
     """What a summary's z-scores divide by the root of. Without a spread, they are only centred."""
     divisor = count - correction
-    corrected = var * (count / m.where(divisor > 0.0, divisor, 1.0))
-    return m.where(var == 0.0, 1.0, m.where(divisor > 0.0, corrected, math.nan))
+    return m.where(var == 0.0, 1.0, var * (count / m.where(divisor > 0.0, divisor, 1.0)))
 
 
 def can_restore(m: Math, rstd: Value) -> Value:

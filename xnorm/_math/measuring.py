@@ -25,9 +25,10 @@ def plus(fma: Callable[..., Value], total: Value, term: Term) -> Value:
     return total + term[0] if len(term) == 1 else fma(term[0], term[1], total)
 
 
-def merge(m: Math, norm: Norm, a: Moments, b: Moments) -> Moments:
+def merge(m: Math, how: "Measuring", a: Moments, b: Moments) -> Moments:
     """The moments of two pieces together, of which either may be empty."""
-    fields = zip(a, b, formulas.merge(m, norm, a, b), strict=True)
+    both = formulas.weighted_merge(m, a, b) if how.weighted else formulas.merge(m, how.norm, a, b)
+    fields = zip(a, b, both, strict=True)
     return Moments(
         *(m.where(b.count == 0.0, p, m.where(a.count == 0.0, q, r)) for p, q, r in fields)
     )
@@ -64,6 +65,7 @@ class Measuring:
         scale = formulas.scale_for(
             m, mean_square if pivot is None else m.fma(pivot, pivot, mean_square)
         )
+        scale = formulas.scale_for_weights(m, scale, count) if self.weighted else scale
         return m.where(count == 0.0, 1.0, scale) if self.masked else scale
 
     def next_round(
@@ -88,7 +90,7 @@ class Measuring:
         return found._replace(count=count)
 
     def merge(self, m: Math, a: Moments, b: Moments) -> Moments:
-        return (merge if self.masked else formulas.merge)(m, self.norm, a, b)
+        return merge(m, self, a, b) if self.masked else formulas.merge(m, self.norm, a, b)
 
     def normalizer(self, m: Math, slice_: Moments, eps: Value, correction: Value) -> Normalizer:
         """`correction` is read only if `corrected`."""
@@ -132,7 +134,7 @@ class Measuring:
 
     def _divided(self, m: Math, slice_: Moments, correction: Value) -> tuple[Value, Moments]:
         """Whether the slice has a variance, and its moments with that divisor as the count."""
-        count, *others = slice_
+        count, *others = formulas.with_variance_in_range(m, slice_) if self.weighted else slice_
         divisor = count - correction if self.corrected else count
         # The NaN of a negative weight is passed on.
         enough = ~(divisor <= 0.0) if self.weighted else divisor > 0.0

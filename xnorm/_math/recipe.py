@@ -184,7 +184,11 @@ class Recipe:
             return _IDENTITY
         mean, var = at["mean"] if self.norm.centered else None, at["var"]
         if "count" in self.arrays:
-            var = formulas.summarized_variance(m, at["count"], var, at["correction"])
+            summary = at["count"], var, at["correction"]
+            # An undefined score depends on no element. An infinite variance gives it a slope of 0.
+            undefined = math.inf if self.backward else math.nan
+            var = formulas.summarized_variance(m, *summary)
+            var = m.where(formulas.has_scores(*summary), var, undefined)
         return formulas.given_normalizer(m, mean, var, at["eps"])
 
     def restored_normalizer(self, m: Math, at: At, count: Value) -> Normalizer:
