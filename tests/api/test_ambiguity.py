@@ -71,3 +71,13 @@ def test_an_integer_out_needs_a_call_that_asks_for_rounding(way, dtype):
     check(backend, "layer_norm", x, out=np.zeros_like(x), dtype=dtype)
     check(backend, "layer_norm", x, out=np.zeros_like(x), post=[("multiply", 50.0)])
     assert backend.call("rms_norm", x, pre="square", out=x).tolist() == [[0, 0, 0, 2]]
+
+
+@every_way
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_unit_vector_is_not_rounded_to_zeros(way, dtype):
+    backend, x = backend_for(way, 2), np.ones((2, 16), np.float32)
+    for options in ({}, {"pre": "relu"}):
+        with pytest.raises(ValueError, match=f"dtype must hold floats.* dynamic_scale .* {dtype}"):
+            backend.call("l2_normalize", x, dtype=dtype, **options)
+    assert (backend.call("l2_normalize", x, dtype=dtype, post=[("multiply", 100.0)]) == 25).all()

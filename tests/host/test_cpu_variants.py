@@ -167,7 +167,7 @@ def variants():
         xnorm.rms_norm(x["float16"], var=1, post=steps, dtype="int8")
         xnorm.rms_norm(x["uint64"], var=1, post=steps, dtype="float16")
         xnorm.add_layer_norm(x["bfloat16"], x[">f4"], axis=(1, 2), return_stats=True)
-        xnorm.l2_normalize(x["float64"], dtype="uint8")
+        xnorm.l2_normalize(x["float64"], post=post.multiply(255), dtype="uint8")
         narrow = {"dtype": "float8_e5m2", "dynamic_scale": True, "where": weight > 0}
         xnorm.layer_norm(x["float32"].astype("float8_e4m3fn"), **narrow)
         turning = [post.dropout(0.1, 7), post.rotate(weight[:6], weight[6:])]

@@ -234,7 +234,7 @@ def calls(draw, backend, backward, adds=None, aliases=True):
 
     if adds and draw(st.booleans()):
         arguments["residual_out"] = output(FLOATS)
-    results = FLOATS if backward else (*FLOATS, "int8", "uint8")
+    results = FLOATS if backward or (l2 and not step) else (*FLOATS, "int8", "uint8")
     if draw(st.booleans()):
         arguments["out"] = output(results, getattr(arguments.get("residual_out"), "of", None))
     else:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from xnorm._core import dtypes, roles, scales
 from xnorm._core.call import Shape, Spec, complaint
-from xnorm._core.functions import Function
+from xnorm._core.functions import L2_NORMALIZE, Function
 from xnorm._core.request import Request
 from xnorm._core.roles import PIECE, ROLES
 from xnorm._core.slicing import Slicing
@@ -99,7 +99,13 @@ def _y_dtypes(request: Request, given: Mapping[str, Spec]) -> tuple[str, str]:
         if holder in dtypes.INTEGERS and request.strict and not rounds:
             need = "hold floats, unless dtype, steps or dynamic_scale ask for a rounded result"
             raise TypeError(complaint(function, "out", need, f"dtype {holder}"))
-    return FLOAT4 if dtypes.PAIRS in (asked, holder) else asked or holder, holder
+    element = FLOAT4 if dtypes.PAIRS in (asked, holder) else asked or holder
+    is_unscaled = not request.post and request.dynamic_scale is None
+    if function is L2_NORMALIZE and element in dtypes.INTEGERS and is_unscaled and request.strict:
+        need = "hold floats, unless dynamic_scale or a step in post scales the unit vectors up"
+        got = f"{element}, in which nearly all their elements round to 0"
+        raise ValueError(complaint(function, "dtype" if asked else "out", need, got))
+    return element, holder
 
 
 def _total_dtype(function: Function, given: Mapping[str, Spec]) -> str:
