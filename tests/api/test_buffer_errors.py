@@ -146,7 +146,6 @@ def test_a_read_only_buffer(backend):
         assert_refused(backend, function, options, ValueError, f"{name} must be writable")
 
 
-@on_kernels
 def test_a_buffer_that_overlaps_itself(backend):
     for function, options, name in in_each_role(as_strided(new(6), (6,), (0,))):
         assert_refused(backend, function, options, ValueError, f"{name} must not overlap itself")

@@ -193,12 +193,11 @@ def test_one_array_for_both_outputs(backend, function):
     assert (out == UNTOUCHED).all()
 
 
-@on_kernels
 def test_outputs_that_overlap_in_part(backend):
     x = backend.from_numpy(ones(4, 8))
     memory = backend.from_numpy(UNTOUCHED * ones(7, 8), writable=True)
     with pytest.raises(ValueError, match=r"^add_rms_norm: out must not overlap residual_out"):
-        xnorm.add_rms_norm(x, x, out=memory[:4], residual_out=memory[3:])
+        xnorm.add_rms_norm(x, x, out=memory[:4, :], residual_out=memory[3:, :])
     assert (backend.to_numpy(memory) == UNTOUCHED).all()
 
 

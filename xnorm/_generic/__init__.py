@@ -77,10 +77,7 @@ def _check_memory(call: Call, arrays: Mapping[str, Array]) -> None:
         memory.check_devices(function, placed)
     written = {name: arrays[name] for name in roles.written(arrays)}
     for name, target in written.items():
-        if has_numpy_dtypes(xp):
-            layout = target.shape, target.strides, target.itemsize
-            memory.check_elements_apart(function, name, *layout)
-        elif not compat.is_writeable_array(target):
+        if not (has_numpy_dtypes(xp) or compat.is_writeable_array(target)):
             got = f"an array of {xp.__name__}, which cannot be written in place"
             raise TypeError(complaint(function, name, "be None", got))
         try:
@@ -90,10 +87,22 @@ def _check_memory(call: Call, arrays: Mapping[str, Array]) -> None:
         except ValueError:
             memory.refuse_read_only(function, name)
     memory.check_distinct(function, written)
-    if compat.is_numpy_namespace(xp):
-        for (name, a), (other, b) in itertools.combinations(written.items(), 2):
-            if overlap.overlap(a, b):
-                memory.refuse_overlap(function, name, other)
+    seen = {name: view for name in written if (view := _footprint(written[name])) is not None}
+    for name, view in seen.items():
+        memory.check_elements_apart(function, name, view.shape, view.strides, view.itemsize)
+    for (name, a), (other, b) in itertools.combinations(seen.items(), 2):
+        if overlap.overlap(a, b):
+            memory.refuse_overlap(function, name, other)
+
+
+def _footprint(array: Array) -> Array | None:
+    """A NumPy array over an array's addresses, if its library tells them."""
+    if compat.is_cupy_array(array):
+        return overlap.footprint(array.data.ptr, array.shape, array.strides, array.itemsize)
+    try:
+        return array if isinstance(array, np.ndarray) else np.from_dlpack(array)
+    except (AttributeError, BufferError, RuntimeError):
+        return None
 
 
 def _within_reach(call: Call, xp: Any, x: Array) -> Call:
