@@ -1,13 +1,11 @@
 """scikit-learn's `StandardScaler`, on xnorm's kernels."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, Self
 
 import array_api_compat as compat
 import numpy as np
 from sklearn import get_config, preprocessing
-from sklearn.base import _fit_context
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 # isort: split
@@ -21,7 +19,7 @@ from xnorm._core import dtypes, process
 from xnorm._core.call import Array
 from xnorm._core.functions import STANDARDIZE
 from xnorm._core.summary import Summary
-from xnorm._libraries import identify
+from xnorm._libraries import identify, tables
 
 __all__ = ["StandardScaler"]
 
@@ -44,29 +42,38 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
     array([[2., 0.]])
     """
 
-    @_fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Add a batch of rows to the statistics. NaNs do not count, and y is ignored."""
-        if issparse(X):
-            super().partial_fit(X, y, sample_weight)
+    _has_callbacks = False
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:
+        """Find the statistics of X's columns. NaNs do not count, and y is ignored."""
+        if self._leaves_fit_to_base(X, params):
+            super().fit(X, y, sample_weight, **params)
+            return self
+        self._forget()
+        return self.partial_fit(X, y, sample_weight)
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:
+        """Add a batch of rows to the statistics."""
+        if self._leaves_fit_to_base(X, params):
+            super().partial_fit(X, y, sample_weight, **params)
         else:
             reset = not hasattr(self, "n_samples_seen_")
-            self._learn(self._validated(X, reset=reset), y, sample_weight)
+            self._learn(self._validated(X, reset=reset), sample_weight)
         return self
 
-    @_fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """`fit` and `transform`, with one conversion and one check of X."""
-        if issparse(X):
-            return super().fit_transform(X, y, sample_weight=sample_weight)
-        self._reset()
+    def fit_transform(self, X: Any, y: Any = None, **params: Any) -> Any:
+        """`fit` and then `transform`."""
+        # One conversion and one check of X serve both, unless a subclass may have changed them.
+        if type(self) is not StandardScaler or self._leaves_fit_to_base(X, params):
+            return super().fit_transform(X, y, **params)
+        self._forget()
         array = self._validated(X, reset=True, copy=self.copy)
-        self._learn(array, y, sample_weight)
+        self._learn(array, params.get("sample_weight"))
         return self._scaled(array, _destination(X, array, self.copy))
 
     def transform(self, X: Any, copy: bool | None = None) -> Any:
         """(X - mean_) / scale_. Without `copy`, it is written over X where X can hold it."""
-        if issparse(X):
+        if _is_sparse(X):
             return super().transform(X, copy)
         check_is_fitted(self)
         copy = self.copy if copy is None else copy
@@ -75,11 +82,11 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
 
     def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
         """X * scale_ + mean_."""
-        if issparse(X):
+        if _is_sparse(X):
             return super().inverse_transform(X, copy)
         check_is_fitted(self)
         copy = self.copy if copy is None else copy
-        array = _as_table(X, copy)
+        array = _as_table(_admitted(X), copy)
         # As in scikit-learn, the columns' names are not checked.
         self._check_width(array)
         steps = [post.multiply(_beside(array, self.scale_))] if self.with_std else []
@@ -87,10 +94,42 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         array = _without_infinity(array)
         return elementwise(array, steps, **_destination(X, array, copy))
 
+    @available_if(lambda _: hasattr(preprocessing.StandardScaler, "set_callbacks"))  # type: ignore[untyped-decorator]
+    def set_callbacks(self, *callbacks: Any) -> Self:
+        """Set the callbacks. Only scikit-learn's own code can call them, so that then fits."""
+        super().set_callbacks(*callbacks)
+        self._has_callbacks = bool(callbacks)
+        return self
+
+    def __sklearn_clone__(self) -> Any:
+        clone = super().__sklearn_clone__()
+        if self._has_callbacks:
+            clone._has_callbacks = True
+        return clone
+
+    def _leaves_fit_to_base(self, X: Any, params: dict[str, Any]) -> bool:
+        """Whether a fit has what only scikit-learn's code takes, or refuses in its own words."""
+        if _is_sparse(X):
+            return True
+        flags = self.copy, self.with_mean, self.with_std
+        is_usual = all(isinstance(flag, bool | np.bool) for flag in flags)
+        if is_usual and not self._has_callbacks and params.keys() <= {"sample_weight"}:
+            return False
+        if not isinstance(_as_table(_admitted(X), copy=True), np.ndarray):
+            need = "flags that are bools, and no callbacks or metadata but sample_weight"
+            raise TypeError(f"To fit a {tables.type_name(X)}, StandardScaler must have {need}.")
+        return True
+
+    def _forget(self) -> None:
+        for name in ("n_samples_seen_", "mean_", "var_", "scale_"):
+            if hasattr(self, name):
+                delattr(self, name)
+
     def _validated(self, X: Any, *, reset: bool, copy: bool = True) -> Array:
         # A table's columns are checked by name before their values are.
+        given = _admitted(X)
         validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
-        array = _as_table(X, copy)
+        array = _as_table(given, copy)
         if reset:
             self.n_features_in_ = array.shape[1]
         self._check_width(array)
@@ -101,26 +140,27 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
             expected = f"{type(self).__name__} is expecting {width} features as input"
             raise ValueError(f"X has {X.shape[1]} features, but {expected}.")
 
-    def _learn(self, X: Array, y: Any, sample_weight: Any) -> None:
-        with self._callbacks(X=X, y=y, metadata={"sample_weight": sample_weight}):
-            seen, counts_rows = _summary(X, sample_weight), sample_weight is None
-            if hasattr(self, "n_samples_seen_"):
-                counts_rows &= _on_host(self.n_samples_seen_).dtype.kind == "i"
-                seen = self._seen().merge(seen)
-            count = seen.count.astype(np.int64) if counts_rows else seen.count
-            mean, var = (np.where(count > 0, field, np.nan) for field in (seen.mean, seen.var))
-            found = {
-                "n_samples_seen_": count[0] if count.min() == count.max() else count,
-                "mean_": mean if self.with_mean or self.with_std else None,
-                "var_": var if self.with_std else None,
-                "scale_": _scale(count, mean, var) if self.with_std else None,
-            }
-            follows_x = get_config()["array_api_dispatch"]
-            for name, value in found.items():
-                setattr(self, name, _beside(X, value) if follows_x and value is not None else value)
+    def _learn(self, X: Array, sample_weight: Any) -> None:
+        seen, counts_rows = _summary(X, sample_weight), sample_weight is None
+        if hasattr(self, "n_samples_seen_"):
+            counts_rows &= _on_host(self.n_samples_seen_).dtype.kind == "i"
+            seen = self._seen().merge(seen)
+        if self.with_std and np.isinf(seen.var).any():
+            _refuse_infinity(X)
+        count = seen.count.astype(np.int64) if counts_rows else seen.count
+        mean, var = (np.where(count > 0, field, np.nan) for field in (seen.mean, seen.var))
+        found = {
+            "n_samples_seen_": count[0] if count.min() == count.max() else count,
+            "mean_": mean if self.with_mean or self.with_std else None,
+            "var_": var if self.with_std else None,
+            "scale_": _scale(count, mean, var) if self.with_std else None,
+        }
+        follows_x = get_config()["array_api_dispatch"]
+        for name, value in found.items():
+            setattr(self, name, _beside(X, value) if follows_x and value is not None else value)
 
     def _seen(self) -> Summary[Array]:
-        """The attributes are all the state, so a fit may go on from scikit-learn's code."""
+        """The summary so far, from the attributes alone, which scikit-learn's code may have set."""
         count = np.full(self.n_features_in_, _on_host(self.n_samples_seen_), np.float64)
         fields = (0.0 if field is None else _on_host(field) for field in (self.mean_, self.var_))
         return Summary(count, *(np.where(count > 0, field, 0.0) for field in fields))
@@ -132,23 +172,24 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         using = Summary(*(_beside(X, field) for field in (ones, mean, var)))
         return standardize(X, axis=0, using=using, **destination)
 
-    @contextlib.contextmanager
-    def _callbacks(self, **task: Any) -> Iterator[None]:
-        """scikit-learn has them from 1.9."""
-        if not hasattr(self, "set_callbacks"):
-            yield
-            return
-        context = self._init_callback_context()
-        context.call_on_fit_task_begin(estimator=self, **task)
-        yield
-        context.call_on_fit_task_end(estimator=self, **task, reconstruction_attributes={})
+
+def _is_sparse(X: Any) -> bool:
+    """Whether scikit-learn takes X for a sparse matrix, as it does a table of sparse columns."""
+    if tables.is_of("pandas", X) and hasattr(type(X), "columns"):
+        return all(hasattr(kind, "fill_value") for kind in tables.dtypes_of_pandas(X))
+    return bool(issparse(X))
+
+
+def _admitted(values: Any, name: str = "X") -> Any:
+    """An array of any library, or else what NumPy can read with no loss of a mask or of units."""
+    values = identify.unwrapped(values)
+    is_plain = identify.library_of(STANDARDIZE, name, values) == identify.PLAIN
+    return identify.for_numpy(STANDARDIZE, name, values) if is_plain else values
 
 
 def _as_table(X: Any, copy: bool) -> Array:
-    """An array of rows and columns, whose values are not yet checked."""
-    if identify.is_of("xarray", X):
-        X = X.data
-    if identify.library_of(STANDARDIZE, "x", X) in ("numpy", identify.PLAIN):
+    """What `_admitted` gave, as an array of rows and columns whose values are not yet checked."""
+    if identify.library_of(STANDARDIZE, "X", X) in ("numpy", identify.PLAIN):
         is_clean = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf"
         if is_clean and X.dtype.name in dtypes.READABLE and (copy or X.flags.writeable):
             return X
@@ -165,13 +206,13 @@ def _destination(given: Any, X: Array, copy: bool) -> dict[str, Any]:
     if name not in dtypes.FLOATS:
         return {"dtype": _widest_float(X)}
     if isinstance(X, np.ndarray):
-        return {"out": X} if not copy or identify.is_gathered(X, given) else {}
+        return {"out": X} if not copy or tables.is_gathered(X, given) else {}
     in_place = compat.is_cupy_array(X) or (compat.is_torch_array(X) and not X.requires_grad)
     return {"out": X} if in_place and not copy else {}
 
 
 def _summary(X: Array, sample_weight: Any) -> Summary[Array]:
-    """Of each column, on the host."""
+    """The summary of each column, on the host."""
     X = X.detach() if compat.is_torch_array(X) else X
     weights = None if sample_weight is None else _weights(X, sample_weight)
     if weights is not None and (compat.is_dask_array(X) or not _on_host(weights).all()):
@@ -186,7 +227,8 @@ def _summary(X: Array, sample_weight: Any) -> Summary[Array]:
 
 
 def _weights(X: Array, sample_weight: Any) -> Array:
-    """By position, as in scikit-learn. Beside a Dask array, lazy weights stay lazy."""
+    """The rows' weights, which go by position. Beside a Dask array, lazy ones stay lazy."""
+    sample_weight = _admitted(sample_weight, "sample_weight")
     lazy = compat.is_dask_array(X) and compat.is_dask_array(sample_weight)
     weights = sample_weight if lazy else _on_host(sample_weight)
     if weights.ndim == 0:

@@ -1,5 +1,6 @@
 """pandas and xarray objects are matched by their labels, and the results keep them."""
 
+import functools
 import pickle
 import tracemalloc
 from decimal import Decimal
@@ -265,6 +266,19 @@ def test_labels_of_several_levels(rng):
         xnorm.rms_norm(x, pd.Series([1.0, 2]))
 
 
+def test_only_indexes_of_one_name_are_matched():
+    def indexed(values, **labels):
+        found = xr.DataArray(values, {name: ("d", v) for name, v in labels.items()}, "d")
+        return functools.reduce(xr.DataArray.set_xindex, labels.keys() - {"d"}, found)
+
+    gain = indexed([10.0, 20, 30], rank=[2, 0, 1])
+    for labels in ({"id": [0, 1, 2]}, {"d": [0, 1, 2]}, {"d": [2, 0, 1], "rank": [0, 1, 2]}):
+        x = indexed([1.0, 2, 3], **labels)
+        assert_labelled(xnorm.elementwise(x, post.multiply(gain)), x, x * gain)
+    with pytest.raises(ValueError, match="along 'd', got indexes that disagree"):
+        xnorm.rms_norm(x, indexed([1.0, 2, 3], d=[2, 0, 1], rank=[2, 0, 1]))
+
+
 def test_stacked_dimensions(cube):
     flat = cube.stack(cell=("band", "site"))
     mean, _ = xnorm.moments(flat, axis="time", where=(flat > -9)[:, ::-1])
@@ -438,10 +452,10 @@ def test_neither_library_is_imported_unless_the_caller_has():
     script = """
         import sys, xnorm
         xnorm.moments([1, 2])
-        print(*{"pandas", "xarray", "sklearn"} & sys.modules.keys())
+        print(*{"pandas", "xarray", "sklearn", "narwhals"} & sys.modules.keys())
         import pandas
         xnorm.moments(pandas.Series([1, 2]))
-        print(*{"pandas", "xarray", "sklearn"} & sys.modules.keys())
+        print(*{"pandas", "xarray", "sklearn", "narwhals"} & sys.modules.keys())
     """
     assert run(script).splitlines() == ["", "pandas"]
 

@@ -1,8 +1,12 @@
 """`xnorm.sklearn.StandardScaler` does what scikit-learn's does."""
 
+import ast
+import inspect
 import itertools
 import pickle
+import re
 import tracemalloc
+import typing
 
 import numpy as np
 import pytest
@@ -16,6 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler as Theirs
 from sklearn.utils import estimator_checks
 
+import xnorm.sklearn
 from tests.support import backends, libcuda
 from tests.support.libraries import WAYS, backend_for
 from tests.support.processes import run
@@ -142,9 +147,93 @@ def test_bad_weights_are_refused(weights):
         StandardScaler().fit([[1], [2]], sample_weight=weights)
 
 
-def test_a_masked_array_is_refused(x):
-    with pytest.raises(TypeError, match="no mask"):
-        StandardScaler().fit(np.ma.masked_less(x, 0))
+def refused(x, words):
+    scaler = StandardScaler().fit([[1, 2], [3, 4]])
+    for method in ("fit", "partial_fit", "fit_transform", "transform", "inverse_transform"):
+        with pytest.raises(TypeError, match=words):
+            getattr(scaler, method)(x)
+
+
+def test_a_masked_array_is_refused():
+    masked = np.ma.masked_less([[1, 2], [3, -4]], 0)
+    for x in (masked, list(masked)):
+        refused(x, "X must be a dense array with no mask")
+    with pytest.raises(TypeError, match="sample_weight must be a dense array with no mask"):
+        StandardScaler().fit(masked.data, sample_weight=masked[1])
+
+
+def test_quantities_are_refused():
+    km = pytest.importorskip("pint").Quantity(np.ones((2, 2)), "km")
+    for x in (km, list(km)):
+        refused(x, "X must have no units")
+
+
+def test_a_dask_frame_is_refused_before_it_is_computed():
+    dask, dd = pytest.importorskip("dask"), pytest.importorskip("dask.dataframe")
+    x = dd.from_dict({"a": [1, 2], "b": [3, 5]}, npartitions=2)
+    with dask.config.set(scheduler=lambda *_, **__: pytest.fail("computed")):
+        refused(x, "to_dask_array")
+
+
+def test_a_variance_beyond_float64_is_refused():
+    with pytest.raises(ValueError, match="a value too large"):
+        StandardScaler().fit([[1e200], [-1e200]])
+
+
+def test_fit_transform_calls_a_subclasses_methods():
+    class Clipping(StandardScaler):
+        def transform(self, X, copy=None):
+            return super().transform(X, copy).clip(-1, 1)
+
+    class Trimming(StandardScaler):
+        def fit(self, X, y=None, sample_weight=None):
+            return super().fit(X[X[:, 0] < 10])
+
+    x = np.array([[1.0], [3], [100]])
+    assert Clipping().fit_transform(x).max() == 1
+    assert Trimming().fit_transform(x).tolist() == [[-1], [1], [98]]
+
+
+def test_metadata_is_routed(x):
+    weights = np.arange(len(x)) % 3
+    with sklearn.config_context(enable_metadata_routing=True):
+        ours, theirs = (
+            make_pipeline(kind().set_fit_request(sample_weight=True))
+            for kind in (StandardScaler, Theirs)
+        )
+        expected = theirs.fit_transform(x, sample_weight=weights)
+        assert_close(ours.fit_transform(x, sample_weight=weights), expected, 1e-8)
+        assert_same_fit(ours.fit(x, sample_weight=weights)[0], theirs[0])
+        with pytest.raises(TypeError, match="unknown"):
+            StandardScaler().fit_transform(x, unknown=weights)
+
+
+def test_no_private_name_of_scikit_learns_is_used():
+    nodes = list(ast.walk(ast.parse(inspect.getsource(xnorm.sklearn))))
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    used |= {node.name for node in nodes if isinstance(node, ast.alias)}
+    theirs = {*dir(Theirs), *dir(sklearn.base)}
+    assert not {name for name in used & theirs if re.match("_[a-z]", name)}
+
+
+def test_a_sparse_frame_gives_what_scikit_learn_gives(rng):
+    pd = pytest.importorskip("pandas")
+    x = pd.DataFrame(rng.standard_normal((30, 4)) * (rng.random((30, 4)) < 0.4))
+    x = x.astype(pd.SparseDtype(float, 0))
+    ours, theirs = StandardScaler(with_mean=False), Theirs(with_mean=False)
+    assert_close(ours.fit_transform(x).toarray(), theirs.fit_transform(x).toarray())
+    assert_close(ours.inverse_transform(x).toarray(), theirs.inverse_transform(x).toarray())
+
+
+def test_a_table_of_polars(x):
+    table = pytest.importorskip("polars").DataFrame(x, list("abcde"))
+    before, ours = table.clone(), StandardScaler(copy=False).set_output(transform="polars")
+    z, expected = (
+        ours.fit_transform(table),
+        Theirs().set_output(transform="polars").fit_transform(before),
+    )
+    assert (z.columns, table.equals(before)) == (expected.columns, True)
+    assert_close(z.to_numpy(), expected.to_numpy(), 1e-8)
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -201,7 +290,12 @@ def test_a_pipeline_of_tables_pickles(rng):
 
 @pytest.mark.skipif(not hasattr(Theirs, "set_callbacks"), reason="needs scikit-learn 1.9")
 def test_callbacks_hear_of_a_fit(x):
-    class Listener(list):
+    from sklearn.callback import FitCallback
+
+    # In 1.9 it is a protocol, and later a base class.
+    bases = [] if typing.Protocol in FitCallback.__mro__ else [FitCallback]
+
+    class Listener(*bases, list):
         def setup(self, estimator, context):
             self.append("setup")
 
@@ -216,6 +310,11 @@ def test_callbacks_hear_of_a_fit(x):
 
     StandardScaler().set_callbacks(heard := Listener()).fit_transform(x)
     assert heard == ["setup", "begin", "end", "teardown"]
+    scaler = sklearn.clone(StandardScaler().set_callbacks(heard := Listener()))
+    assert_same_fit(scaler.fit(x), Theirs().fit(x))
+    assert heard == ["setup", "begin", "end", "teardown"]
+    with pytest.raises(TypeError, match=r"To fit a array_api_strict\.Array, .* no callbacks"):
+        scaler.fit(backends.get("generic").from_numpy(x))
 
 
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "cuda"])

@@ -19,7 +19,7 @@ PEERS = {
     "models": ["transformers"],
     "dask": ["dask.array"],
     "sklearn": ["sklearn"],
-    "data": ["pandas", "xarray", "sklearn"],
+    "data": ["pandas", "xarray", "polars", "sklearn", "skl2onnx"],
 }
 
 

@@ -33,10 +33,15 @@ def _in_order_of(like: Container, field: Any) -> Any:
     return match.aligned(own.array(), every)
 
 
+def _as_array(field: Any) -> Any:
+    is_plain = identify.library_of(SUMMARIZE, "a summary", field) == identify.PLAIN
+    return identify.from_plain(SUMMARIZE, "a summary", field) if is_plain else field
+
+
 @np.errstate(all="ignore")
 def _merged(given: list[Any]) -> Summary[Any]:
-    """From the fields of both."""
-    fields = [v if compat.is_array_api_obj(v) else np.asarray(v) for v in given]
+    """The merged summary, from the fields of both."""
+    fields = [_as_array(v) for v in given]
     if lazy := [v for v in fields if compat.is_dask_array(v)]:
         fields = [compat.array_namespace(*lazy).asarray(v) for v in fields]
     dtype = dtypes.widest_arithmetic(dtypes.name_of(v.dtype) for v in fields)

@@ -1,1 +1,1 @@
-"""pandas' and xarray's labels, which come off before a call and go back on its results."""
+"""The labels of tables and of xarray, which come off before a call and go back on its results."""

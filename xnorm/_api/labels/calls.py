@@ -5,7 +5,7 @@ from typing import Any
 
 import array_api_compat as compat
 
-from xnorm._api.labels.containers import Container, container
+from xnorm._api.labels.containers import Container, Xarray, container
 from xnorm._api.labels.matching import Match
 from xnorm._core import dtypes, process, roles
 from xnorm._core.call import Array, Scalars, complaint, label
@@ -14,12 +14,12 @@ from xnorm._core.interfaces import Arrays
 from xnorm._core.request import Options, Request, known_request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
-from xnorm._libraries import identify
+from xnorm._libraries import identify, tables
 from xnorm._math.expressions import graph
 from xnorm._math.steps import joined
 
 _NEED_AXIS = ("moments", "standardize", "summarize")
-"""pandas' own statistics run down the columns by default, and these along the rows."""
+"""A table's own statistics run down the columns by default, and these along the rows."""
 
 
 def run(
@@ -70,7 +70,7 @@ class _Labels:
                 self.arrays[name] = self._matches[name].aligned(array, axes)
         for name in written:
             self._check_order_is_known(name)
-        if _may_write_over_x(request, self.arrays) and identify.is_gathered(
+        if _may_write_over_x(request, self.arrays) and tables.is_gathered(
             self.arrays["x"], x.value
         ):
             self.arrays["out"] = self.arrays["x"]  # New memory would cost as much as the kernel.
@@ -134,7 +134,7 @@ def _may_write_over_x(request: Request, arrays: dict[str, Array]) -> bool:
 def _with_numbered_axes(x: Container, options: Options) -> Options:
     function, chosen = x.function, dict(options)
     if "axis" not in chosen:
-        if function.name in _NEED_AXIS and identify.is_of("pandas", x.value) and len(x.shape) == 2:
+        if function.name in _NEED_AXIS and not isinstance(x, Xarray) and len(x.shape) == 2:
             need = 'be given for a DataFrame ("index" for each column, "columns" for each row)'
             raise TypeError(complaint(function, "axis", need, "none"))
         return options

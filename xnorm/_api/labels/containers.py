@@ -1,24 +1,27 @@
-"""A Series, a DataFrame and a DataArray, each as an array whose axes have names and labels."""
+"""A series, a table and a DataArray, each as an array whose axes have names and labels."""
 
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from xnorm._core import dtypes
 from xnorm._core.call import Array, Shape, complaint
 from xnorm._core.functions import Function
-from xnorm._libraries import identify
+from xnorm._libraries import identify, tables
 
 Index: TypeAlias = Any
-"""A pandas Index, in which xarray holds its labels too."""
+"""A pandas Index, in which xarray holds its labels too, or a list of a table's columns."""
+
+_TABLE_DIMS = ("index", "columns")
 
 
 class Pandas:
     def __init__(self, function: Function, name: str, value: Any) -> None:
         self.function, self.name, self.value = function, name, value
         self.shape: Shape = value.shape
-        self.dims: tuple[Hashable, ...] = ("index", "columns")[: value.ndim]
+        self.dims: tuple[Hashable, ...] = _TABLE_DIMS[: value.ndim]
         """What `axis=` calls the axes."""
 
     @property
@@ -26,15 +29,16 @@ class Pandas:
         """What xarray would call them."""
         return tuple(index.name for index in self.value.axes)
 
-    def labels(self, axis: int) -> Index | None:
-        return self.value.axes[axis]
+    def indexes(self, axis: int) -> dict[Hashable, Index]:
+        """The labels along an axis, by the name of their index. The first are the main ones."""
+        return {self.value.axes[axis].name: self.value.axes[axis]}
 
     def array(self) -> Array:
-        return identify.from_plain(self.function, self.name, self.value)
+        return tables.to_array(self.function, self.name, self.value)
 
     def buffer(self) -> Array:
         """A copy, as pandas may share its memory with objects that must not change."""
-        kinds = identify.dtypes_of_table(self.value)
+        kinds = tables.dtypes_of_pandas(self.value)
         if len(kinds) > 1 or not all(isinstance(kind, np.dtype) and kind != "O" for kind in kinds):
             need, got = "have one NumPy dtype, to be written", ", ".join(sorted(map(str, kinds)))
             raise TypeError(complaint(self.function, self.name, need, got))
@@ -59,6 +63,47 @@ class Pandas:
         return pandas.DataFrame(array, *indexes, copy=False) if indexes else array
 
 
+class Narwhals:
+    """A table or a series of polars or Arrow. Only a table's columns have labels."""
+
+    def __init__(self, function: Function, name: str, value: Any) -> None:
+        self.function, self.name, self.value = function, name, value
+        self._table = tables.opened(function, name, value)
+        self.shape: Shape = self._table.shape
+        self.dims: tuple[Hashable, ...] = _TABLE_DIMS[: len(self.shape)]
+        self.names = (None,) * len(self.shape)
+
+    def indexes(self, axis: int) -> dict[Hashable, Index]:
+        return {None: self._table.columns} if axis == 1 else {}
+
+    def array(self) -> Array:
+        return tables.to_array(self.function, self.name, self.value)
+
+    def buffer(self, *_: Array) -> NoReturn:
+        need = "be an array or a table of pandas, to be written"
+        raise TypeError(complaint(self.function, self.name, need, tables.type_name(self.value)))
+
+    store = buffer
+
+    def like(self, array: Array) -> Any:
+        every = range(len(self.shape))
+        return self.along(array, every, every)
+
+    def along(self, array: Array, axes: Sequence[int], labelled: Sequence[int]) -> Any:
+        """A value for each column makes a table of one row, and one for each row a series."""
+        nw, backend = tables.narwhals(), self._table.implementation
+        if not axes:
+            return array
+        if array.dtype.name in dtypes.OF_ML_DTYPES:
+            need = f"be one that a {tables.type_name(self.value)} can hold"
+            raise TypeError(complaint(self.function, "dtype", need, array.dtype.name))
+        if 1 in labelled:
+            columns = dict(zip(self._table.columns, np.atleast_2d(array).T, strict=True))
+            return nw.from_dict(columns, backend=backend).to_native()
+        series = nw.new_series(getattr(self._table, "name", ""), array.ravel(), backend=backend)
+        return (series.to_frame() if len(axes) == 2 else series).to_native()
+
+
 class Xarray:
     def __init__(self, function: Function, name: str, value: Any) -> None:
         xarray = sys.modules["xarray"]
@@ -71,12 +116,15 @@ class Xarray:
         self.names = self.dims
         self._is_bare = isinstance(value, xarray.Variable)
 
-    def labels(self, axis: int) -> Index | None:
-        dim, indexes = self.dims[axis], {} if self._is_bare else self.value.xindexes
-        for name in (dim, *indexes):
-            if name in indexes and self.value.coords.variables[name].dims == (dim,):
-                return indexes[name].to_pandas_index()
-        return None
+    def indexes(self, axis: int) -> dict[Hashable, Index]:
+        dim, every = self.dims[axis], {} if self._is_bare else self.value.xindexes
+        found: dict[Hashable, Index] = {}
+        for name in dict.fromkeys((dim, *every)):
+            if name in every and self.value.coords.variables[name].dims == (dim,):
+                # A further index of another kind, such as a tree of points, aligns nothing.
+                is_usual = isinstance(every[name], sys.modules["xarray"].indexes.PandasIndex)
+                found |= {name: every[name].to_pandas_index()} if is_usual or not found else {}
+        return found
 
     def array(self) -> Array:
         data = self.value.data
@@ -109,10 +157,11 @@ class Xarray:
         return xarray.DataArray(array, self.value.drop_vars(lost).coords, dims, self.value.name)
 
 
-Container: TypeAlias = Pandas | Xarray
+Container: TypeAlias = Pandas | Narwhals | Xarray
 
 
 def container(function: Function, name: str, value: Any) -> Container:
-    """For a value of which `identify.has_labels`."""
-    kind = Pandas if identify.is_of("pandas", value) else Xarray
-    return kind(function, name, value)
+    """The container of a value for which `identify.has_labels` holds."""
+    if tables.is_of("xarray", value):
+        return Xarray(function, name, value)
+    return (Pandas if tables.is_of("pandas", value) else Narwhals)(function, name, value)

@@ -1,12 +1,13 @@
 """Where a labelled argument lies against x, and the order in which x wants its values."""
 
+import sys
 from collections.abc import Collection, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import array_api_compat as compat
 import numpy as np
 
-from xnorm._api.labels.containers import Container, Index, Xarray
+from xnorm._api.labels.containers import Container, Index, Narwhals, Xarray
 from xnorm._core.call import Array, complaint
 
 
@@ -90,13 +91,24 @@ class Match:
         # pandas' axes need have no names.
         if rank == len(x.shape):
             return tuple(range(rank))
-        return tuple(usual) if rank == len(usual) else (self._axis_with_its_labels(usual),)
+        if rank == len(usual):
+            return tuple(usual)
+        is_column = isinstance(own, Narwhals) and not of_xarray
+        return (0 if is_column else self._axis_with_its_labels(usual),)
+
+    def _labels(self, i: int, axis: int) -> list[tuple[Index, Index]]:
+        """The argument's labels and x's, for each index by which they are matched."""
+        own, wanted = self.own.indexes(i), self._x.indexes(axis)
+        pairs = [(own[name], wanted[name]) for name in own if name in wanted]
+        # As in xarray's own arithmetic, its indexes of different names have nothing in common.
+        if not pairs and not (isinstance(self.own, Xarray) and isinstance(self._x, Xarray)):
+            pairs = list(zip(own.values(), wanted.values(), strict=False))[:1]
+        return [_comparable(*pair) for pair in pairs]
 
     def _axis_with_its_labels(self, axes: Sequence[int]) -> int:
-        own, fits = self.own.labels(0), {}
+        fits = {}
         for axis in axes:
-            if own is not None and (wanted := self._x.labels(axis)) is not None:
-                given, wanted = _with_same_levels(own, wanted)
+            for given, wanted in self._labels(0, axis)[:1]:
                 if given.nlevels == wanted.nlevels and wanted.isin(given).all():
                     fits[axis] = len(given) == len(wanted), given.names == wanted.names
         best = [axis for axis, fit in fits.items() if fit == max(fits.values())]
@@ -110,15 +122,29 @@ class Match:
 
     def _positions(self, i: int, axis: int) -> Array | None:
         """Where each of x's labels is among the argument's, or None if all are in place."""
-        own, wanted, x = self.own.labels(i), self._x.labels(axis), self._x.name
-        if own is None or wanted is None:
-            if self.own.shape[i] != (size := self._x.shape[axis]):
-                self.refuse(f"have {x}'s size {size} along {self._dim(i)}", self.own.shape[i])
+        found: list[Any] = [self._positions_in(i, *pair) for pair in self._labels(i, axis)]
+        if not found:
+            # A table without an index has its statistics in one row, which stands for every row.
+            is_row = isinstance(self.own, Narwhals) and self.own.shape[:-1] == (1,)
+            if self.own.shape[i] != (size := self._x.shape[axis]) and not (is_row and i == 0):
+                need = f"have {self._x.name}'s size {size} along {self._dim(i)}"
+                self.refuse(need, self.own.shape[i])
             return None
-        own, wanted = _with_same_levels(own, wanted)
+        if not all(np.array_equal(found[0], other) for other in found[1:]):
+            need = f"be in one order against {self._x.name} along {self._dim(i)}"
+            self.refuse(need, "indexes that disagree")
+        return found[0]
+
+    def _positions_in(self, i: int, own: Index, wanted: Index) -> Array | None:
+        x = self._x.name
+        need = f"have each of {x}'s labels along {self._dim(i)}"
+        if isinstance(own, list):
+            places = {label: place for place, label in enumerate(own)}
+            if absent := [label for label in wanted if label not in places]:
+                self.refuse(need, _some(absent, "missing"))
+            return None if own == wanted else np.array([places[label] for label in wanted], int)
         if own.equals(wanted):
             return None
-        need = f"have each of {x}'s labels along {self._dim(i)}"
         if own.nlevels != wanted.nlevels:
             self.refuse(f"{need}, in {wanted.nlevels} levels", f"labels in {own.nlevels}")
         if not own.is_unique:
@@ -131,8 +157,14 @@ class Match:
         return positions
 
 
-def _with_same_levels(own: Index, wanted: Index) -> tuple[Index, Index]:
-    """Levels that have names are matched by them, and an argument may lack some of x's."""
+def _comparable(own: Index, wanted: Index) -> tuple[Index, Index]:
+    """Two lists, which need no pandas, or two indexes.
+
+    Levels that have names are matched by them, and an argument may lack some of x's.
+    """
+    if isinstance(own, list) and isinstance(wanted, list):
+        return own, wanted
+    own, wanted = (sys.modules["pandas"].Index(v) if type(v) is list else v for v in (own, wanted))
     names = list(own.names)
     named = None not in names and all(list(wanted.names).count(name) == 1 for name in names)
     if named and names != wanted.names and len(set(names)) == len(names):
@@ -142,9 +174,9 @@ def _with_same_levels(own: Index, wanted: Index) -> tuple[Index, Index]:
 
 
 def _some(labels: Index, state: str) -> str:
-    labels = labels.unique()
+    labels = labels if isinstance(labels, list) else labels.unique().tolist()
     more = f" and {len(labels) - 3} more" if len(labels) > 3 else ""
-    return f"{', '.join(map(repr, labels[:3].tolist()))}{more} {state}"
+    return f"{', '.join(map(repr, labels[:3]))}{more} {state}"
 
 
 def _transposed(array: Array, order: Sequence[int]) -> Array:
