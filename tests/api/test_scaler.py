@@ -357,8 +357,9 @@ def test_a_tensor_keeps_its_gradient(x):
     assert_close(tensor.grad.numpy(), np.broadcast_to(1 / scaler.scale_, tensor.shape))
 
 
+@pytest.mark.parametrize("method", ["fit", "fit_transform"])
 @pytest.mark.parametrize("weighted", [False, True])
-def test_a_dask_array_is_read_once_and_never_held_whole(weighted):
+def test_a_dask_array_is_read_once_and_never_held_whole(method, weighted):
     dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
     reads, rows, count = [], 5000, 48
 
@@ -372,7 +373,7 @@ def test_a_dask_array_is_read_once_and_never_held_whole(weighted):
         StandardScaler().fit(x, sample_weight=weights)
         reads.clear()
         tracemalloc.start()
-        (scaler := StandardScaler()).fit_transform(x, sample_weight=weights)
+        getattr(scaler := StandardScaler(), method)(x, sample_weight=weights)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert sorted(reads) == list(range(count))

@@ -19,7 +19,8 @@ PEERS = {
     "models": ["transformers"],
     "dask": ["dask.array"],
     "sklearn": ["sklearn"],
-    "data": ["pandas", "xarray", "polars", "sklearn", "skl2onnx"],
+    "data": ["pandas", "xarray", "polars", "sklearn"],
+    "migrating": ["skl2onnx"],
 }
 
 

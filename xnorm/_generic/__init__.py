@@ -101,7 +101,7 @@ def _footprint(array: Array) -> Array | None:
         return overlap.footprint(array.data.ptr, array.shape, array.strides, array.itemsize)
     try:
         return array if isinstance(array, np.ndarray) else np.from_dlpack(array)
-    except (AttributeError, BufferError, RuntimeError):
+    except (AttributeError, BufferError, RuntimeError, ValueError):
         return None
 
 
