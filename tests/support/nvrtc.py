@@ -26,8 +26,6 @@ ARCHITECTURES = (75, 80, 90, 100, 120)
 
 # CuPy adds these to every compilation, in functions that need a driver.
 FORCED_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
-# Beside a driver, NVRTC 12.9 and later may answer from a cache, without running ptxas.
-NO_CACHE = ("--no-cache",) if nvrtc.getVersion() >= (12, 9) else ()
 
 
 class Compiled:
@@ -74,9 +72,9 @@ def with_headers(options):
 
 
 @cache
-def options_for(architecture):
-    """What CuPy gives NVRTC for xnorm's kernels on such a device."""
-    return (*with_headers(runtime.OPTIONS), *FORCED_OPTIONS, f"-arch=sm_{architecture}", *NO_CACHE)
+def cupy_options():
+    """What CuPy gives NVRTC for xnorm's kernels, beside the architecture."""
+    return (*with_headers(runtime.OPTIONS), *FORCED_OPTIONS)
 
 
 @cache
@@ -87,20 +85,26 @@ def compiler_version():
 
 def ptx(source, architecture):
     """The PTX from which NVRTC assembles the machine code. It is cached on disk by content."""
-    options = options_for(architecture)
+    # CuPy asks for sm_, which makes the same PTX and then spends time on ptxas.
+    options = (*cupy_options(), f"-arch=compute_{architecture}")
 
     def write(path):
         path.write_bytes(_NVRTCProgram(source, "kernel.cu").compile(options)[0])
 
-    return build.cached(
-        f"{build.digest(source, compiler_version(), *options)}.ptx", write
-    ).read_text()
+    name = f"{build.digest(source, compiler_version(), *options)}.ptx"
+    return build.cached(name, write).read_text()
 
 
 @cache
 def compile_kernels(source, architecture):
     """Every kernel of the source, by name. Raises CuPy's CompileException on an error."""
-    options = (*options_for(architecture), "--ptxas-options=-v")
+    options = (
+        *cupy_options(),
+        f"-arch=sm_{architecture}",
+        "--ptxas-options=-v",
+        # Beside a driver, NVRTC 12.9 and later may answer from a cache, without running ptxas.
+        *(["--no-cache"] if nvrtc.getVersion() >= (12, 9) else []),
+    )
     log = io.StringIO()
     cubin, _ = _NVRTCProgram(source, "kernel.cu", method="cubin").compile(options, log)
     cubin += b"\0"  # CuPy drops the last byte, as if it ended a string

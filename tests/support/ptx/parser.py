@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import ChainMap
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -110,15 +109,16 @@ class Kernel:
 
     def _inline(self, function, parameters):
         end = self._label()
-        scope = ChainMap({}, parameters, self._module)
+        scope, outer_scopes = self._module | parameters, []
         statements = STATEMENT.findall(function["body"])
         self._declare_labels(statements, 0, scope)
         for number, statement in enumerate(statements):
             if statement == "{":
-                scope = scope.new_child()
+                outer_scopes.append(scope)
+                scope = scope.copy()
                 self._declare_labels(statements, number + 1, scope)
             elif statement == "}":
-                scope = scope.parents
+                scope = outer_scopes.pop()
             elif statement.endswith(":"):
                 scope[statement[:-1]].position = len(self.instructions)
             elif statement.startswith("."):
