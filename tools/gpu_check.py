@@ -35,15 +35,17 @@ class Result(NamedTuple):
 
 def stages(folder):
     python = [sys.executable, "-u", "-m"]
-    tests = [*python, "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
-    tests += ["-m", "gpu or not thorough"]
+    pytest = [*python, "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
+    # Under CI, a test that lacks PyTorch fails where it would skip.
+    graphs = ["env", "CI=true", *pytest, "tests/cuda/test_tensors_and_graphs.py"]
+    tests = [*pytest, "-m", "gpu or not thorough"]
     tests += ["-k", f"gpu or (cuda and not ({NEVER_ON_DEVICE}))", "--continue-on-collection-errors"]
     if importlib.util.find_spec("xdist"):
         tests += ["-n", "auto", "--maxprocesses", "12"]
     # CuPy checks the calls of CUDA's API itself, and some of its probes fail by design.
     sanitize = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
     workload = [*python, "tools.workload", "--small"]
-    suites = {"launch": 10, "calls": 25, "models": 40, "kernels": 80, "training": 55}
+    suites = {"launch": 10, "calls": 25, "models": 40, "kernels": 75, "training": 55}
 
     def benchmark(suite, seconds, *options):
         command = [*python, "benchmarks", suite, "--device=cuda", "--seconds=0.4", *options]
@@ -51,12 +53,13 @@ def stages(folder):
 
     return [
         Stage("xnorm", 60, [*python, "xnorm"]),
-        Stage("tests", 100, tests),
+        Stage("graphs", 20, graphs),
+        Stage("tests", 90, tests),
         Stage("memcheck", 35, [*sanitize, "memcheck", *workload]),
         Stage("racecheck", 30, [*sanitize, "racecheck", *workload]),
         Stage("plainer", 25, [*python, "tools.tuning", "--plainer"], True),
         *(benchmark(suite, seconds) for suite, seconds in suites.items()),
-        benchmark("norms", 95, "--json", str(folder / "norms.json"), "--peers=compile"),
+        benchmark("norms", 90, "--json", str(folder / "norms.json"), "--peers=compile"),
         Stage("tuning", 20, [*python, "tools.tuning", "--settings=column_pack"], True),
     ]
 

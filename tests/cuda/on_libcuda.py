@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import xnorm
+from tests.cuda import test_tensors_and_graphs as on_a_gpu
 from tests.support import emulator, stand_ins
 from tests.support.bounds import judge
 from tests.support.emulator import machine
@@ -280,6 +281,11 @@ def test_cupy_indexes_a_view_of_over_2_gib_with_64_bits():
     assert [view._index_32_bits for view in views] == [True, False, False]
 
 
+def test_the_gpu_check_s_graph():
+    on_a_gpu.test_a_cupy_graph_is_replayed_on_new_values()
+    assert len(devices.graphs.popitem()[1]) >= 4
+
+
 def lines_of(code):
     own = {line for *_, line in code.co_lines() if line}
     inner = set().union(*(lines_of(c) for c in code.co_consts if inspect.iscode(c)))
@@ -307,3 +313,31 @@ def test_tensors_under_autograd_on_their_own_stream(monkeypatch):
     torch.testing.assert_close(y, expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, [x, weight], dy))
     assert set(machine.streams) == {1234}
+
+
+def test_the_gpu_check_s_tensors_and_their_graph(monkeypatch):
+    """PyTorch's own capture needs a GPU, so CuPy's stands in for it."""
+    import torch
+
+    from xnorm._libraries import torch as tensors
+
+    stream, allocator, pool = cupy.cuda.Stream(), tensors.allocator, []
+
+    def captured(step):
+        step()
+        stream.begin_capture()
+        results = step()
+        return results, stream.end_capture().launch
+
+    def keeping(layout):
+        """As a graph's private pool does, with all that was allocated during the capture."""
+        allocate = allocator(layout)
+        return lambda: pool.append(allocate()) or pool[-1]
+
+    monkeypatch.setattr(on_a_gpu, "captured_by_torch", captured)
+    monkeypatch.setattr(tensors, "allocator", keeping)
+    with stand_ins.cpu_tensors_as_cuda(), monkeypatch.context() as patch:
+        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: stream.ptr)
+        on_a_gpu.test_tensors_forward_and_backward("cpu")
+        on_a_gpu.test_a_pytorch_graph_is_replayed_on_new_values("cpu")
+    assert len(devices.graphs.popitem()[1]) >= 3

@@ -27,6 +27,8 @@ count = 2
 """Of devices. A test may set it to 0, or to -1 for a driver that is too old."""
 
 modules, functions, allocations = {}, {}, []
+capturing, graphs = {}, {}
+"""The launches that each stream is capturing, and those of each graph."""
 handles = itertools.count(1)
 compiling = threading.local()
 
@@ -130,15 +132,40 @@ def on_launch(device, handle, sizes, stream, parameters):
         raise EmulatorError(f"cannot launch {grid} by {block} of device {function.device}'s kernel")
     if shared_bytes > (function.allowed or launch.MAX_STATIC_SHARED - function.static_shared):
         raise EmulatorError(f"{shared_bytes} bytes of dynamic shared memory were not asked for")
-    with driver.entered(device):
-        if function.is_xnorms:
-            parameter = ctypes.string_at(parameters[0], function.parameter_bytes)
-            driver.launch(function, grid, block, parameter, stream or 0, shared_bytes)
-        elif function.name.startswith("xnorm_elementwise"):
-            kernel, arguments = elementwise.from_text(function.code, function.name, parameters)
-            driver.run(kernel, grid, block, arguments, stream or 0)
-        else:
-            driver.record(function, grid, block, stream or 0, shared_bytes)
+    stream = stream or 0
+    # The driver copies the parameters before it returns.
+    if function.is_xnorms:
+        parameter = ctypes.string_at(parameters[0], function.parameter_bytes)
+        work = partial(driver.launch, function, grid, block, parameter, stream, shared_bytes)
+    elif function.name.startswith("xnorm_elementwise"):
+        kernel, arguments = elementwise.from_text(function.code, function.name, parameters)
+        work = partial(driver.run, kernel, grid, block, arguments, stream)
+    else:
+        work = partial(driver.record, function, grid, block, stream, shared_bytes)
+    work = driver.entered(device)(work)
+    if stream in capturing:
+        capturing[stream].append(work)
+    else:
+        work()
+    return SUCCESS
+
+
+def on_begin_capture(stream):
+    capturing[stream] = []
+
+
+def on_end_capture(stream):
+    graphs[handle := next(handles)] = capturing.pop(stream)
+    return handle
+
+
+def on_is_capturing(stream):
+    return stream in capturing
+
+
+def on_replay(graph):
+    for work in graphs[graph]:
+        work()
     return SUCCESS
 
 
@@ -154,6 +181,10 @@ class Hooks(ctypes.Structure):
         ("allow_shared", CFUNCTYPE(c_int, c_void_p, c_int)),
         ("occupancy", CFUNCTYPE(c_int, c_int, c_void_p, c_int, c_int, c_int, POINTER(c_int))),
         ("launch", CFUNCTYPE(c_int, c_int, c_void_p, POINTER(c_uint), c_void_p, POINTER(c_void_p))),
+        ("begin_capture", CFUNCTYPE(None, c_void_p)),
+        ("end_capture", CFUNCTYPE(c_void_p, c_void_p)),
+        ("is_capturing", CFUNCTYPE(c_int, c_void_p)),
+        ("replay", CFUNCTYPE(c_int, c_void_p)),
     )
 
 
@@ -161,21 +192,24 @@ def connect(library, idle):
     global hooks  # it keeps the callbacks alive
     hooks, error_text = Hooks.in_dll(library, "hooks"), c_char_p.in_dll(library, "error_text")
 
-    def reporting_launch(*arguments):
+    def call(name, *arguments):
+        return globals()[f"on_{name}"](*arguments)  # looked up late, for tests to patch
+
+    def reporting(name, *arguments):
         """An exception cannot pass through C, so it becomes the text of the driver's error."""
         try:
-            return on_launch(*arguments)
+            return call(name, *arguments)
         except Exception as error:
             error_text.value = repr(error).encode()
             return LAUNCH_FAILED
 
-    def call(name, *arguments):
-        return globals()[f"on_{name}"](*arguments)  # looked up late, for tests to patch
-
-    for name, kind in Hooks._fields_[:-1]:
-        setattr(hooks, name, kind(partial(call, name)))
-    if not idle:
-        hooks.launch = type(hooks.launch)(reporting_launch)
+    for name, kind in Hooks._fields_:
+        if not (idle and name == "launch"):
+            setattr(
+                hooks,
+                name,
+                kind(partial(reporting if name in ("launch", "replay") else call, name)),
+            )
 
     # A driver is given only machine code, but the emulator needs the source.
     compile_and_load = compiler._compile_with_cache_cuda

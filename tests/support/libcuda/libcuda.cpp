@@ -1,5 +1,6 @@
 // As much of CUDA's driver and runtime as CuPy needs to allocate, copy, compile and launch.
 // Device memory is the host's, and all work is done at once, whatever its stream.
+// A graph captures launches only.
 // What needs to know a kernel is left to the hooks of devices.py.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -46,6 +47,10 @@ struct {
     CUresult (*allow_shared)(CUfunction, int bytes);
     CUresult (*occupancy)(int device, CUfunction, int threads, int bytes, int cluster, int* count);
     CUresult (*launch)(int device, CUfunction, const unsigned* sizes, CUstream, void** parameters);
+    void (*begin_capture)(cudaStream_t);
+    cudaGraph_t (*end_capture)(cudaStream_t);
+    int (*is_capturing)(cudaStream_t);
+    cudaError_t (*replay)(cudaGraphExec_t);
 } hooks;
 
 const char* error_text = "refused by the stand-in driver";
@@ -156,14 +161,32 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
 }
 cudaError_t cudaStreamDestroy(cudaStream_t) { return bind(); }
 cudaError_t cudaStreamSynchronize(cudaStream_t) { return bind(); }
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-    return *status = cudaStreamCaptureStatusNone, bind();
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+    return *status = cudaStreamCaptureStatus(hooks.is_capturing(stream)), bind();
 }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return create(event); }
 cudaError_t cudaEventDestroy(cudaEvent_t) { return bind(); }
 cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return bind(); }
 cudaError_t cudaEventQuery(cudaEvent_t) { return bind(); }
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return bind(); }
+
+// Graphs
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+    return hooks.begin_capture(stream), bind();
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+    return *graph = hooks.end_capture(stream), bind();
+}
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* exec, cudaGraph_t graph, unsigned long long) {
+    return *exec = cudaGraphExec_t(graph), bind();
+}
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* exec, cudaGraph_t graph, unsigned long long) {
+    return cudaGraphInstantiateWithFlags(exec, graph, 0);
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t exec, cudaStream_t) { return bind(), hooks.replay(exec); }
+cudaError_t cudaGraphDestroy(cudaGraph_t) { return bind(); }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return bind(); }
 
 // Kernels
 
