@@ -41,6 +41,17 @@ def test_blocks_that_step_through_many_rows(call, architecture):
         assert disagreement(call) is None
 
 
+@each_architecture
+def test_a_backward_pass_that_only_sums_gradients(architecture):
+    """Operands whose shapes cross take a pass each, and only the last one projects."""
+    call = (
+        "layer_norm_backward(float32[5, 4, 24], float32[5, 4, 24], return_operand_grads=True,"
+        " post=[post.multiply(float32[4, 24]), post.multiply(float32[5, 1, 24])])"
+    )
+    with ptx.interpreting(architecture):
+        assert disagreement(call) is None
+
+
 @pytest.fixture(scope="module")
 def smaller_batch():
     """The batch decides no kernel."""

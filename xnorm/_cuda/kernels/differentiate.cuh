@@ -30,7 +30,7 @@ DEVICE void differentiate(
     constexpr bool KEEPS_UPSTREAM = POST && PROJECTS;
     real upstreams[PACKS][PACK];
     Sums<PROJECTION_SUMS> sums;
-    if (PROJECTS) {
+    if constexpr (PROJECTS) {  // NVRTC refuses the empty arrays of a sum of no terms
         held.repack();
         UNROLL for (int k = 0; k < PACKS; ++k) {
             const Place place = after(t, first, k);
