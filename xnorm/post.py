@@ -22,11 +22,11 @@ from typing import Any, ParamSpec, TypeAlias
 import numpy as np
 
 from xnorm._core import dtypes
-from xnorm._math import expressions, spellings, threefry, watching
+from xnorm._math import expressions, spellings, threefry, user_functions
 from xnorm._math.expressions import Expression
 from xnorm._math.steps import ACTIVATIONS as ACTIVATIONS
 from xnorm._math.steps import Drawn, Step
-from xnorm._math.tracing import Namespace, StandIn, Trace, operation, traced
+from xnorm._math.tracing import operation, traced
 
 __all__ = [
     "Step", "abs", "add", "clip", "divide", "dropout", "elu", "equal", "exp", "function", "gate",
@@ -122,8 +122,9 @@ def _operand(value: _Operand, name: str = "operand") -> _Operand:
 def function(f: Callable[..., Any], *operands: _Operand) -> Step:
     """f(v, *operands), for an elementwise function in plain Python. xnorm derives its gradients.
 
-    f is called once, now, with stand-ins. They take Python's operators, the functions of
-    `v.__array_namespace__()`, and NumPy's, CuPy's and PyTorch's names for those.
+    f is called now, with stand-ins. They take Python's operators, the functions of
+    `v.__array_namespace__()`, and NumPy's, CuPy's and PyTorch's names for those. If it computes an
+    array from what it reads outside, each call that takes the step calls f again.
 
     >>> from xnorm import post
     >>> def snake(v, alpha):
@@ -131,30 +132,7 @@ def function(f: Callable[..., Any], *operands: _Operand) -> Step:
     >>> xnorm.layer_norm(np.array([-1.0, 1.0]), eps=0, post=post.function(snake, np.pi / 2))
     array([-0.36338023,  1.63661977])
     """
-    trace = Trace(_operand)
-    given = [trace.parameter(f"operand{i}", _operand(one)) for i, one in enumerate(operands)]
-    try:
-        result = f(StandIn(trace, "v"), *given)
-    except AttributeError as error:
-        if not isinstance(error.obj, (StandIn, Namespace)):
-            raise
-        raise TypeError(spellings.advice(str(error.name))) from error
-    except TypeError as error:
-        if "StandIn" not in str(error):
-            raise
-        use = "use operators, and the functions of v.__array_namespace__()"
-        raise TypeError(f"a step's function did what stand-ins cannot ({error}): {use}") from error
-    except ValueError as error:
-        if not (trace.outside.locked and "read-only" in str(error)):
-            raise
-        raise ValueError(watching.CHANGES_ARRAY) from error
-    finally:
-        trace.outside.release()
-    trace.outside.check()
-    if type(result) is not StandIn or not trace.depends_on_v(result):
-        got = "a value of its operands" if type(result) is StandIn else type(result).__name__
-        raise TypeError(f"a step's function must return one value computed from v, got {got}")
-    return Step("function", trace.expression(result), tuple(trace.arguments))
+    return user_functions.step_of(f, operands, _operand, is_kept=True)
 
 
 # Activations
@@ -458,3 +436,10 @@ def dropout(p: float, seed: _Operand = None) -> Step:
     if isinstance(seed, (numbers.Number, np.generic, str, bytes)):
         raise TypeError(f"post.dropout: seed must be an int, an array or None, got {seed!r}")
     return Step("dropout", _DROPOUT_BY_ARRAY, (*own, Drawn() if seed is None else seed))
+
+
+def _pytorchs_dropout(trace: Any, x: Any, /, p: float = 0.5, training: bool = True) -> Any:
+    return dropout(p)(x) if training and p else x
+
+
+spellings.TORCH["dropout"] = _pytorchs_dropout

@@ -258,6 +258,15 @@ REFUSED = [
     (lambda v, a: MASK + (v > 1), TypeError, "sum of two conditions"),
     (lambda v, a: (v > 0) * (v < 1) + (v > 2), TypeError, "sum of two conditions"),
     (lambda v, a: np.maximum(v > 0, v > 1) + (v > 2), TypeError, "sum of two conditions"),
+    (lambda v, a: (v > 0) + True, TypeError, "sum of two conditions"),
+    (lambda v, a: np.True_ + (v > 0), TypeError, "sum of two conditions"),
+    (lambda v, a: (v > 0) + MASK.tolist(), TypeError, "sum of two conditions"),
+    (lambda v, a: abs(v > 0) + (v > 0), TypeError, "sum of two conditions"),
+    (lambda v, a: np.where(v > 1, v > 2, True) + (v > 0), TypeError, "sum of two conditions"),
+    (lambda v, a: np.ones_like(v > 1) + (v > 0), TypeError, "sum of two conditions"),
+    (lambda v, a: np.floor(v > 1) * True + MASK, TypeError, "sum of two conditions"),
+    (lambda v, a: (v > 0) * np.arange(8) % 2, TypeError, "rounds these large integers"),
+    (lambda v, a: np.where(v > 0, 2**40, 0) - np.arange(8), TypeError, "rounds these large"),
     (lambda v, a: v & 1, TypeError, "take conditions"),
     (lambda v, a: (v > 0) & a, TypeError, "take conditions"),
     (lambda v, a: v.astype(int), TypeError, "leave the cast out"),
@@ -328,20 +337,6 @@ def test_the_kernels_take_the_most_numbers(backend):
         backend.call("rms_norm", V, post=lambda v: f(v, 193))
 
 
-@pytest.mark.parametrize(
-    "f",
-    [
-        lambda v, i: v * (i % 2),
-        lambda v, i: v * ((i + 1) // 3),
-        lambda v, i: v * (i == 2**24 + 1),
-        lambda v, i: v * (i > 2 * i),
-    ],
-)
-def test_integers_that_rounding_would_spoil_are_refused(f):
-    with pytest.raises(TypeError, match="rounds integer operands to floats"):
-        post.function(f, np.array([2**24, 2**24 + 1]))
-
-
 def test_integers_that_survive_rounding_are_taken():
     step = post.function(
         lambda v, i, small: v * (i == 3) + small % 2, np.array([3, 2**24 + 1]), np.int16([4, 7])
@@ -352,21 +347,6 @@ def test_integers_that_survive_rounding_are_taken():
 def test_a_sum_of_two_masks_is_refused():
     with pytest.raises(TypeError, match="sum of two conditions"):
         post.function(lambda v, p, q: v * (p + q), V > 0, V > 1)
-
-
-def test_an_array_may_not_change_once_it_is_used():
-    factor = np.ones(8)
-    view = factor[::-1]
-
-    def f(v):
-        y = view * v + factor
-        factor[...] = 2
-        return y
-
-    with pytest.raises(ValueError, match="may not change an array that it has used"):
-        xnorm.elementwise(V, f)
-    assert factor.flags.writeable and view.flags.writeable
-    np.testing.assert_array_equal(factor, 1)
 
 
 @backends.on("cuda")

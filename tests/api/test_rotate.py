@@ -175,7 +175,9 @@ def test_a_step_pickles():
 def test_a_function_may_not_take_one_table_for_both():
     table = np.ones(1)
     with pytest.raises(ValueError, match="rotate by two tables, got one as cos and sin"):
-        xnorm.elementwise(np.ones(4), lambda v: post.rotate(table, table, width=2)(v))
+        xnorm.elementwise(
+            np.ones(4), post.function(lambda v: post.rotate(table, table, width=2)(v))
+        )
 
 
 @pytest.mark.parametrize("width", [b"101", b"2.5", b"-20", b"cos"])

@@ -199,6 +199,26 @@ def test_a_gradient_of_the_functions_own_is_refused(f, compiled):
         (torch.compile(call, backend="eager") if compiled else call)(V.clone().requires_grad_())
 
 
+def test_dropout_within_a_function_is_a_step():
+    torch.manual_seed(0)
+    y = xnorm.elementwise(A.repeat(100), lambda v: functional.dropout(v * 2, 0.75))
+    torch.testing.assert_close(y, (8 * A.repeat(100)).where(y != 0, 0))
+    assert 0.7 < (y == 0).double().mean() < 0.8
+    assert xnorm.elementwise(A, lambda v: nn.Dropout().eval()(v * 2)).equal(2 * A)
+
+
+def test_a_compiled_function_takes_a_tensor_as_it_was_at_its_use():
+    def f(v):
+        a = torch.ones(10)
+        y = v * a
+        a *= 2
+        return y
+
+    torch.compiler.reset()
+    call = torch.compile(lambda x: xnorm.elementwise(x, f), backend="aot_eager", fullgraph=True)
+    assert call(V).equal(V)
+
+
 def test_a_tensor_may_not_change_once_it_is_used():
     factor = A.clone()
     with pytest.raises(ValueError, match="may not change an array that it has used"):
@@ -206,7 +226,12 @@ def test_a_tensor_may_not_change_once_it_is_used():
 
 
 @pytest.mark.parametrize(
-    "step", [lambda: post.multiply(1 / np.sqrt(4)), lambda: lambda v: v * np.sqrt(0.25)]
+    "step",
+    [
+        lambda: post.multiply(1 / np.sqrt(4)),
+        lambda: lambda v: v * np.sqrt(0.25),
+        lambda: lambda v: abs(v) * v.sign() * [0.5],
+    ],
 )
 def test_a_compiled_step_takes_numpys_numbers(step):
     torch.compiler.reset()

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xnorm import post
+from xnorm._api import ahead
 from xnorm._core import dtypes, lazy
 from xnorm._core.call import Array, complaint
 from xnorm._core.functions import L2_NORM, MOMENTS, STANDARDIZE, SUMMARIZE, Function, Stats
 from xnorm._core.request import WHOLE_SLICE, Options
 from xnorm._core.summary import Summary
+from xnorm._math import user_functions
 from xnorm._math.expressions import MAX_OPERATIONS, OUTSIDE, parameters
 from xnorm._math.steps import (
     ACTIVATIONS,
@@ -193,11 +195,16 @@ def chains(
         chain: Chain = ()
         for item in steps:
             step = item if isinstance(item, Step) else _step(function, side, item)
+            if step.name == "function":
+                step = step if step.renewed is None else step.renewed()
+                step = ahead.computed(step, arrays[0]) if ahead.is_needed(step, arrays[0]) else step
             kinds: tuple[bool, ...] = ()
             for argument in step.arguments:
                 kinds += (type(argument) is not float,)
                 if type(argument) is Drawn:
                     argument = _drawn_seed(function, side, arrays[0])
+                elif argument is None:
+                    raise ValueError(f"a stored step is damaged: post.{step.name} lacks an operand")
                 (arrays if kinds[-1] else scalars).append(argument)
             chain += ((step.expression, kinds),)
             operations += step.expression.count(";") + 1
@@ -229,7 +236,7 @@ def _step(function: Function, side: str, item: object) -> Step:
     if not isinstance(item, str):
         try:
             if callable(item):
-                return post.function(item)
+                return user_functions.step_of(item, (), post._operand, is_kept=False)
         except TypeError:
             if getattr(item, "__module__", None) != post.__name__:  # else it lacks its parentheses
                 raise

@@ -8,6 +8,7 @@ from xnorm._core.functions import L2_NORMALIZE, Function
 from xnorm._core.request import Request
 from xnorm._core.roles import PIECE, ROLES
 from xnorm._core.slicing import Slicing
+from xnorm._math.expressions import has
 from xnorm._math.formats import FLOAT4, Format
 
 
@@ -35,6 +36,7 @@ class Outputs:
         usual = dtypes.arithmetic(found.get("total", given["x"]).dtype)
         self._of_statistics = _statistics_dtype(request, usual)
         is_wide = "weights" in given or self._of_statistics == "float64"
+        is_wide |= any(has(steps, "wide") for steps, _ in request.pre + request.post)
         self.arithmetic = "float64" if is_wide else usual
 
         self.specs = {name: found.get(name) or self._gradient_or_statistic(name) for name in names}

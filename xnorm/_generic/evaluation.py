@@ -76,7 +76,8 @@ class Evaluation:
     def _total(self) -> Array:
         xp, dtype = self.m.xp, self.call.outputs["total"].dtype
         terms = {name: self.inputs[name] for name in ("x", "residual") if name in self.inputs}
-        wide = dtypes.widest_arithmetic([dtype, *(dtypes.name_of(a.dtype) for a in terms.values())])
+        of_terms = [dtypes.name_of(a.dtype) for a in terms.values()]
+        wide = dtypes.widest_arithmetic([self.recipe.arithmetic, dtype, *of_terms])
         m = type(self.m)(xp, wide, self.m.device)
         names = [*self.recipe.added_arrays, *self.numbers]
         total = self.recipe.added(m, self._values(m, names))

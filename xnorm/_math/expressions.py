@@ -9,12 +9,13 @@ Its parameters come first, then its operations, whose values are t0, t1 and so o
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 from xnorm._math import special
-from xnorm._math.operations import OPERATIONS, Only, Operation, Reading, Through
+from xnorm._math.operations import OPERATIONS, UNBOUNDED, Only, Operation, Reading, Through
 from xnorm._math.rotation import Rotation
 from xnorm._math.values import Math, Value
 
@@ -47,6 +48,23 @@ def parameters(expression: Expression) -> list[str]:
     return expression.partition("|")[0].split()
 
 
+def has(expression: Expression, operation: str) -> bool:
+    return f";{operation} " in expression or f"|{operation} " in expression
+
+
+def only(expression: Expression, result: str) -> Expression:
+    """The part of an expression that one of its values needs."""
+    names, lines, _ = parts(expression)
+    needed = {result}
+    for i in reversed(range(len(lines))):
+        if f"t{i}" in needed:
+            needed.update(lines[i][1:])
+    kept = [i for i in range(len(lines)) if f"t{i}" in needed]
+    renamed = {f"t{old}": f"t{new}" for new, old in enumerate(kept)}
+    texts = [" ".join([renamed.get(word, word) for word in lines[i]]) for i in kept]
+    return spelled([name for name in names if name in needed], texts, renamed.get(result, result))
+
+
 def differentiable(expression: Expression) -> list[str]:
     """The parameters that have a gradient, since they are more than compared or conditions."""
     names, lines, result = parts(expression)
@@ -57,38 +75,60 @@ def differentiable(expression: Expression) -> list[str]:
     return [name for name in names if name in used]
 
 
-class _Node(NamedTuple):
+class Node(NamedTuple):
     name: str
     operation: Operation
     arguments: list[str]
     chooses: bool
+    is_steep: bool
+    """Whether one of its slopes can be infinite."""
+
+
+class Screen(NamedTuple):
+    """Where a library's derivative may pass an operation's arguments and result. None is always."""
+
+    arguments: list[Value]
+    result: Value = None
 
 
 class _Gradient(NamedTuple):
     value: Value
     condition: Value = None
     """Where it passes, if not everywhere. A choice, as 0 times the NaN of a branch is not 0."""
+    is_steep: bool = False
+    """Whether it has passed a slope that can be infinite."""
 
     def settled(self, m: Math) -> Value:
         return self.value if self.condition is None else m.where(self.condition, self.value, 0.0)
 
-    def times(self, m: Math, slope: Value) -> "_Gradient":
-        value, condition = self
+    def times(self, m: Math, slope: Value, is_steep: bool) -> "_Gradient":
+        """0 times infinity is 0 here: a flat part passes no gradient, whatever lies beside it."""
+        value, condition, was_steep = self
         if isinstance(slope, Through):
-            return _Gradient(slope.carried(self.settled(m)))
+            return _Gradient(slope.carried(self.settled(m)), None, was_steep)
         if isinstance(slope, Only):
             condition = slope.condition if condition is None else condition & slope.condition
             slope = slope.slope
-        return _Gradient(value if type(slope) is float and slope == 1 else value * slope, condition)
+        if type(slope) is float:
+            return _Gradient(value if slope == 1 else value * slope, condition, was_steep)
+        product = value * slope
+        zeros = [v == 0.0 for v, meets in ((value, is_steep), (slope, was_steep)) if meets]
+        if zeros:
+            counts = (product == product) | ~functools.reduce(operator.or_, zeros)
+            if hasattr(m, "screened"):
+                product = _screened(m, counts, value) * _screened(m, counts, slope)
+            product = m.where(counts, product, 0.0)
+        return _Gradient(product, condition, was_steep or is_steep)
 
     def plus(self, m: Math, other: "_Gradient") -> "_Gradient":
+        is_steep = self.is_steep or other.is_steep
         if self.condition is other.condition:
-            return _Gradient(self.value + other.value, self.condition)
-        either = _either(self.condition, other.condition)
-        return _Gradient(self.settled(m) + other.settled(m), either)
+            return _Gradient(self.value + other.value, self.condition, is_steep)
+        either = either_of(self.condition, other.condition)
+        return _Gradient(self.settled(m) + other.settled(m), either, is_steep)
 
 
-def _either(p: Value, q: Value) -> Value:
+def either_of(p: Value, q: Value) -> Value:
     return None if p is None or q is None else p | q
 
 
@@ -111,18 +151,19 @@ class Graph:
             known.add(name)
         if len(lines) > MAX_OPERATIONS:
             raise _damaged(f"at most {MAX_OPERATIONS} operations", len(lines))
-        self._nodes: list[_Node] = []
+        self.nodes: list[Node] = []
         self._constants: dict[str, float] = {}
+        self._of_v, self._unbounded = {"v"}, set[str]()
         for i, words in enumerate(lines):
-            self._nodes.append(self._node(f"t{i}", words, known))
+            self.nodes.append(self._node(f"t{i}", words, known))
             known.add(f"t{i}")
         if self.result not in known:
             raise _damaged("a result", self.result)
-        self._conditions = {node.name for node in self._nodes if node.operation.gives_condition}
+        self.conditions = {node.name for node in self.nodes if node.operation.gives_condition}
         self.read_as: dict[Reading, list[str]] = {reading: [] for reading in get_args(Reading)}
         self.read_as["value"].append(self.result)
         self.rotations: list[Rotation] = []
-        for node, words in zip(self._nodes, lines, strict=True):
+        for node, words in zip(self.nodes, lines, strict=True):
             reads = node.operation.reads
             for i, name in enumerate(node.arguments):
                 self.read_as[reads[i] if reads else "value"].append(name)
@@ -140,19 +181,34 @@ class Graph:
         self, m: Math, at: Mapping[str, Value], v: Value, gradient: Value, wanted: Collection[str]
     ) -> dict[str, Value]:
         """From the result's gradient, those that are wanted of v and the parameters."""
-        (values, inputs), leading = self._evaluated(m, at, v), set(wanted)
-        for node in self._nodes:
-            if not leading.isdisjoint(node.arguments):
-                leading.add(node.name)
-        found = {self.result: _Gradient(gradient)}
-        for node in reversed(self._nodes):
+        return self.carried_back(m, *self._evaluated(m, at, v), gradient, wanted)
+
+    def computed_from(self, names: Collection[str]) -> set[str]:
+        """These names, and those of all the values that depend on one of them."""
+        found = set(names)
+        for node in self.nodes:
+            if not found.isdisjoint(node.arguments):
+                found.add(node.name)
+        return found
+
+    def carried_back(
+        self,
+        m: Math,
+        values: Mapping[str, Value],
+        inputs: Mapping[str, list[Value]],
+        gradient: Value,
+        wanted: Collection[str],
+    ) -> dict[str, Value]:
+        leading, found = self.computed_from(wanted), {self.result: _Gradient(gradient)}
+        for node in reversed(self.nodes):
             if node.name not in found:
                 continue
-            value, condition = found[node.name]
-            arriving = _Gradient(_screened(m, condition, value), condition)
+            value, condition, is_steep = found[node.name]
+            arriving = _Gradient(_screened(m, condition, value), condition, is_steep)
             for name, slope in zip(node.arguments, node.operation.slopes, strict=True):
                 if slope and name in leading:
-                    part = arriving.times(m, slope(m, values[node.name], *inputs[node.name]))
+                    by = slope(m, values[node.name], *inputs[node.name])
+                    part = arriving.times(m, by, node.is_steep)
                     found[name] = found[name].plus(m, part) if name in found else part
         # A gradient that passes nowhere is 0, but still has its place in a library's graph.
         return {
@@ -161,67 +217,46 @@ class Graph:
         }
 
     def _evaluated(
-        self, m: Math, at: Mapping[str, Value], v: Value, used: Mapping[str, Value] | None = None
+        self, m: Any, at: Mapping[str, Value], v: Value, screens: Mapping[str, Screen] | None = None
     ) -> tuple[dict[str, Value], dict[str, list[Value]]]:
         """Each value, and each operation's arguments.
 
-        A library that differentiates this would multiply a branch's gradient of 0 by its slope,
-        which may be NaN. So there a second pass screens what is `used` only under a condition.
+        Where a library may differentiate this, a second pass applies the `Math`'s screens.
         """
         values = {"v": v, **self._constants, **{name: at[name] for name in self.parameters}}
         inputs = {}
-        for node in self._nodes:
-            arguments, count = self._arguments(m, values, node), node.operation.conditions
-            if used and node.name in used:
-                arguments[count:] = [_screened(m, used[node.name], a) for a in arguments[count:]]
+        for node in self.nodes:
+            arguments = self._arguments(m, values, node)
+            if screen := screens and screens.get(node.name):
+                arguments = [*map(functools.partial(_screened, m), screen.arguments, arguments)]
             arguments = [at, *arguments] if node.operation.reads else arguments
-            values[node.name], inputs[node.name] = node.operation.value(m, *arguments), arguments
-        if used is None and hasattr(m, "screened") and (used := self._used(m, values, inputs)):
-            return self._evaluated(m, at, v, used)
+            value, inputs[node.name] = node.operation.value(m, *arguments), arguments
+            values[node.name] = _screened(m, screen.result, value) if screen else value
+        if screens is None and hasattr(m, "screens"):
+            arrays = ["v", *[name for name in self.parameters if name in at]]
+            if screens := m.screens(self, arrays, values, inputs):
+                return self._evaluated(m, at, v, screens)
         return values, inputs
 
-    def _used(
-        self, m: Math, values: Mapping[str, Value], inputs: Mapping[str, list[Value]]
-    ) -> dict[str, Value]:
-        """For each operation that a gradient reaches only under a condition, that condition."""
-        used: dict[str, Value] = {self.result: None}
-        for node in reversed(self._nodes):
-            if node.name not in used or node.operation.gives_condition:
-                continue
-            if node.operation.reads:  # An element's partner may be used where it is not.
-                used[node.name] = None
-            count = node.operation.conditions
-            for name, slope in [*zip(node.arguments, node.operation.slopes, strict=True)][count:]:
-                if name not in inputs or name in self._conditions:
-                    continue
-                where = used[node.name]
-                if slope is None:
-                    where = values[name] < values[name]  # nowhere
-                elif node.chooses:
-                    taken = slope(m, values[node.name], *inputs[node.name]).condition
-                    where = taken if where is None else where & taken
-                used[name] = _either(used[name], where) if name in used else where
-        return {name: where for name, where in used.items() if where is not None}
-
-    def _arguments(self, m: Math, values: Mapping[str, Value], node: _Node) -> list[Value]:
+    def _arguments(self, m: Math, values: Mapping[str, Value], node: Node) -> list[Value]:
         count = node.operation.conditions
         return [
             *(
-                values[n] if n in self._conditions else values[n] != 0.0
+                values[n] if n in self.conditions else values[n] != 0.0
                 for n in node.arguments[:count]
             ),
             *(self._number(m, values, name) for name in node.arguments[count:]),
         ]
 
     def _number(self, m: Math, values: Mapping[str, Value], name: str) -> Value:
-        return special.indicator(m, values[name]) if name in self._conditions else values[name]
+        return special.indicator(m, values[name]) if name in self.conditions else values[name]
 
     def _rotation(self, operation: str, _: str, cos: str, sin: str, width: str) -> Rotation:
         if not 0 <= (number := self._constants.get(width, -1)) < 2**53 or number % 2:
             raise _damaged("an even width", width)
         return Rotation(operation == "rotate_interleaved", int(number), (cos, sin))
 
-    def _node(self, name: str, words: list[str], known: set[str]) -> _Node:
+    def _node(self, name: str, words: list[str], known: set[str]) -> Node:
         operation, arguments = OPERATIONS.get(words[0]) if words else None, words[1:]
         if operation is None or len(arguments) != len(operation.slopes):
             raise _damaged("an operation", " ".join(words))
@@ -232,7 +267,15 @@ class Graph:
         needed = arguments[: max(1, operation.conditions)]
         if known.isdisjoint(arguments) or not (words[0] in _OPERATORS or known.issuperset(needed)):
             raise _damaged("an operation on a value", " ".join(words))
-        return _Node(name, operation, arguments, words[0] in _CHOICES)
+        if not self._of_v.isdisjoint(arguments):
+            self._of_v.add(name)
+        is_product = words[0] in ("multiply", "fma")
+        grows = words[0] in UNBOUNDED or (is_product and self._of_v.issuperset(arguments[:2]))
+        takes_large = not self._unbounded.isdisjoint(arguments)
+        if grows or takes_large:
+            self._unbounded.add(name)
+        is_steep = words[0] in UNBOUNDED or (is_product and takes_large)
+        return Node(name, operation, arguments, words[0] in _CHOICES, is_steep)
 
 
 def _damaged(need: str, got: object) -> ValueError:

@@ -158,6 +158,11 @@ OPERATIONS: dict[str, Operation] = {
     "rotate_interleaved": _ROTATE,
     "uniform": Operation(threefry.uniform, (None,) * 4, reads=("quarter",) * 4),
     "uniform_by_array": Operation(threefry.uniform, (None,), reads=("seed",)),
+    # Marks of what a user's function computes from its operands alone: see `promotion.py`. A call
+    # with `wide` computes in float64, and one with `whole` finds that value before its kernel runs.
+    "wide": _function(lambda m, v: v, _one),
+    "whole": _function(lambda m, v: v, _one),
+    "exactly": _function(lambda m, v, known: known, _one, None),
     # Derived from their parts, these would miss a kink, a limit at infinity or the accuracy bound.
     "relu": _function(special.relu, lambda m, y, v, slope: m.where(v <= 0.0, slope, 1.0), None),
     "silu": _function(special.silu, special.silu_slope, None),
@@ -168,3 +173,8 @@ OPERATIONS: dict[str, Operation] = {
     "hardsigmoid": _function(special.hardsigmoid, special.hardsigmoid_slope, None, None),
     "hardswish": _function(special.hardswish, special.hardswish_slope, None, None),
 }
+
+UNBOUNDED = frozenset(
+    "divide reciprocal square sqrt rsqrt pow exp expm1 log log1p log2 log10 sinh cosh".split()  # noqa: SIM905
+)
+"""The operations whose value or slope can be infinite at ordinary arguments."""

@@ -89,7 +89,7 @@ def _logical_xor(trace: Any, p: Any, q: Any, /) -> Any:
 
 
 def _filled(number: float) -> Spelling:
-    return lambda trace, x, /: +trace.value(number)
+    return lambda trace, x, /: +trace.value(bool(number) if trace.is_condition(x) else number)
 
 
 def _astype(trace: Any, x: Any, dtype: Any = float, /, *, copy: bool = True) -> Any:

@@ -1,5 +1,6 @@
 """What a step is, and a chain of them. The built-in steps are defined in `xnorm.post`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -33,15 +34,18 @@ class Step:
     """Of the function that made it. A gate's has its activation too, as in `gate/silu`."""
     expression: Expression
     arguments: tuple[Any, ...]
+    renewed: Callable[[], "Step"] | None = None
+    """Makes the step again, if its function computed an argument, which so can go stale."""
 
     def __call__(self, v: Any) -> Any:
         """The step's result, within the function of another."""
         if type(v) is not StandIn:
             need = "be called on a stand-in, within post.function (for arrays, use elementwise)"
             raise TypeError(f"a step must {need}, got {type(v).__name__}")
+        step = self if self.renewed is None else self.renewed()
         # Each use draws a seed of its own, as it would in a chain.
-        arguments = [Drawn() if type(one) is Drawn else one for one in self.arguments]
-        return v.trace.inline(self.expression, v, arguments)
+        arguments = [Drawn() if type(one) is Drawn else one for one in step.arguments]
+        return v.trace.inline(step.expression, v, arguments)
 
     def __repr__(self) -> str:
         if self.name == "function":
@@ -61,10 +65,20 @@ class Step:
             return f"post.{name}({operand!r}, {Step(activation, '', tuple(numbers))!r})"
         return f"post.{name}({', '.join(map(repr, self.arguments))})"
 
+    def __copy__(self) -> "Step":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds arrays of its own, which the function would not read."""
+        step = self if self.renewed is None else self.renewed()
+        return {"name": step.name, "expression": step.expression, "arguments": step.arguments}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state.pop("rule", {}), **state)  # see `xnorm.post._rule`
-        if len(expressions.graph(self.expression).parameters) != len(self.arguments):
-            raise ValueError(f"a stored step is damaged: post.{self.name} has the wrong arguments")
+        names = expressions.graph(vars(self).get("expression")).parameters
+        name, arguments = vars(self).get("name"), vars(self).get("arguments")
+        if type(name) is not str or type(arguments) is not tuple or len(arguments) != len(names):
+            raise ValueError(f"a stored step is damaged: post.{name} has the wrong arguments")
 
 
 ACTIVATIONS: dict[str, Step] = {}

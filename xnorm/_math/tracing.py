@@ -7,46 +7,40 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
-from xnorm._math import expressions, kinds, spellings, watching
-from xnorm._math.expressions import MAX_OPERATIONS, OUTSIDE, Expression
-from xnorm._math.operations import OPERATIONS
+from xnorm._math import expressions, spellings
+from xnorm._math.expressions import MAX_OPERATIONS, Expression
 from xnorm._math.spellings import FUNCTIONS, Spelling
 
 _NAMES = tuple(f"t{i}" for i in range(MAX_OPERATIONS + 1))
 
 
 class Trace:
-    """An expression in the making. Each distinct operation is in it once."""
+    """An expression in the making. Each distinct operation is in it once.
 
-    def __init__(self, operand: Callable[[Any], Any] | None = None) -> None:
-        """`operand` gives a float or an array for each value that is no stand-in, which becomes a
-        parameter. Without it such values are numbers, and part of the expression.
-        """
-        self._operand = operand
+    A value that is no stand-in is a number, and becomes part of the expression. That suits xnorm's
+    own formulas, and `FunctionTrace` takes a user's.
+    """
+
+    def __init__(self) -> None:
         self._lines: dict[str, str] = {}
-        self._kinds: dict[str, kinds.Kind] = {}
-        self._mode = watching.gradient_mode() if operand else None
-        self._first_mode = self._mode() if self._mode is not None else None
-        self.outside = watching.Unchanged()
         self.parameters: list[str] = []
-        self.arguments: list[Any] = []
 
-    def parameter(self, name: str, argument: Any = None) -> "StandIn":
+    def parameter(self, name: str) -> "StandIn":
         self.parameters.append(name)
-        self.arguments.append(argument)
-        if kind := kinds.of_argument(argument):
-            self._kinds[name] = kind
-        found = StandIn(self, name)
-        found.is_operand = True
-        return found
+        return StandIn(self, name)
 
     def apply(self, operation: str, arguments: Sequence[Any]) -> "StandIn":
-        text = operation
-        for argument in arguments:
-            text += " " + self.word(argument)
-        return self.line(text, OPERATIONS[operation].gives_condition)
+        return StandIn(self, self.line(operation, [self.word(one) for one in arguments]))
+
+    def line(self, operation: str, words: list[str]) -> str:
+        """The name of the operation's result."""
+        count = len(self._lines)
+        name = self._lines.setdefault(f"{operation} {' '.join(words)}", _NAMES[count])
+        if count == MAX_OPERATIONS and len(self._lines) > count:
+            raise ValueError(f"a call may have at most {MAX_OPERATIONS} operations, got more")
+        return name
 
     def inline(self, expression: Expression, v: Any, arguments: Sequence[Any]) -> "StandIn":
         """The result of another expression."""
@@ -55,76 +49,32 @@ class Trace:
         for i, name in enumerate(names):
             words[name] = self.word(arguments[i])
         for i, line in enumerate(lines):
-            text = " ".join([line[0], *[words.get(word, word) for word in line[1:]]])
-            words[f"t{i}"] = self.line(text, OPERATIONS[line[0]].gives_condition).name
+            words[f"t{i}"] = self.line(line[0], [words.get(word, word) for word in line[1:]])
         return StandIn(self, words[result])
 
     def expression(self, result: "StandIn") -> Expression:
         return expressions.spelled(self.parameters, self._lines, self.word(result))
 
-    def line(self, text: str, compares: bool = False) -> "StandIn":
-        count = len(self._lines)
-        name = self._lines.setdefault(text, _NAMES[count])
-        if count == MAX_OPERATIONS and len(self._lines) > count:
-            raise ValueError(f"a call may have at most {MAX_OPERATIONS} operations, got more")
-        if self._mode is not None and self._mode() != self._first_mode:
-            raise TypeError(watching.HAS_OWN_GRADIENT)
-        if compares:
-            self._kinds[name] = "condition"
-        if self._kinds:
-            self._note_kind(name, text)
-        return StandIn(self, name)
-
-    def _note_kind(self, name: str, text: str) -> None:
-        operation, *words = text.split()
-        has_kind = words[0] in self._kinds or words[-1] in self._kinds
-        if has_kind and not OPERATIONS[operation].conditions:
-            given = {w: self.argument(w) for w in words if w in self.parameters}
-            numbers = {word: value for word, value in given.items() if type(value) is float}
-            if kind := kinds.of_result(operation, words, self._kinds, numbers):
-                self._kinds[name] = kind
-
     def word(self, value: Any) -> str:
         """What a value is called in the expression."""
-        kind = type(value)
-        if kind is StandIn:
-            if value.trace is self:
-                return value.name  # type: ignore[no-any-return]
+        if type(value) is not StandIn:
+            return self._outside(value)
+        if value.trace is not self:
             raise TypeError(
                 "this stand-in belongs to another call of a step's function: do not keep "
                 "stand-ins, and give an inner function those that it needs as operands"
             )
-        if self._operand is None:
-            return repr(float(value))
-        if kind is float or kind is int or type(value := self._operand(value)) is float:
-            self.parameters.append(f"number{len(self.parameters)}")
-            self.arguments.append(float(value))
-            return self.parameters[-1]
-        for i, name in enumerate(self.parameters):
-            if name.startswith(OUTSIDE) and self.arguments[i] is value:
-                return name
-        self.outside.add(value)
-        return self.parameter(f"{OUTSIDE}{len(self.parameters)}", value).name
+        return value.name
+
+    def _outside(self, value: Any) -> str:
+        return repr(float(value))
 
     def value(self, value: Any) -> "StandIn":
         return StandIn(self, self.word(value))
 
     def number(self, value: Any) -> float | None:
-        """The value, if it is a number that is known now."""
-        if type(value) is float or type(value) is int:
-            return value
-        if type(value) is StandIn or self._operand is None:
-            return None
-        value = self._operand(value)
-        return value if type(value) is float else None
-
-    def is_condition(self, value: Any) -> bool:
-        is_stand_in = type(value) is StandIn
-        kind = self._kinds.get(self.word(value)) if is_stand_in else kinds.of_argument(value)
-        return kind == "condition"
-
-    def argument(self, name: str) -> Any:
-        return self.arguments[self.parameters.index(name)]
+        """The value, if it is a number and no stand-in."""
+        return value if type(value) is float or type(value) is int else None
 
     def depends_on_v(self, result: "StandIn") -> bool:
         texts, pending, seen = [*self._lines], [self.word(result)], set()
@@ -151,11 +101,11 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
 
     def plain(self: "StandIn", other: Any) -> "StandIn":
         trace = self.trace
-        word = other.name if type(other) is StandIn and other.trace is trace else trace.word(other)
-        return trace.line(f"{name} {self.name} {word}")
+        return StandIn(trace, trace.line(name, [self.name, trace.word(other)]))
 
     def reflected(self: "StandIn", other: Any) -> "StandIn":
-        return self.trace.line(f"{name} {self.trace.word(other)} {self.name}")
+        trace = self.trace
+        return StandIn(trace, trace.line(name, [trace.word(other), self.name]))
 
     return plain, reflected, lambda self, other: self.overwritten(plain(self, other))
 
@@ -179,7 +129,8 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
 class StandIn:
     """One element's value, while a step is traced."""
 
-    is_operand = False
+    holds: Literal["array", "number"] | None = None
+    """What it stands for, if that is one of a function's operands."""
 
     def __init__(self, trace: Trace, name: str) -> None:
         self.trace, self.name = trace, name
@@ -229,10 +180,10 @@ class StandIn:
 
     def overwritten(self, result: "StandIn") -> "StandIn":
         """As an array is by an operation in place, which each name for it then sees."""
-        if not self.is_operand:
+        if not self.holds:
             self.name = result.name
             return self
-        if type(self.trace.argument(self.name)) is not float:
+        if self.holds == "array":
             _refuse_writing()
         return result
 

@@ -50,7 +50,8 @@ class TileStages:
     def add(self) -> None:
         """Store pre(x) + residual."""
         arrays = [a for a in self.tile.variant.arrays if a.name in ("x", "residual", "total")]
-        m = VectorMath(dtypes.widest_arithmetic(a.dtype.name for a in arrays))
+        names = [self.recipe.arithmetic, *(a.dtype.name for a in arrays)]
+        m = VectorMath(dtypes.widest_arithmetic(names))
         with (
             self._pieces("all", [*self.recipe.added_arrays, "total"]) as (_, piece),
             self.tile.sites(piece, {}) as site,
