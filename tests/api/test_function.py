@@ -314,6 +314,51 @@ def _repeated(count):
     return f
 
 
+def _sines(count):
+    def f(v):
+        for _ in range(count):
+            v = np.sin(v)
+        return v
+
+    return f
+
+
+@pytest.mark.thorough
+@backends.on_kernels
+def test_the_longest_chain_of_costly_operations(backend):
+    v = np.append(V, 1e12)
+    y, dv = alone(backend, "post", _sines(256), v)
+    np.testing.assert_allclose(y, _sines(256)(v), rtol=1e-12)
+    np.testing.assert_allclose(dv, np.prod([np.cos(_sines(i)(v)) for i in range(256)], 0), 1e-11)
+
+
+@pytest.mark.thorough
+def test_a_longer_chain_adds_only_calls_to_the_hosts_kernel(monkeypatch):
+    """LLVM's time grows with the square of a function's branches."""
+    monkeypatch.setenv("XNORM_CACHE_DIR", "")
+    sources, compile_ = [], compiler.compiled
+    xnorm.rms_norm(V)
+    monkeypatch.setattr(compiler, "compiled", lambda *a: sources.append(a[0]) or compile_(*a))
+    for count in (63, 255):
+        xnorm.layer_norm_backward(V, V, post=_sines(count))
+    short, long = sources
+    assert long.count("\nbr ") == short.count("\nbr ")
+    assert long.count("\n") < 3 * short.count("\n")
+
+
+@pytest.mark.thorough
+def test_a_cuda_kernel_holds_one_copy_of_a_long_chain():
+    cupy = pytest.importorskip("cupy")
+    from tests.support import cuda_tools, nvrtc
+
+    with cuda_tools.emulating() as machine:
+        x = cupy.empty((64, 768), np.float32)
+        xnorm.layer_norm_backward(x, x, post=_sines(64))
+        (launch,) = machine.launches
+    # The values and the slopes, in each of the two passes.
+    assert 64 < nvrtc.ptx(launch.source, 90).count("call.uni") < 5 * 64
+
+
 def test_a_call_has_256_operations_and_no_more():
     np.testing.assert_allclose(value(_repeated(256)), V + 256)
     out = np.zeros(8)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, get_type_hints
 from xnorm._core import roles
 from xnorm._cuda.symbols import Body, Symbol, partner_of
 from xnorm._math import formats, formulas
+from xnorm._math.expressions import graph
 from xnorm._math.formulas import Moments, Normalizer, Projection
 from xnorm._math.measuring import Term, merge, plus, product
 from xnorm._math.recipe import At, Recipe
@@ -127,10 +128,13 @@ def _function(
 
     value = formula(body, *(symbols(*parameter) for parameter in parameters.items()))
     declared = (f"const {'At' if k is At else _type_name(k)}& {n}" for n, k in parameters.items())
+    steps = [graph(one) for one in (recipe.before_add, recipe.pre, recipe.post) if one]
+    is_called = At in parameters.values() and any(one.is_long for one in steps)
+    qualifiers = "__device__ __noinline__" if is_called else "DEVICE"
     return name, "\n".join(
         (
             f"template <class T{', class At' if At in parameters.values() else ''}>",
-            f"DEVICE {_type_name(result)} {name}({', '.join(declared)}) {{",
+            f"{qualifiers} {_type_name(result)} {name}({', '.join(declared)}) {{",
             *(f"    {line}" for line in body.returning(value)),
             "}",
         )

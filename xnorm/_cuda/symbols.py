@@ -126,6 +126,14 @@ class Body:
         expression = template.format(*map(code_of, operands))
         return Symbol(self, self._temporaries.setdefault(expression, f"t{len(self._temporaries)}"))
 
+    def subroutine(self, formula: Callable[..., Value], *arguments: Value) -> Symbol:
+        body, places = Body(self.bits), range(len(arguments))
+        lines = body.returning(formula(body, *(Symbol(body, f"a{i}") for i in places)))
+        text = f"[]({', '.join(f'T a{i}' for i in places)}) {{ {' '.join(lines)} }}"
+        function = self._temporary("{0}", Symbol(self, text))
+        listed = "".join(f", {{{i + 1}}}" for i in places)
+        return self.define(f"out_of_line({{0}}{listed})", function, *arguments)
+
     def returning(self, result: Value) -> list[str]:
         lines = [f"const auto {name} = {code};" for code, name in self._temporaries.items()]
         return [*lines, f"return {code_of(result)};"]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import array_api_compat as compat
@@ -37,6 +38,9 @@ class ArrayMath:
         if type(v) is np.ndarray and v.dtype == self.dtype:  # in a tenth of the time
             return v
         return self.xp.astype(v, self.dtype, copy=False)
+
+    def subroutine(self, formula: Callable[..., Value], *arguments: Value) -> Value:
+        return formula(self, *arguments)
 
     def narrow(self, v: Value) -> Value:
         return self.value(self.xp.astype(v, self._narrow, copy=False))

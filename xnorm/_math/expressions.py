@@ -15,7 +15,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 from xnorm._math import special
-from xnorm._math.operations import OPERATIONS, UNBOUNDED, Only, Operation, Reading, Through
+from xnorm._math.operations import COSTLY, OPERATIONS, UNBOUNDED, Only, Operation, Reading, Through
 from xnorm._math.rotation import Rotation
 from xnorm._math.values import Math, Value
 
@@ -23,6 +23,8 @@ Expression: TypeAlias = str
 
 MAX_OPERATIONS = 256
 """In `pre` and `post` together."""
+MOST_INLINED = 8
+"""With more costly operations, each is a call. A compiler's time grows faster than its input."""
 OUTSIDE = "outside"
 """How the parameters begin whose arrays a step's function has read, and was not passed."""
 
@@ -153,6 +155,9 @@ class Graph:
             raise _damaged(f"at most {MAX_OPERATIONS} operations", len(lines))
         self.nodes: list[Node] = []
         self._constants: dict[str, float] = {}
+        self._calls_costly = sum(words[0] in COSTLY for words in lines if words) > MOST_INLINED
+        self.is_long = self._calls_costly or len(lines) > 8 * MOST_INLINED
+        """Whether a kernel should hold one copy of it, and not one for each element in flight."""
         self._of_v, self._unbounded = {"v"}, set[str]()
         for i, words in enumerate(lines):
             self.nodes.append(self._node(f"t{i}", words, known))
@@ -275,7 +280,16 @@ class Graph:
         if grows or takes_large:
             self._unbounded.add(name)
         is_steep = words[0] in UNBOUNDED or (is_product and takes_large)
+        if self._calls_costly and words[0] in COSTLY:
+            operation = _in_subroutines(operation)
         return Node(name, operation, arguments, words[0] in _CHOICES, is_steep)
+
+
+def _in_subroutines(operation: Operation) -> Operation:
+    def called(formula: Any) -> Any:
+        return formula and (lambda m, *arguments: m.subroutine(formula, *arguments))
+
+    return Operation(called(operation.value), tuple(map(called, operation.slopes)))
 
 
 def _damaged(need: str, got: object) -> ValueError:

@@ -178,3 +178,9 @@ UNBOUNDED = frozenset(
     "divide reciprocal square sqrt rsqrt pow exp expm1 log log1p log2 log10 sinh cosh".split()  # noqa: SIM905
 )
 """The operations whose value or slope can be infinite at ordinary arguments."""
+
+COSTLY = UNBOUNDED - {"square"} | frozenset(
+    """remainder floor_divide logaddexp sin cos atan asinh erf tanh sigmoid silu gelu gelu_tanh mish
+    softplus""".split()  # noqa: SIM905
+)
+"""The operations that take many instructions."""

@@ -53,6 +53,9 @@ class Math(Protocol):
     @property
     def words(self) -> Words: ...
 
+    def subroutine(self, formula: Callable[..., Value], *arguments: Value) -> Value:
+        """`formula(self, *arguments)`, which a compiler is to translate once, and then call."""
+
     def narrow(self, v: Value) -> Value:
         """v rounded to the arithmetic dtype, in its own dtype."""
 

@@ -19,6 +19,12 @@ template <class A> constexpr bool same<A, A> = true;
 template <class A> constexpr bool is_integer_byte = same<A, signed char> || same<A, unsigned char>;
 template <class A> constexpr bool is_float8 = same<A, __nv_fp8_e4m3> || same<A, __nv_fp8_e5m2>;
 
+// A long expression calls its costly operations, which keeps the time to compile it in proportion.
+template <class F, class... T>
+__device__ __noinline__ auto out_of_line(F function, T... arguments) {
+    return function(arguments...);
+}
+
 // Makes the compiler forget how a value came about, and so all that it has worked out from it.
 template <class T>
 DEVICE void forget(T& value) {

@@ -25,21 +25,38 @@ class Code:
         self._hoisted: list[str] = []
         self._varying: set[str] | None = None
         self._known: dict[Hashable, Vector] = {}
+        self._subroutines: dict[Hashable, str] = {}
 
     def returning(self, result: Vector) -> str:
         """The module that holds the finished function."""
         lines = [
-            f"define i64 @{self.name}({', '.join(map(str, self.parameters))}) nounwind {{",
-            *self._variables,
-            *self._body,
-            f"ret {result}",
-            "}",
+            self._definition(result, "nounwind"),
             *self._declarations.values(),
             "!0 = !{}",
             "!1 = !{i32 1}",
             '!2 = !{!"branch_weights", i32 1, i32 100000}',
         ]
         return "\n".join(lines)
+
+    def _definition(self, result: Vector, attributes: str) -> str:
+        parameters = ", ".join(map(str, self.parameters))
+        head = f"define {result.type} @{self.name}({parameters}) {attributes} {{"
+        return "\n".join([head, *self._variables, *self._body, f"ret {result}", "}"])
+
+    def subroutine(self, key: Hashable, body: Callable[..., Vector], *arguments: Vector) -> Vector:
+        """`body(*arguments)` as a call of a function with no effects. All have one type."""
+        first, key = arguments[0], (key, arguments[0].type)
+        if key not in self._subroutines:
+            code = Code(f"{self.name}.{len(self._subroutines)}", self.target)
+            code._declarations, self._subroutines[key] = self._declarations, code.name
+            code.parameters = [
+                Vector(code, first.kind, first.lanes, f"%p{i}") for i in range(len(arguments))
+            ]
+            attributes = "noinline nounwind willreturn memory(none)"
+            definition = code._definition(body(*code.parameters), attributes)
+            self._declarations[code.name] = definition.replace("define", "define internal", 1)
+        call = f"call {first.type} @{self._subroutines[key]}({', '.join(map(str, arguments))})"
+        return self.once(call, lambda: self.value(first.kind, first.lanes, call))
 
     def value(self, kind: str, lanes: int, instruction: str) -> Vector:
         name, varying = f"%v{next(self._numbers)}", self._varying

@@ -1,7 +1,7 @@
 """The formulas' functions, on LLVM vectors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xnorm._host.llvm import angles, elementary
 from xnorm._host.llvm.vector import BITS, Vector, VectorLike, matched, select
@@ -105,6 +105,13 @@ class VectorMath:
         self.bits = int(arithmetic[-2:])
         self.kind = FLOAT_OF_BITS[self.bits]
         self.words = VectorWords(self.kind)
+
+    def subroutine(self, formula: Callable[..., Value], *arguments: VectorLike) -> Vector:
+        def body(*parameters: Vector) -> Vector:
+            return matched(parameters[0], formula(self, *parameters))[1]
+
+        vectors = matched(*arguments)
+        return vectors[0].code.subroutine(formula, body, *vectors)
 
     def narrow(self, v: Vector) -> Vector:
         return v.to(self.kind).to(v.kind)
