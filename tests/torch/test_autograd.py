@@ -274,22 +274,20 @@ def test_a_recorded_model_trains(way):
             self.norm, self.linear = torch.nn.LayerNorm(8), torch.nn.Linear(8, 8)
 
         def forward(self, x):
-            return x + self.linear(self.norm(x))
+            return x + self.linear(xnorm.layer_norm(x, self.norm.weight, self.norm.bias))
 
-    def gradients(module):
-        owner = model if way == "make_fx" else module
+    def gradients(module, owner):
         leaves = [x, owner.norm.weight, owner.norm.bias]
         return torch.autograd.grad(module(x).sin().sum(), leaves)
 
     model, x = Block(), torch.randn(3, 8, requires_grad=True)
-    expected = gradients(model)
-    assert xnorm.torch.replace_norms(model) == 1
+    expected = gradients(lambda x: x + model.linear(model.norm(x)), model)
     if way == "make_fx":
         graph = make_fx(model)(x)
     else:
         graph = torch.export.export(model, (x,)).run_decompositions().module()
     assert "xnorm.norm_kernel" in graph.code
-    assert_close(gradients(graph), expected)
+    assert_close(gradients(graph, model if way == "make_fx" else graph), expected)
 
 
 def test_gradient_that_has_no_memory(leaves):
