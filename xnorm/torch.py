@@ -6,7 +6,14 @@ from torch import nn
 
 import xnorm._torch  # noqa: F401  (registers the operators that exported programs name)
 from xnorm._models import conversion
-from xnorm._models.batch import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
+from xnorm._models.batch import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    NormWithSteps,
+    SyncBatchNorm,
+    _ConvertedSyncBatchNorm,
+)
 from xnorm._models.modules import GroupNorm, LayerNorm, RMSNorm, _ignore
 from xnorm._models.steps import _Steps
 from xnorm._models.stored import _blank
@@ -19,6 +26,7 @@ __all__ = [
     "BatchNorm3d",
     "GroupNorm",
     "LayerNorm",
+    "NormWithSteps",
     "RMSNorm",
     "Record",
     "Survey",
@@ -28,7 +36,7 @@ __all__ = [
     "survey_norms",
 ]
 
-_NAMED_BY_PICKLES = (_Steps, _blank, _ignore, _reopen)
+_NAMED_BY_PICKLES = (_ConvertedSyncBatchNorm, _Steps, _blank, _ignore, _reopen)
 
 
 def replace_norms(

@@ -184,14 +184,17 @@ def test_modules_of_format_3():
 
     for name, module, x, expected in modules_of_format_3():
         twin = pickle.loads(pickle.dumps(module))
-        if name == "dropout as a step":
+        assert isinstance(module, xnorm.torch.NormWithSteps) == ("batch norm with" in name)
+        assert isinstance(module, torch.nn.SyncBatchNorm) == (name == "converted sync batch norm")
+        has_child = any(type(one) is torch.nn.Dropout for one in module.modules())
+        assert has_child == ("dropout" in name)
+        if name in ("dropout as a step", "dropout within a step"):
             assert not torch.equal(module(x), module(x))
         if name == "dropout before the add":
             assert not torch.equal(module(x, x)[1], module(x, x)[1])
-        if name != "dropout within a step":
-            assert kernel_calls(module.eval(), x) == 1, name
-            assert_result_and_gradients(module, [x], expected)
-            assert_result_and_gradients(twin.eval(), [x], expected)
+        assert kernel_calls(module.eval(), x) == 1, name
+        assert_result_and_gradients(module, [x], expected)
+        assert_result_and_gradients(twin.eval(), [x], expected)
 
 
 @pytest.mark.thorough
@@ -203,8 +206,7 @@ def test_state_dicts_of_format_3():
             tensor.data.zero_()
         module.load_state_dict(states[name])
         torch.testing.assert_close(module.state_dict(), states[name])
-        if name != "dropout within a step":
-            assert_result_and_gradients(module.eval(), [x], expected)
+        assert_result_and_gradients(module.eval(), [x], expected)
 
 
 @pytest.mark.thorough

@@ -7,6 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint import state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -133,6 +136,42 @@ def other_derivatives_are_refused():
         torch.vmap(module)(x[None])
 
 
+def converted_for_the_ranks():
+    """By xnorm's conversion or PyTorch's, a BatchNorm with steps keeps them and synchronizes."""
+    x = torch.randn(5, 3, 2, 2)
+    for home in (xnorm.torch, nn):
+        model = nn.Sequential(xnorm.torch.BatchNorm2d(3, post="relu"))
+        model = home.SyncBatchNorm.convert_sync_batchnorm(model)
+        model = model if home is nn else DistributedDataParallel(model)
+        assert_close(model(own(x, [1, 4])), own(nn.BatchNorm2d(3)(x).relu(), [1, 4]))
+
+
+def checkpointed(wrap):
+    """Keys in state dicts, of the optimizer too, are those of the plain model."""
+    theirs, x = blocks()[1], torch.randn(4, 3, 2, 2).double()
+    expected = copy.deepcopy(theirs.state_dict())
+    ours = wrap(Block(xnorm.torch.SyncBatchNorm(3, post="relu")).double())
+    whole = state_dict.StateDictOptions(full_state_dict=True)
+    state_dict.set_model_state_dict(ours, dict(expected), options=whole)
+    assert_close(dict(state_dict.get_model_state_dict(ours, options=whole)), dict(expected))
+    (2 * ours(own(x, [2, 2])).sin().sum()).backward()
+    theirs(x).sin().sum().backward()
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1, 0.9) for model in (ours, theirs)]
+    for optimizer in optimizers:
+        optimizer.step()
+    stored = state_dict.get_state_dict(ours, optimizers[0])
+    fresh = torch.optim.SGD(ours.parameters(), 0.1, 0.9)
+    state_dict.set_state_dict(ours, fresh, model_state_dict=stored[0], optim_state_dict=stored[1])
+    model, optimizer = state_dict.get_state_dict(ours, fresh, options=whole)
+    assert_close(dict(model), dict(theirs.state_dict()))
+    assert_close(optimizer["state"], state_dict.get_state_dict(theirs, optimizers[1])[1]["state"])
+
+
+def sharded(model):
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
 def pytorchs_own_is_still_refused_on_the_cpu():
     with pytest.raises(ValueError, match="only work with GPU"):
         DistributedDataParallel(nn.Sequential(xnorm.torch.SyncBatchNorm(3), nn.SyncBatchNorm(3)))
@@ -167,9 +206,12 @@ CHECKS |= {
         a_learned_operand,
         a_group_of_its_own,
         other_derivatives_are_refused,
+        converted_for_the_ranks,
         pytorchs_own_is_still_refused_on_the_cpu,
     ]
 }
+CHECKS["checkpoint of DDP"] = functools.partial(checkpointed, DistributedDataParallel)
+CHECKS["checkpoint of FSDP2"] = functools.partial(checkpointed, sharded)
 
 
 if __name__ == "__main__":

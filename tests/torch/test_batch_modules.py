@@ -63,7 +63,7 @@ def block(norm):
 @pytest.mark.parametrize("kind", SHAPES)
 def test_matches_torch_nn(device, kind, options):
     ours, theirs = pair(kind, device=device, **options)
-    assert isinstance(ours, type(theirs))
+    assert isinstance(ours, nn.BatchNorm2d if kind == "SyncBatchNorm" else type(theirs))
     assert repr(ours) == repr(theirs)
     for training in (True, True, False, True):
         x = torch.randn(SHAPES[kind], device=device, dtype=torch.float64) * 2 + 3
@@ -182,7 +182,9 @@ def test_conversion_needs_detect_and_can_be_undone(kind):
     with pytest.warns(UserWarning, match="detect=True would convert 1"):
         assert xnorm.torch.replace_norms(theirs) == 0
     ours = converted(theirs)
-    assert type(ours) is getattr(xnorm.torch, kind)
+    assert isinstance(ours, type(theirs))
+    assert (repr(ours), kernel_calls(copy.deepcopy(ours), x)) == (repr(theirs), 1)
+    assert type(pickle.loads(pickle.dumps(ours))) is type(ours)
     assert [xnorm.torch.survey_norms(module)[0][1:] for module in (theirs, ours)] == [
         (type(theirs), "convertible", "batch_norm; needs detect=True"),
         (type(theirs), "converted", "batch_norm"),
@@ -191,7 +193,7 @@ def test_conversion_needs_detect_and_can_be_undone(kind):
     model = nn.Sequential(ours, pair(kind, post="relu")[0])
     assert len(xnorm.torch.survey_norms(model)) == 2
     assert xnorm.torch.restore_norms(model) == 1
-    assert [type(module) for module in model] == [type(theirs), getattr(xnorm.torch, kind)]
+    assert [type(model[0]), type(model[1].norm)] == [type(theirs), getattr(xnorm.torch, kind)]
 
 
 @pytest.mark.parametrize("home", [nn, xnorm.torch], ids=["torch.nn", "xnorm.torch"])
@@ -202,16 +204,10 @@ def test_converting_to_sync_batchnorm_keeps_the_steps(home):
     x, group = torch.randn(SHAPE), object()
     expected = outcome(copy.deepcopy(model), x)
     model = home.SyncBatchNorm.convert_sync_batchnorm(model, group)
-    assert [type(one) for one in model] == [xnorm.torch.SyncBatchNorm] * 2 + [home.SyncBatchNorm]
+    assert {type(one) for one in (model[0].norm, model[1].norm, model[2])} == {home.SyncBatchNorm}
+    assert kernel_calls(copy.deepcopy(model[:2]), x) == 2
     assert all(module.process_group is group for module in model)
     assert_close(outcome(model, x), expected)
-
-
-def test_a_replacement_that_would_lose_the_steps_is_refused():
-    replacement = nn.BatchNorm2d(4)
-    ((name, child),) = xnorm.torch.BatchNorm2d(4, post="relu").named_children()
-    with pytest.raises(TypeError, match="it would lose the steps"):
-        replacement.add_module(name, child)
 
 
 def test_converting_to_sync_batchnorm_refuses_a_forward_that_it_would_lose():
@@ -257,14 +253,32 @@ def test_training_may_come_between_an_eval_call_and_its_backward_pass():
     assert_close(outcome(ours, x, run=run)[:2], outcome(theirs.eval(), x)[:2])
 
 
-@pytest.mark.parametrize("stand_in", [nn.Identity(), nn.BatchNorm2d(4)], ids=["folded", "frozen"])
-def test_folding_or_freezing_cannot_drop_the_steps(stand_in):
-    norm = xnorm.torch.BatchNorm2d(4, post="relu")
-    model = nn.Sequential(norm)
-    with pytest.raises(TypeError, match="cannot replace the BatchNorm '0': it would lose"):
-        model[0] = stand_in
-    assert model[0] is norm
-    model[0] = nn.Sequential(norm)
-    norm.post = None
-    model[0][0] = stand_in
-    assert model[0][0] is stand_in
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_lazy_module_that_has_loaded_its_state(affine):
+    theirs, x = nn.LazyBatchNorm2d(affine=affine), torch.randn(SHAPE)
+    theirs.load_state_dict(randomized(nn.BatchNorm2d(4, affine=affine)).state_dict())
+    theirs(x)
+    ours = converted(theirs)
+    assert_close(outcome(ours, x), outcome(theirs, x))
+    assert kernel_calls(ours, x) == 1
+
+
+@pytest.mark.parametrize("theirs", [nn.BatchNorm2d(6), nn.GroupNorm(2, 6)], ids=["batch", "group"])
+def test_channels_that_were_pruned(theirs):
+    theirs, x = copy.deepcopy(theirs), torch.randn(SHAPE)
+    for tensor in [*theirs.parameters(), *theirs.buffers()]:
+        tensor.data = tensor.data[:4] if tensor.ndim else tensor.data
+    assert_close(outcome(converted(theirs), x), outcome(theirs, x))
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("post", [None, "relu"])
+def test_a_program_exported_in_training_can_move_to_eval_mode(post, strict):
+    pt2e = pytest.importorskip("torchao.quantization.pt2e")
+    (ours, theirs), x = pair(post=post, dtype=torch.float32), torch.randn(SHAPE)
+    model = nn.Sequential(ours if post else converted(theirs))
+    module = torch.export.export(model, (x,), strict=strict).module()
+    pt2e.move_exported_model_to_eval(module)
+    assert_close(module(x), theirs.eval()(x).relu() if post else theirs.eval()(x))

@@ -112,7 +112,7 @@ def test_compiles_whole(case):
 
 def test_exports(case):
     program = torch.export.export(case.ours, (case.x,))
-    assert xnorm_nodes(program.graph) == NORMS[case.name]
+    assert xnorm_nodes(program.graph) == 0
     assert_same_result(program.module()(case.x), case)
 
 

@@ -139,6 +139,16 @@ def test_a_module_as_a_step(kind, traced):
     assert_close(result_and_gradients(module, x), result_and_gradients(plain, x))
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("strict", [False, True])
+def test_steps_are_exported_with_their_gradients(kind, strict):
+    step, x = Snake(), torch.randn(5, 8).double()
+    plain = nn.Sequential(kind(), copy.deepcopy(step), nn.Tanh()).double()
+    module = nn.Sequential(kind(post=[step, lambda v: v.tanh()])).double()
+    exported = torch.export.export(module, (x,), strict=strict).module()
+    assert_close(result_and_gradients(exported, x), result_and_gradients(plain, x))
+
+
 def test_assigning_post_replaces_its_operands(kind):
     module, x = kind(), torch.randn(5, 8)
     y, names = module(x), list(module.state_dict())
@@ -152,7 +162,8 @@ def test_assigning_post_replaces_its_operands(kind):
 
 def test_steps_are_no_norms():
     model = nn.Sequential(*(with_operands(kind)[0] for kind in KINDS.values()))
-    assert [record.path for record in xnorm.torch.survey_norms(model)] == list("0123")
+    found = [model.get_submodule(record.path) for record in xnorm.torch.survey_norms(model)]
+    assert found == [*model[:3], model[3].norm]
     assert xnorm.torch.replace_norms(model, detect=True) == xnorm.torch.restore_norms(model) == 0
 
 

@@ -251,13 +251,30 @@ def test_per_sample_gradients(name):
     assert_close(*([p.grad_sample for p in module.parameters()] for module in (ours, theirs)))
 
 
-@pytest.mark.filterwarnings("ignore:.*quantize")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [*NORMS, "batch"])
+def test_quantization_needs_the_norms_restored(name):
+    from torch.ao import quantization
+
+    def quantized(model):
+        model.qconfig = quantization.default_qconfig
+        prepared = quantization.prepare(model.eval())
+        prepared(x)
+        return quantization.convert(prepared)(x)
+
+    norm, x = NORMS.get(name, lambda: nn.BatchNorm2d(6))(), torch.randn(SHAPE)
+    theirs = nn.Sequential(quantization.QuantStub(), norm, quantization.DeQuantStub())
+    ours = converted(theirs)
+    with pytest.raises(TypeError, match=r"quantized tensor.*restore_norms"):
+        quantized(ours)
+    if name != "detected":  # PyTorch quantizes no subclass
+        restore_norms(ours)
+        assert_close(quantized(ours), quantized(theirs))
+
+
 @pytest.mark.parametrize("name", [*NORMS, "rms"])
-@pytest.mark.parametrize("kind", ["quantized", "complex"])
-def test_a_tensor_that_is_not_real_goes_to_pytorch(name, kind):
-    theirs = NORMS.get(name, lambda: nn.RMSNorm(8))()
-    x = torch.randn(SHAPE)
-    x = torch.quantize_per_tensor(x, 0.1, 64, torch.quint8) if kind == "quantized" else x * 1j
+def test_a_complex_tensor_goes_to_pytorch(name):
+    theirs, x = NORMS.get(name, lambda: nn.RMSNorm(8))(), torch.randn(SHAPE) * 1j
 
     def outcome(module):
         try:
@@ -273,6 +290,56 @@ def test_compile_and_export():
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_close(result_and_gradients(compiled, x), result_and_gradients(model, x))
     assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+class ThenFunction(nn.Sequential):
+    def forward(self, x):
+        return xnorm.l2_normalize(super().forward(x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_records_the_originals_and_compile_the_kernels(strict):
+    norms = [make() for make in NORMS.values()]
+    theirs, x = ThenFunction(*norms, nn.RMSNorm(8), nn.BatchNorm2d(6)), torch.randn(SHAPE)
+    ours = converted(theirs)
+    programs = [torch.export.export(model, (x,), strict=strict) for model in (ours, theirs)]
+    assert programs[0].state_dict.keys() == programs[1].state_dict.keys()
+    graphs = [program.graph for program in programs]
+    found, expected = ([str(n.target) for n in g.nodes if n.op != "placeholder"] for g in graphs)
+    assert found == expected
+    assert found.count("xnorm.norm.default") == 1
+
+    torch.compiler.reset()
+    torch.compile(ours, fullgraph=True, backend=lambda one, _: graphs.append(one.graph) or one)(x)
+    assert sum("xnorm" in str(node.target) for node in graphs[-1].nodes) == 7
+
+
+@pytest.mark.parametrize("detected", [False, True])
+def test_a_converted_group_norm_has_pytorchs_strides_on_cuda(detected, monkeypatch):
+    """On fake tensors, which need no GPU, except in `contiguous`."""
+    standard = torch.contiguous_format
+    monkeypatch.setattr(torch.Tensor, "contiguous", lambda t: t.clone(memory_format=standard))
+    theirs = (type("Own", (nn.GroupNorm,), {}) if detected else nn.GroupNorm)(2, 6, affine=False)
+    ours = converted(theirs)
+    with torch._subclasses.FakeTensorMode():
+        x = torch.empty(SHAPE, device="cuda", memory_format=torch.channels_last)
+        assert kernel_calls(ours, x) == 1
+        assert ours(x).stride() == theirs(x).stride()
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "BatchNorm1d"])
+def test_fx_refuses_a_bare_module(name):
+    with pytest.raises(TypeError, match="Put it in a Sequential"):
+        torch.fx.symbolic_trace(converted(getattr(nn, name)(8)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripting_needs_the_norms_restored():
+    model, x = converted(nn.Sequential(nn.LayerNorm(8), nn.BatchNorm2d(6))), torch.randn(SHAPE)
+    with pytest.raises(TypeError, match="restore_norms"):
+        torch.jit.script(model)
+    restore_norms(model)
+    assert_close(torch.jit.script(model)(x), model(x))
 
 
 def test_replacing_keeps_parameters_hooks_modes_and_sharing():

@@ -1,28 +1,19 @@
-"""The subclasses of `torch.nn`'s BatchNorms."""
+"""xnorm's BatchNorms, and the module that one with steps becomes."""
 
 from typing import Any
 
-import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
-from xnorm import post as steps
-from xnorm._api import arguments
-from xnorm._api.forward import batch_norm
-from xnorm._core.functions import BATCH_NORM
-from xnorm._core.request import request_with
-from xnorm._core.roles import RUNNING, holder_of
 from xnorm._models import pytorch
-from xnorm._models.pytorch import in_standard_order, suits_kernels, weight_and_bias
-from xnorm._models.steps import Post, WithSteps, _Steps
-from xnorm._torch import synchronized
-from xnorm._torch.routes import is_dtensor
+from xnorm._models.batch_call import on_kernels
+from xnorm._models.holder import CHILD, Holder
+from xnorm._models.steps import Post, WithSteps
 
 
 class _Batch(WithSteps, _BatchNorm):
-    _always_has_child = True  # see `_keep_steps`
+    _original: Any
+    """The class of PyTorch's whose `forward` this one stands for."""
 
     def __init__(
         self,
@@ -42,68 +33,41 @@ class _Batch(WithSteps, _BatchNorm):
         super().__init__(*usual, device=device, dtype=dtype, **newer)
         self.post = post
 
-    def forward(self, input: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        """post(norm(input) + shortcut), in the input's dtype."""
-        weight, bias = weight_and_bias(self)
-        if not suits_kernels(input, weight, bias):
-            return self._in_pytorch(input, shortcut)
-        self._check_input_dim(input)  # type: ignore[no-untyped-call]
-        # A weight of another length might still broadcast.
-        has_tensors = self.affine or self.track_running_stats
-        if has_tensors and input.shape[1] != self.num_features:
-            self._refuse(f"have {self.num_features} channels along axis 1", input)
-        post = self._steps(None if shortcut is None else steps.add(shortcut)) or None
-        mean, var = self.running_mean, self.running_var
-        if not self.training and mean is not None and var is not None:
-            if torch.is_grad_enabled():  # A call in training may move them before backward.
-                mean, var = mean.clone(), var.clone()
-            y = batch_norm(input, weight, bias, eps=self.eps, mean=mean, var=var, post=post)
-            return in_standard_order(y)
-        tracks = self.training and self.track_running_stats
-        count = self.num_batches_tracked if tracks else None
-        momentum: Any = self.momentum
-        if momentum is None:
-            momentum = 0.0 if count is None else 1 / (count + 1).double()
-        running = (mean, var) if tracks and mean is not None else None
-        y = self._by_batch(input, weight, bias, running, momentum, post, count)
-        return in_standard_order(y)
-
-    def _by_batch(
-        self, x: Tensor, weight: Any, bias: Any, running: Any, momentum: Any, post: Post, count: Any
-    ) -> Tensor:
-        if x.numel() == x.shape[1] != 0:
-            self._refuse("have more than 1 value per channel when training", x)
-        # Counted first, as checkpointing leaves its second run once the statistics have moved.
-        _add(count, 1)
-        try:
-            return batch_norm(
-                x, weight, bias, eps=self.eps, running=running, momentum=momentum, post=post
+    def __setattr__(self, name: str, value: Any) -> None:
+        has_steps = name == "post" and value is not None
+        if has_steps and type(self) not in _ORIGINALS:
+            raise TypeError(
+                f"{type(self).__name__}: a subclass of a BatchNorm cannot have post=, which tools "
+                "that replace it would lose. Use xnorm.torch.NormWithSteps(norm, post)"
             )
-        except (TypeError, ValueError):
-            _add(count, -1)
-            raise
+        super().__setattr__(name, value)
+        if has_steps:
+            NormWithSteps.take_over(self)
 
-    def _in_pytorch(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
-        node: Tensor | None = self._as_node(x, shortcut)
-        if node is not None:
-            return node
-        y = super().forward(x)
-        return pytorch.after(self._steps(), y if shortcut is None else (y + shortcut).type_as(y))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In format 3 a BatchNorm had its steps itself."""
+        super().__setstate__(state)
+        if type(self) is SyncBatchNorm and "post" not in state:
+            object.__setattr__(self, "__class__", _ConvertedSyncBatchNorm)
+        elif self.post is not None:
+            self.post = self.post
 
-    def _refuse(self, need: str, x: Tensor) -> None:
-        raise ValueError(f"{type(self).__name__}: input must {need}, got shape {tuple(x.shape)}")
+    def forward(self, input: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        """Return norm(input) + shortcut, in the input's dtype."""
+        y = on_kernels(self, self._original, self, input, shortcut)
+        if y is None and (y := self._as_node(input, shortcut)) is None:
+            y = _plus(self._original.forward(self, pytorch.unquantized(self, input)), shortcut)
+        return y
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}{self._shown()}"  # type: ignore[no-untyped-call]
 
-
-def _add(count: Tensor | None, batches: int) -> None:
-    if count is not None:
-        count.add_(batches)
+def _plus(y: Tensor, shortcut: Tensor | None) -> Tensor:
+    return y if shortcut is None else (y + shortcut).type_as(y)
 
 
 class BatchNorm1d(_Batch, nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, computed by `xnorm.batch_norm`. See `BatchNorm2d`."""
+
+    _original = nn.BatchNorm1d
 
 
 class BatchNorm2d(_Batch, nn.BatchNorm2d):
@@ -114,21 +78,32 @@ class BatchNorm2d(_Batch, nn.BatchNorm2d):
     Parameters
     ----------
     post : steps, optional
-        Any steps of `xnorm.post`, names of activations or functions, in the same kernel.
+        Any steps of `xnorm.post`, names of activations or functions, in the same kernel. The module
+        is then a `NormWithSteps`, which holds one of this class.
 
     The other arguments are PyTorch's.
     """
+
+    _original = nn.BatchNorm2d
 
 
 class BatchNorm3d(_Batch, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, computed by `xnorm.batch_norm`. See `BatchNorm2d`."""
 
+    _original = nn.BatchNorm3d
 
-class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
+
+# DistributedDataParallel refuses any `nn.SyncBatchNorm` on the CPU. Tools that freeze or initialize
+# those look for `nn.BatchNorm2d` too, and so still find this one.
+class SyncBatchNorm(_Batch, nn.BatchNorm2d):
     """`torch.nn.SyncBatchNorm`, with one collective each way, on the CPU too. See `BatchNorm2d`.
 
     The ranks' batches may differ in size, and any may be empty.
     """
+
+    _original = nn.SyncBatchNorm
+    _check_input_dim = nn.SyncBatchNorm._check_input_dim
+    _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
 
     def __init__(
         self,
@@ -145,39 +120,12 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
         **newer: Any,
     ) -> None:
         usual = num_features, eps, momentum, affine, track_running_stats, device, dtype
-        super().__init__(*usual, post=post, process_group=process_group, **newer)
-
-    def _by_batch(
-        self, x: Tensor, weight: Any, bias: Any, running: Any, momentum: Any, post: Post, count: Any
-    ) -> Tensor:
-        if (group := self._group(x)) is None:
-            return super()._by_batch(x, weight, bias, running, momentum, post, count)
-        arrays = [x, weight, bias, None, None, None, *(running or ())]
-        further = RUNNING if running else ()
-        if isinstance(momentum, Tensor):
-            arrays, further, momentum = [*arrays, momentum], (*further, "momentum_array"), 0.0
-        numbers = {"eps": self.eps, "weight_offset": 0.0, "momentum": momentum}
-        scalars = [arguments.number(BATCH_NORM, name, numbers[name]) for name in BATCH_NORM.scalars]
-        options = arguments.chains(BATCH_NORM, {"post": post}, arrays, scalars)
-        options += (("axis", 1), ("further", further))
-        request = request_with(BATCH_NORM, options)
-        outputs = synchronized.run(request, arrays, tuple(scalars), group)
-        y, named = outputs.pop("out"), request.by_name(arrays)
-        for name, new in outputs.items():
-            named[holder_of(name)].copy_(new.detach())
-        _add(count, 1)
-        return y
-
-    def _group(self, x: Tensor) -> Any:
-        """None unless other ranks hold more of the batch. A DTensor is the whole batch."""
-        if not (self.training and distributed.is_available() and distributed.is_initialized()):
-            return None
-        group = distributed.group.WORLD if self.process_group is None else self.process_group
-        return group if distributed.get_world_size(group) > 1 and not is_dtensor(x) else None
+        super().__init__(*usual, **newer)
+        self.process_group, self.post = process_group, post
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> Any:
-        """The model, with one of this class for each BatchNorm. Tensors and steps are kept.
+        """Return the model with one of this class for each BatchNorm. Tensors and steps are kept.
 
         A subclass with a `forward` of its own, such as timm's `BatchNormAct2d`, is a TypeError.
         """
@@ -186,52 +134,63 @@ class SyncBatchNorm(_Batch, nn.SyncBatchNorm):
             if isinstance(one, _BatchNorm) and type(one).forward not in known:
                 where = f"{path or 'model'} ({type(one).__name__})"
                 raise TypeError(f"convert_sync_batchnorm: {where} would lose its own forward")
-        found = super().convert_sync_batchnorm(module, process_group)  # type: ignore[no-untyped-call]
-        if isinstance(module, _BatchNorm):
-            found.__class__ = cls
-            found.post = found._modules.get("steps")
+        found = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)  # type: ignore[no-untyped-call]
+        for one in found.modules():
+            if type(one) is nn.SyncBatchNorm:
+                object.__setattr__(one, "__class__", cls)
+                vars(one)["post"] = None
         return found
 
 
-# Pickles and reprs name the public module.
-for _public in (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm):
-    _public.__module__ = "xnorm.torch"
+class _ConvertedSyncBatchNorm(_Batch, nn.SyncBatchNorm):
+    """What `replace_norms` makes of `torch.nn.SyncBatchNorm`, which stays an instance of that."""
+
+    _original = nn.SyncBatchNorm
 
 
-@register_module_module_registration_hook
-def _keep_steps(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-    """`convert_sync_batchnorm` and its like build a new BatchNorm, and hand it the old one's
-    children. One that is handed steps must run them.
+_ConvertedSyncBatchNorm.__name__ = "SyncBatchNorm"
+_OWN = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm, _ConvertedSyncBatchNorm)
+_ORIGINALS = {kind: own._original for own in _OWN for kind in (own, own._original)}
+"""The classes whose calls the kernels can make, xnorm's and PyTorch's."""
+_FORWARD = _Batch.forward
+
+
+class NormWithSteps(Holder):
+    """A BatchNorm and the steps after it, in one kernel. `BatchNorm2d(C, post=...)` gives one.
+
+    It is no BatchNorm itself. Tools that replace, fold or freeze one find its child `norm`, and
+    the steps stay. A child of another class, or with a hook, is called as it is.
+
+    Parameters
+    ----------
+    norm : torch.nn.Module
+        Its attributes, such as `weight`, and its keys in a state dict are this module's too.
+    post : steps
+        Any steps of `xnorm.post`, names of activations or functions.
     """
-    if isinstance(child, _Steps) and isinstance(parent, _BatchNorm):
-        if type(parent) is nn.SyncBatchNorm:
-            parent.__class__ = SyncBatchNorm
-        if not isinstance(parent, _Batch):
-            name = type(parent).__name__
-            raise TypeError(
-                f"{name} cannot replace a BatchNorm with post=: it would lose the steps"
-            )
-        parent.post = child
+
+    def __init__(self, norm: nn.Module, post: Post) -> None:
+        super().__init__()
+        self.add_module(CHILD, norm)
+        self.training, self.post = norm.training, post
+
+    def forward(self, input: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        """Return post(norm(input) + shortcut), in the input's dtype."""
+        norm: Any = self._modules[CHILD]
+        original, y = _ORIGINALS.get(kind := type(norm)), None
+        is_known = original is not None and (kind is original or kind.forward is _FORWARD)
+        has_hooks = norm._forward_hooks or norm._forward_pre_hooks or "forward" in norm.__dict__
+        has_hooks = has_hooks or norm._backward_hooks or norm._backward_pre_hooks
+        if is_known and not has_hooks:
+            y = on_kernels(norm, original, self, input, shortcut)
+        if y is None and (y := self._as_node(input, shortcut)) is None:
+            y = pytorch.after(self._steps(), _plus(norm(input), shortcut))
+        return y
+
+    def extra_repr(self) -> str:
+        return self._shown().removeprefix(", ")
 
 
-@register_module_module_registration_hook
-def _refuse_to_drop_steps(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Folding leaves an `Identity` in a BatchNorm's place, and freezing its bare statistics."""
-    old = parent._modules.get(name)
-    if not isinstance(old, _Batch) or old.post is None or isinstance(child, _Batch):
-        return
-    if isinstance(child, nn.Identity) or (child is not None and "running_mean" in child._buffers):
-        raise TypeError(
-            f"{type(child).__name__} cannot replace the BatchNorm {name!r}: it would lose the "
-            "steps of post=. Fold or freeze a plain model, or set its post to None first"
-        )
-
-
-def _refuse_on_cpu(wrapper: DistributedDataParallel, model: nn.Module) -> None:
-    """DistributedDataParallel's check is for PyTorch's SyncBatchNorm, which has no CPU kernel."""
-    norms = [one for one in model.modules() if isinstance(one, nn.SyncBatchNorm)]
-    _refuse_any(wrapper, nn.ModuleList(one for one in norms if not isinstance(one, SyncBatchNorm)))
-
-
-_refuse_any: Any = DistributedDataParallel._passing_sync_batchnorm_handle
-DistributedDataParallel._passing_sync_batchnorm_handle = _refuse_on_cpu  # type: ignore[method-assign]
+# Pickles and reprs name the public module.
+for _public in (*_OWN, NormWithSteps):
+    _public.__module__ = "xnorm.torch"

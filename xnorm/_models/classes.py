@@ -16,7 +16,7 @@ OWN: dict[type[nn.Module], type[nn.Module]] = {
     nn.BatchNorm1d: batch.BatchNorm1d,
     nn.BatchNorm2d: batch.BatchNorm2d,
     nn.BatchNorm3d: batch.BatchNorm3d,
-    nn.SyncBatchNorm: batch.SyncBatchNorm,
+    nn.SyncBatchNorm: batch._ConvertedSyncBatchNorm,
 }
 
 MARK = "_xnorm_conversion"

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from xnorm._models import classes
+from xnorm._models.batch import NormWithSteps
 from xnorm._models.classes import MARK, OWN
 from xnorm._models.detection import Known, Verdict, judge
 from xnorm._models.steps import WithSteps
@@ -71,7 +72,8 @@ def _is_xnorms(module: nn.Module) -> bool:
 def _was_converted(module: nn.Module) -> bool:
     """One that has options of its own was built as xnorm's, and has no class to go back to."""
     options = {"post", "channel_axis", "weight_offset", "result_dtype"}
-    return hasattr(type(module), MARK) or (_is_xnorms(module) and options.isdisjoint(vars(module)))
+    is_plain = options.isdisjoint(vars(module)) and "drop" not in module._modules
+    return hasattr(type(module), MARK) or (_is_xnorms(module) and is_plain)
 
 
 def survey(model: nn.Module, known: Known) -> Survey:
@@ -81,6 +83,8 @@ def survey(model: nn.Module, known: Known) -> Survey:
 
 def _record(path: str, module: nn.Module, known: Known) -> Record | None:
     kind = type(module)
+    if isinstance(module, NormWithSteps):  # Its child has the record.
+        return None
     if mark := getattr(kind, MARK, None):
         return Record(path, mark.original, "converted", mark.finding.form.describe())
     theirs = next((theirs for theirs in OWN if isinstance(module, theirs)), kind)

@@ -283,7 +283,8 @@ class _Search:
             tuple(under_autocast.items()),
             first.order(),
             tuple((name, type(value), value) for name, value in self.settings.items()),
-            tuple(self.enclosure.methods.items()),
+            tuple(sorted(self.enclosure.methods)),
+            self.enclosure.bindings,
             self.enclosure.function,
         )
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from xnorm._models.functional import ACTIVATIONS, STAND_INS
+from xnorm._models.patches import Bindings
 from xnorm._models.symbols import Number, Refusal, Unfit, Value
 
 _ACCESSORS = ("__getattr__", "__getattribute__")
@@ -80,7 +81,10 @@ class Enclosure:
             raise Refusal("its forward is no plain method")
         self.seen: dict[str, Any] = {}
         """The attributes that any call has read."""
-        self.methods: dict[str, Any] = {}
+        self.methods: set[str] = set()
+        self.bindings = Bindings()
+        """The names by which any call could reach code or a constant."""
+        self.bindings.note(kind, "forward")
         self.names: set[str] = set()
         """All in the code that any call has come near."""
 
@@ -98,7 +102,8 @@ class Enclosure:
             if name in vars(self.module) or name in self.module._modules:
                 raise Refusal(f"its forward reads {name}, a {type(value).__name__} that may change")
             member = self._member(name, value, me)
-            self.methods[name] = getattr(type(self.module), name)
+            self.methods.add(name)
+            self.bindings.note(type(self.module), name)
             return member
 
         me = _Attributes(read)
@@ -134,14 +139,26 @@ class Enclosure:
             return value
         if issubclass(kind, ModuleType):
             held, owner = vars(value), value.__name__
-            return _Attributes(lambda n: self._admitted(f"{owner}.{n}", held.get(n), owner))
+            return _Attributes(lambda n: self._found(value, n, held.get(n), f"{owner}.", owner))
         if issubclass(kind, type) and issubclass(value, nn.Module):
             static = functools.partial(inspect.getattr_static, value)
-            return _Attributes(lambda n: self._admitted(f"{name}.{n}", static(n)), value)
+            return _Attributes(lambda n: self._found(value, n, static(n), f"{name}."), value)
         if _full_name(kind) == _TABLE:
-            names = {key: _IN_TABLE.get(_full_name(entry)) for key, entry in dict.items(value)}
-            return {key: ACTIVATIONS[name] for key, name in names.items() if name}
+            return _Table(functools.partial(self._activation, value))
         raise NameError(name=name)
+
+    def _found(self, holder: Any, name: str, value: Any, path: str = "", owner: str = "") -> Any:
+        """Return the stand-in for what a holder has under a name, and note where that was."""
+        stand_in = self._admitted(path + name, value, owner)
+        self.bindings.note(holder, name)
+        return stand_in
+
+    def _activation(self, table: dict[str, Any], key: str) -> Any:
+        entry = dict.__getitem__(table, key)
+        stand_in = ACTIVATIONS[_IN_TABLE[_full_name(entry)]]
+        self.bindings.note(table, key)
+        self.bindings.note(entry, "forward")
+        return stand_in
 
     def _enclosed(self, function: Any) -> Callable[..., Any]:
         code = function.__code__
@@ -152,21 +169,37 @@ class Enclosure:
             def parent(kind: Any = None, me: Any = None) -> Any:
                 order = type(self.module).__mro__
                 kind = cells["__class__"].cell_contents if kind is None else _original(kind)
-                held = {n: v for k in order[: order.index(kind) : -1] for n, v in vars(k).items()}
-                return _Attributes(lambda name: self._member(name, held.get(name), me or args[0]))
+
+                def inherited(name: str) -> Any:
+                    for base in order[order.index(kind) + 1 :]:
+                        self.bindings.note(base, name)
+                        if name in vars(base):
+                            break
+                    return self._member(name, vars(base).get(name), me or args[0])
+
+                return _Attributes(inherited)
 
             def admitted(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
                 """The rest is left out, and so raises a NameError if it is reached."""
                 for name, value in values.items():
                     try:
-                        yield name, parent if value is super else self._admitted(name, value)
+                        stand_in = parent if value is super else self._admitted(name, value)
                     except NameError:
                         continue
+                    if name not in cells:
+                        self.bindings.note(outer, name)
+                    elif name != "__class__":
+                        self.bindings.note(cells[name], "cell_contents")
+                    yield name, stand_in
 
             names, outer = _global_names(code), function.__globals__
             defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
             if not all(map(is_constant, defaults)):
                 raise Refusal("its forward has a default argument that may change")
+            # Tools that reload a file, as notebooks have, give a function new code in place.
+            for part in ("__code__", "__defaults__", "__kwdefaults__"):
+                if getattr(function, part):
+                    self.bindings.note(function, part)
             scope = dict(admitted({n: outer.get(n, vars(builtins).get(n)) for n in names}))
             free = dict(admitted({name: cell.cell_contents for name, cell in cells.items()}))
             closure = tuple(CellType(free[n]) if n in free else CellType() for n in cells)
@@ -185,6 +218,16 @@ class _Attributes:
 
     def __getattribute__(self, name: str) -> Any:
         return object.__getattribute__(self, "read")(name)
+
+
+class _Table:
+    """A mapping whose every entry is a function's answer."""
+
+    def __init__(self, read: Callable[[str], Any]) -> None:
+        self._read = read
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read(key)
 
 
 def _original(stand_in: _Attributes) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from xnorm import post
 from xnorm._api import forward
+from xnorm._models.patches import Bindings
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -62,8 +63,9 @@ class Finding(NamedTuple):
     """The result's memory order, from `pytorch.ORDERS`."""
     settings: tuple[tuple[str, type, Any], ...]
     """The name, type and value of each other attribute that `forward` reads."""
-    methods: tuple[tuple[str, Any], ...]
-    """The methods and properties that it uses, as the class has them."""
+    methods: tuple[str, ...]
+    """The methods and properties that it uses, which an attribute of the module could hide."""
+    bindings: Bindings
     forward: Callable[..., Any]
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from xnorm._models import algebra
+from xnorm._models.patches import unpatched
 from xnorm._models.symbols import Refusal, Unfit, Value
 
 
@@ -35,7 +36,7 @@ def group_norm(
 ) -> Value:
     y = standardized(input.reshape(input.shape[0], num_groups, -1), -1, eps).reshape_as(input)
     y = _result("group_norm", input, y, *_along_channels(input, weight, bias))
-    return replace(y, order="standard")
+    return replace(y, order="group norm")
 
 
 def instance_norm(
@@ -117,7 +118,7 @@ _METHODS = (
 )  # fmt: skip
 _FUNCTIONS = (layer_norm, rms_norm, group_norm, instance_norm, batch_norm, normalize, silu, gelu)
 
-STAND_INS: dict[Any, Callable[..., Any]] = {
+_STAND_INS: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, name): getattr(Value, name) for name in _METHODS},
     **{getattr(functional, function.__name__): function for function in _FUNCTIONS},
     torch.layer_norm: layer_norm,
@@ -128,3 +129,4 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.finfo: torch.finfo,
     torch.promote_types: torch.promote_types,
 }
+STAND_INS = {theirs: ours for theirs, ours in _STAND_INS.items() if unpatched(theirs) is theirs}

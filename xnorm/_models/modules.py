@@ -15,7 +15,10 @@ from xnorm import post as steps
 from xnorm._api.forward import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from xnorm._math.steps import Step
 from xnorm._models import pytorch, stored
+from xnorm._models.dropout import rate
+from xnorm._models.patches import unpatched
 from xnorm._models.pytorch import (
+    as_group_norm,
     autocast_dtype,
     in_standard_order,
     is_autocast_enabled,
@@ -28,21 +31,38 @@ _Shape: TypeAlias = int | list[int] | tuple[int, ...] | torch.Size
 
 _EPS_32, _EPS_64 = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
+# The code that the kernels stand for. While any of it is patched, calls go to PyTorch.
+_LAYER_FORWARD, _LAYER_NORM = unpatched(nn.LayerNorm.forward), unpatched(functional.layer_norm)
+_RMS_FORWARD, _RMS_NORM = unpatched(nn.RMSNorm.forward), unpatched(functional.rms_norm)
+_GROUP_FORWARD, _GROUP_NORM = unpatched(nn.GroupNorm.forward), unpatched(functional.group_norm)
+
 
 class _WithResidual(WithSteps):
-    dropout: float = 0.0
+    @property
+    def dropout(self) -> float:
+        """The p of the child `drop`, where trainers find it."""
+        return getattr(self._modules.get("drop"), "p", 0.0)
 
-    def _set_dropout(self, p: float) -> None:
+    @dropout.setter
+    def dropout(self, p: float) -> None:
         try:
             steps.dropout(p)
         except (TypeError, ValueError):
             need = "be a number in [0, 1)"
             kind = ValueError if isinstance(p, int | float) else TypeError
             raise kind(f"{type(self).__name__}: dropout must {need}, got {p!r}") from None
-        self.dropout = float(p)
+        self._modules.pop("drop", None)
+        if p:
+            self.drop = nn.Dropout(float(p)).train(self.training)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "dropout" in state:  # as in format 3
+            self.dropout = vars(self).pop("dropout")
 
     def _pre(self) -> Step | None:
-        return steps.dropout(self.dropout) if self.dropout and self.training else None
+        p = rate(self._modules["drop"]) if "drop" in self._modules else 0.0
+        return steps.dropout(p) if p else None
 
     def _shown(self, **options: object) -> str:
         return super()._shown(**options, dropout=self.dropout or None)
@@ -87,7 +107,7 @@ class LayerNorm(_WithResidual, nn.LayerNorm):
                 need = "be one number when channel_axis is given"
                 raise ValueError(f"LayerNorm: normalized_shape must {need}, got {shape}")
         self.post, self.channel_axis = post, channel_axis
-        self._set_dropout(dropout)
+        self.dropout = dropout
 
     @overload
     def forward(
@@ -102,7 +122,8 @@ class LayerNorm(_WithResidual, nn.LayerNorm):
     ) -> Any:
         """y, or with a residual (y, input + residual). A gate multiplies y by silu(gate)."""
         weight, bias = weight_and_bias(self)
-        if not suits_kernels(input, weight, bias):
+        is_own = nn.LayerNorm.forward is _LAYER_FORWARD and functional.layer_norm is _LAYER_NORM
+        if not (is_own and suits_kernels(input, weight, bias)):
             return _unfused(self, self._in_pytorch, input, residual, gate)
         last = self.channel_axis is None
         axis: int | tuple[int, ...] = -1
@@ -128,7 +149,7 @@ class LayerNorm(_WithResidual, nn.LayerNorm):
             self._guard_options()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._guard_options()
 
     def _guard_options(self) -> None:
@@ -194,7 +215,7 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
         shape: Any = normalized_shape
         super().__init__(shape, eps, elementwise_affine, device, dtype)
         self.post = post
-        self._set_dropout(dropout)
+        self.dropout = dropout
 
     @overload
     def forward(self, x: Tensor, residual: None = None, gate: Tensor | None = None) -> Tensor: ...
@@ -207,7 +228,8 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
         # `getattr` reaches a parameter only by way of an exception, which is slow.
         weight = self._parameters.get("weight")
         weight = self.weight if weight is None and "weight" not in self._parameters else weight
-        if not suits_kernels(x, weight):
+        is_own = nn.RMSNorm.forward is _RMS_FORWARD and functional.rms_norm is _RMS_NORM
+        if not (is_own and suits_kernels(x, weight)):
             return _unfused(self, self._in_pytorch, x, residual, gate)
         axis, eps = _last_axes(self, x), self.eps
         if eps is None:
@@ -282,17 +304,19 @@ class GroupNorm(WithSteps, nn.GroupNorm):
     def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
         """A gate multiplies the result by silu(gate)."""
         weight, bias = weight_and_bias(self)
-        if not suits_kernels(input, weight, bias):
+        is_own = nn.GroupNorm.forward is _GROUP_FORWARD and functional.group_norm is _GROUP_NORM
+        if not (is_own and suits_kernels(input, weight, bias)):
             y: Tensor = _unfused(self, super().forward, input, None, gate)
             return y
         # A weight of another length might still broadcast, along the wrong axis.
-        if self.affine and (len(shape := input.shape) < 2 or shape[1] != self.num_channels):
-            need = f"have {self.num_channels} channels along axis 1"
+        if weight is not None and (len(shape := input.shape) < 2 or shape[1] != weight.shape[0]):
+            need = f"have {weight.shape[0]} channels along axis 1"
             raise ValueError(f"GroupNorm: input must {need}, got shape {tuple(shape)}")
         post = None if self.post is None and gate is None else self._steps(after=_gate(gate))
         dtype = autocast_dtype("group_norm", input) if is_autocast_enabled() else None
         y = group_norm(input, self.num_groups, weight, bias, eps=self.eps, post=post, dtype=dtype)
-        return in_standard_order(y)
+        is_converted = "post" not in self.__dict__
+        return as_group_norm(y) if is_converted and not y.is_cpu else in_standard_order(y)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + self._shown()
@@ -329,12 +353,13 @@ def _unfused(
     gate: Tensor | None,
 ) -> Any:
     """A module's call in PyTorch's own operations."""
-    p = 0.0 if residual is None else getattr(module, "dropout", 0.0)
-    if p or getattr(module.post, "drops", False):
-        inputs = (x, residual, gate) if isinstance(module, _WithResidual) else (x, gate)
-        if (node := module._as_node(*inputs)) is not None:
-            return node
-    x = functional.dropout(x, p, module.training) if p else x
+    drop = None if residual is None else module._modules.get("drop")
+    if isinstance(x, torch.fx.Proxy):
+        is_bare = x.tracer.root is module and (residual is not None or gate is not None)
+        if is_bare or drop is not None or getattr(module.post, "dropouts", None):
+            inputs = (x, residual, gate) if isinstance(module, _WithResidual) else (x, gate)
+            return module._as_node(*inputs)
+    x = functional.dropout(x, p) if (p := rate(drop)) else pytorch.unquantized(module, x)
     total = x if residual is None else x + residual
     y = pytorch.after(module._steps(), norm(total))
     if gate is not None:

@@ -8,6 +8,7 @@ import array_api_compat as compat
 import torch
 from torch import Tensor
 from torch._C import _get_tracing_state
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn import functional
 
 from xnorm import post
@@ -15,6 +16,7 @@ from xnorm._api.elementwise import elementwise
 from xnorm._generic.followed import FollowedMath
 from xnorm._math.expressions import Expression, graph
 from xnorm._math.steps import Drawn, Step
+from xnorm._models import dropout
 from xnorm._torch.routes import is_dtensor, takes_operator
 
 _PLAIN = (torch.nn.Parameter, type(None), Tensor)
@@ -24,7 +26,7 @@ def suits_kernels(x: Any, weight: Any = None, bias: Any = None) -> bool:
     """Whether xnorm should take these tensors.
 
     PyTorch's operations serve the rest better than the generic path would, and are what
-    `torch.fx`, `torch.jit.trace` and ONNX can record.
+    `torch.fx`, `torch.jit.trace`, ONNX and the tools that rewrite an exported graph know.
     """
     if type(x) is not Tensor and not _is_known_subclass(x):
         return False
@@ -32,8 +34,34 @@ def suits_kernels(x: Any, weight: Any = None, bias: Any = None) -> bool:
         return False
     if type(bias) not in _PLAIN and not _is_known_subclass(bias):
         return False
+    if is_exporting() and _is_exporting():
+        return False
     has_kernels = x.is_cpu or (x.is_cuda and torch.version.hip is None)
     return has_kernels and x.is_floating_point() and not (x.is_nested or _get_tracing_state())
+
+
+def _is_exporting() -> bool:
+    """Confirm `is_exporting()`, which PyTorch 2.7's Dynamo takes for True wherever it traces it.
+
+    That version's strict export does not set it either, so only the tracer knows.
+    """
+    if is_exporting():
+        return True
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
+
+
+# As `torch.compiler.assume_constant_result` would, without its slow import.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def unquantized(module: torch.nn.Module, x: Any) -> Any:
+    """Return x, unless it comes from a quantized model, whose norms should have been too."""
+    if isinstance(x, Tensor) and x.is_quantized:
+        raise TypeError(
+            f"{type(module).__name__}: got a quantized tensor. torch.ao.quantization knows only "
+            "PyTorch's own norms: call xnorm.torch.restore_norms(model) before `prepare`"
+        )
+    return x
 
 
 def weight_and_bias(module: torch.nn.Module) -> tuple[Any, Any]:
@@ -46,8 +74,7 @@ def weight_and_bias(module: torch.nn.Module) -> tuple[Any, Any]:
 
 
 def _is_known_subclass(x: Any) -> bool:
-    """The default ONNX exporter traces with subclasses, so plain tensors need not ask about it."""
-    return (takes_operator(x) or is_dtensor(x)) and not torch.onnx.is_in_onnx_export()
+    return takes_operator(x) or is_dtensor(x)
 
 
 @functools.cache
@@ -83,6 +110,11 @@ def in_standard_order(y: Tensor) -> Tensor:
     return y.contiguous()
 
 
+def as_group_norm(y: Tensor) -> Tensor:
+    """PyTorch's GroupNorm keeps channels last only on the CPU."""
+    return in_standard_order(y) if y.is_cpu else y.contiguous()
+
+
 def _channels_last(y: Tensor) -> Tensor:
     if y.ndim == 4:
         return y.contiguous(memory_format=torch.channels_last)
@@ -93,6 +125,7 @@ ORDERS: dict[str, Callable[[Tensor], Tensor]] = {
     "input": lambda y: y,
     "contiguous": lambda y: y.contiguous(),
     "standard": in_standard_order,
+    "group norm": as_group_norm,
     "channels last": _channels_last,
 }
 """From a result in its input's memory order, to one in each order that modules give."""
@@ -121,11 +154,18 @@ takes nested tensors, and has a name in ONNX.
 """
 
 
+def is_pytorchs(step: Any) -> bool:
+    """Whether a step is a module of `torch.nn`, and holds only such."""
+    if not isinstance(step, torch.nn.Module):
+        return False
+    return all(type(one).__module__.startswith("torch.nn.") for one in step.modules())
+
+
 def after(steps: Sequence[Any], v: Tensor) -> Tensor:
     """The result of a module's steps."""
     for item in steps:
         step = post.ACTIVATIONS[item] if isinstance(item, str) else item
-        if isinstance(step, torch.nn.Module):
+        if is_pytorchs(step):
             v = step(v).type_as(v)
         else:
             v = _applied(step if isinstance(step, Step) else post.function(step), v)
@@ -137,14 +177,19 @@ def _applied(step: Step, v: Tensor) -> Tensor:
         return ACTIVATIONS[step.name](v, *step.arguments)
     if step.name == "dropout" and type(step.arguments[-1]) is Drawn:
         return functional.dropout(v, 1 - 1 / step.arguments[1])
+
+    def mask(p: float, seed: Any) -> Any:
+        return functional.dropout(torch.ones_like(v), p) if type(seed) is Drawn else None
+
+    step = dropout.with_factors(step, mask)
     y: Tensor = _evaluated(v, step.expression, step.arguments)
     return y
 
 
 @torch.fx.wrap
 def _evaluated(v: Tensor, expression: Expression, arguments: tuple[Any, ...]) -> Any:
-    function = graph(expression)
-    if function.is_random or function.rotations:  # These need each element's place.
+    # Dropout and a rotation need each element's place, and torch.compile cannot follow `graph`.
+    if is_dynamo_compiling() or (function := graph(expression)).is_random or function.rotations:
         return elementwise(v, Step("function", expression, arguments))
     arithmetic = "float64" if v.dtype == torch.float64 else "float32"
     m = FollowedMath(compat.array_namespace(v), arithmetic, v.device)

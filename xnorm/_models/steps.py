@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from xnorm._math import expressions
 from xnorm._math.steps import ACTIVATIONS, Drawn, Step
+from xnorm._models import dropout
+from xnorm._models.pytorch import is_pytorchs
 
 Item: TypeAlias = Callable[[Any], Any] | str
 Post: TypeAlias = Item | Sequence[Item] | None
@@ -25,11 +27,31 @@ class _Steps(nn.Module):
         items: tuple[Any, ...] = tuple(post) if several else (post,)  # type: ignore[arg-type]
         self.items = tuple(self._held(_checked(owner, one), i) for i, one in enumerate(items))
         """Each step, with the names of the attributes that hold its parts."""
-        self.drops = any(_is_dropout(item) for item in items)
+        self._add_dropouts()
         self.ties = [_Tie(owner, name) for item in items for name in _tied_modules(item)]
         holds_parts = any(names for _, names in self.items)
-        self.is_constant = not (self.drops or self.ties or holds_parts)
+        self.is_constant = not (self.dropouts or self.ties or holds_parts)
         self.constant = (items if several else post) if self.is_constant else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "dropouts" not in state:  # as in format 3
+            self._add_dropouts()
+
+    def _add_dropouts(self) -> None:
+        """Give an `nn.Dropout` to each step that may drop, such as any function of v.
+
+        That of `post.dropout` holds its p. Any other is a switch, which a p of 0 turns off.
+        """
+        self.dropouts: dict[int, str] = {}
+        for i, (item, names) in enumerate(self.items):
+            step = getattr(self, names[0]) if item is None else item
+            if dropout.drops(step) if isinstance(step, Step) else not _is_plain(step):
+                name, p = f"step{i}_switch", 1.0
+                if isinstance(step, Step) and step.name == "dropout":
+                    name, p = f"step{i}_dropout", round(1 - 1 / step.arguments[1], 12)
+                self.add_module(name, nn.Dropout(p).train(self.training))
+                self.dropouts[i] = name
 
     def _held(self, item: Any, position: int) -> tuple[Any, tuple[str, ...]]:
         if isinstance(item, nn.Module):
@@ -50,18 +72,18 @@ class _Steps(nn.Module):
         return Step(item.name, item.expression, numbers), tuple(names)
 
     def current(self) -> list[Item]:
-        """The steps, with the tensors that this holds now. Only training has dropout."""
+        """Return the steps, with the tensors that this holds now, and such dropout as is on."""
         found = []
-        for item, names in self.items:
-            if _is_dropout(item) and not self.training:
-                continue
+        for i, (item, names) in enumerate(self.items):
             parts = [getattr(self, name) for name in names]
             if item is None:
-                found.append(parts[0])
+                item = parts[0]
             elif parts:
                 values = [parts.pop(0) if value is None else value for value in item.arguments]
-                found.append(Step(item.name, item.expression, tuple(values)))
-            else:
+                item = Step(item.name, item.expression, tuple(values))
+            if i in self.dropouts:
+                item = dropout.governed(item, self._modules[self.dropouts[i]])
+            if item is not None:
                 found.append(item)
         return found
 
@@ -102,8 +124,9 @@ def _is_array(argument: Any) -> bool:
     return type(argument) is not float and type(argument) is not Drawn
 
 
-def _is_dropout(item: Any) -> bool:
-    return isinstance(item, Step) and item.name == "dropout"
+def _is_plain(item: Any) -> bool:
+    """Whether it is a name, or a module of PyTorch's, whose dropout follows the mode by itself."""
+    return isinstance(item, str) or is_pytorchs(item)
 
 
 def _checked(owner: str, item: Any) -> Any:
@@ -150,7 +173,6 @@ class WithSteps(nn.Module):
 
     post: Any = None
     """As it was given, or else the child `steps`, if it has tensors, modules, ties or dropout."""
-    _always_has_child = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "post" and not isinstance(value, _Steps):
@@ -159,9 +181,21 @@ class WithSteps(nn.Module):
         is_ready = value is None or isinstance(value, _Steps)
         steps = value if is_ready else _Steps(type(self).__name__, value).train(self.training)
         self._modules.pop("steps", None)
-        if steps is not None and (self._always_has_child or not steps.is_constant):
+        if steps is not None and not steps.is_constant:
             self._modules["steps"] = steps
         vars(self)["post"] = steps.constant if steps is not None and steps.is_constant else steps
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        # In format 3, a function that may drop was not in a child.
+        if self.post is not None and not isinstance(self.post, _Steps):
+            self.post = self.post
+
+    def __prepare_scriptable__(self) -> None:
+        raise TypeError(
+            f"{type(self).__name__}: torch.jit.script cannot compile xnorm's modules. Call "
+            "xnorm.torch.restore_norms(model) first, or use torch.jit.trace"
+        )
 
     def _steps(self, before: Step | None = None, after: Step | None = None) -> list[Item]:
         """Those of one call."""
@@ -179,9 +213,14 @@ class WithSteps(nn.Module):
     def _as_node(self, *inputs: Any) -> Any:
         """Under `torch.fx`, this call as one node, which follows the mode. Else None."""
         x = inputs[0]
-        if isinstance(x, torch.fx.Proxy) and (path := x.tracer.path_of_module(self)):  # type: ignore[attr-defined]
-            return x.tracer.create_proxy("call_module", path, inputs, {})
-        return None
+        if not isinstance(x, torch.fx.Proxy):
+            return None
+        if not (path := x.tracer.path_of_module(self)):  # type: ignore[attr-defined]
+            raise TypeError(
+                f"{type(self).__name__}: torch.fx would fix a bare module's mode, and require its "
+                "optional inputs. Put it in a Sequential"
+            )
+        return x.tracer.create_proxy("call_module", path, inputs, {})
 
     def _shown(self, **options: object) -> str:
         """What `extra_repr` adds. A child shows itself."""

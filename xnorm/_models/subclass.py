@@ -55,7 +55,8 @@ def subclass(original: Any, finding: Finding | None) -> type[nn.Module]:
 
 def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
     """One function, since each further call or attribute would show in the time of a small one."""
-    form, sizes, shapes, _, _, order, settings, methods, code = finding
+    form, sizes, shapes, _, _, order, settings, methods, bindings, code = finding
+    bound = tuple(bindings.found.values())
     inputs, compute = _binder(code, gated=form.gate is not None), by_xnorm(form)
     results, under_autocast = dict(finding.results), dict(finding.under_autocast)
     arranged = None if order == "input" else pytorch.ORDERS[order]
@@ -67,6 +68,9 @@ def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
     @functools.wraps(code)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         x, gate = (args[0], None) if len(args) == 1 and not kwargs else inputs(args, kwargs)
+        if not suits_kernels(x) or len(shape := x.shape) < least:
+            pytorch.unquantized(self, x)
+            return original.forward(self, *args, **kwargs)
         # `getattr` reaches a parameter or a buffer only by way of an exception, which is slow.
         state, named = self.__dict__, {}
         parameters, buffers = state["_parameters"], state["_buffers"]
@@ -75,11 +79,14 @@ def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
             now = held[name] if name in held else getattr(self, name, ...)
             if type(now) is not kind or now != value:
                 return original.forward(self, *args, **kwargs)
-        for name, method in methods:
-            if name in state or getattr(original, name) is not method:
+        for name in methods:
+            if name in state:
                 return original.forward(self, *args, **kwargs)
-        if original.forward is not code or not suits_kernels(x) or len(shape := x.shape) < least:
-            return original.forward(self, *args, **kwargs)
+        for holder, name, value in bound:
+            now = getattr(holder, name, None)
+            # To torch.compile, a tuple or a float is never the same object twice.
+            if now is not value and (type(value) not in (tuple, float) or now != value):
+                return original.forward(self, *args, **kwargs)
 
         spanned = shape[-least:] if several else (shape[axis],)
         signature: Signature = (len(shape), x.dtype, None)
