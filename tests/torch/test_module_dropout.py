@@ -18,6 +18,10 @@ def dropping(v):
     return post.dropout(0.5)(v.exp())
 
 
+def by_pytorch(v):
+    return nn.functional.dropout(v.exp(), 0.5)
+
+
 def twice(v, gain):
     return post.dropout(1 - 0.5**0.5, 7)(post.dropout(1 - 0.5**0.5)(v.exp()) * gain)
 
@@ -34,6 +38,8 @@ STEPS = {
     "a kept function": lambda: post.function(dropping),
     "twice with an operand": lambda: post.function(twice, nn.Parameter(torch.ones(8))),
     "a module": Dropping,
+    "PyTorch's module": lambda: ["exp", nn.Dropout(0.5)],
+    "PyTorch's function": lambda: by_pytorch,
 }
 """Each drops half of exp(v)."""
 
@@ -132,6 +138,18 @@ def test_an_exported_program_can_move_to_eval_mode(name, x):
     module = torch.export.export(model, (x,)).module()
     pt2e.move_exported_model_to_eval(module)
     assert_close(module(x), model.eval()(x))
+
+
+def test_dropout_of_an_operand(kind, x, y):
+    def scaled(v, gain):
+        return v.exp() * post.dropout(0.5)(gain)
+
+    for gain in (torch.ones(8), torch.ones(8).double()):
+        module = kind(8, post=post.function(scaled, gain))
+        module.steps.eval()
+        assert_close(module(x), y)
+    with pytest.raises(TypeError, match="dropout must apply to v or to an array"):
+        kind(8, post=post.function(scaled, 1.0)).eval()(x)
 
 
 def test_a_step_takes_a_new_p(kind, x, y):

@@ -103,6 +103,19 @@ def test_an_operand_that_would_not_follow_its_parameter_is_refused(kind, derive)
         kind(post=post.multiply(derive(nn.Parameter(torch.zeros(8)))))
 
 
+def test_a_kept_function_that_computed_from_a_parameter_is_refused(kind):
+    weight = nn.Parameter(torch.zeros(8))
+    with torch.no_grad(), pytest.raises(ValueError, match="computed from a parameter"):
+        kind(post=post.function(lambda v: v * (1 + weight)))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
+def test_pytorchs_operations_keep_operands_exact(kind, dtype):
+    now, then = torch.tensor([[1_700_000_010], [1_700_000_000]], dtype=dtype)
+    module, x = kind(post=post.function(lambda v, a, b: v * (a - b), now, then)), torch.randn(5, 8)
+    assert_close(torch.export.export(module, (x,)).module()(x), 10 * kind()(x))
+
+
 def test_a_function_that_holds_a_parameter_is_refused(kind):
     alpha = nn.Parameter(torch.ones(8))
     for function in (

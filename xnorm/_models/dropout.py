@@ -8,6 +8,7 @@ from torch import nn
 from xnorm import post
 from xnorm._math import expressions
 from xnorm._math.steps import Step
+from xnorm._math.user_functions import step_of
 
 _UNIFORM = ("uniform", "uniform_by_array")
 
@@ -24,6 +25,8 @@ def rate(child: nn.Module | None) -> float:
 def governed(item: Any, child: Any) -> Any:
     """Return a step as its `nn.Dropout` now has it, or None if nothing is left of it."""
     p = rate(child)
+    if item is child:
+        return post.dropout(p) if p else None
     if isinstance(item, Step) and item.name == "dropout":
         if not p or (p < 1 and item.arguments[1] == 1 / (1 - p)):
             return item if p else None
@@ -31,7 +34,12 @@ def governed(item: Any, child: Any) -> Any:
     # Monte Carlo dropout puts single modules into training mode.
     if p or (isinstance(item, nn.Module) and getattr(child, "p", 0) and _trains(item)):
         return item
-    return with_factors(item if isinstance(item, Step) else post.function(item), _one)
+    return with_factors(as_step(item), _one)
+
+
+def as_step(item: Any) -> Step:
+    """Return a step for one call, from a step or a function of v."""
+    return item if isinstance(item, Step) else step_of(item, (), post._operand, is_kept=False)
 
 
 def _trains(module: nn.Module) -> bool:
@@ -60,17 +68,15 @@ def with_factors(step: Step, factor: Callable[[float, Any], Any]) -> Step:
         test = values.get(line[1], [""]) if line[0] == "where" else [""]
         draw = values.get(test[1], [""]) if test[0] == "less" else [""]
         if draw[0] in _UNIFORM:
-            _, v, gain = values[line[3]]
-            found = factor(1 - 1 / arguments[gain], arguments[draw[1]])
+            product = values.get(line[3], [""])
+            product = values[product[1]] if product[0] == "wide" else product
+            if product[0] != "multiply":
+                raise TypeError("a module's dropout must apply to v or to an array, got a number")
+            found = factor(1 - 1 / arguments[product[2]], arguments[draw[1]])
             if found is not None:
                 parameter = f"factor{len(arguments)}"
-                values[name], arguments[parameter] = ["multiply", v, parameter], found
-    needed = {result}
-    for name in reversed(list(values)):
-        if name in needed:
-            needed.update(values[name][1:])
-    renamed = {name: f"t{i}" for i, name in enumerate([one for one in values if one in needed])}
-    texts = [" ".join([renamed.get(word, word) for word in values[name]]) for name in renamed]
-    names = [name for name in arguments if name in needed]
-    expression = expressions.spelled(names, texts, renamed[result])
-    return Step("function", expression, tuple([arguments[name] for name in names]))
+                values[name], arguments[parameter] = ["multiply", product[1], parameter], found
+    texts = [" ".join(line) for line in values.values()]
+    expression = expressions.only(expressions.spelled(list(arguments), texts, result), result)
+    kept = [arguments[name] for name in expressions.parameters(expression)]
+    return Step("function", expression, tuple(kept))

@@ -14,7 +14,7 @@ from torch.nn import functional
 from xnorm import post
 from xnorm._api.elementwise import elementwise
 from xnorm._generic.followed import FollowedMath
-from xnorm._math.expressions import Expression, graph
+from xnorm._math.expressions import Expression, graph, has
 from xnorm._math.steps import Drawn, Step
 from xnorm._models import dropout
 from xnorm._torch.routes import is_dtensor, takes_operator
@@ -165,10 +165,7 @@ def after(steps: Sequence[Any], v: Tensor) -> Tensor:
     """The result of a module's steps."""
     for item in steps:
         step = post.ACTIVATIONS[item] if isinstance(item, str) else item
-        if is_pytorchs(step):
-            v = step(v).type_as(v)
-        else:
-            v = _applied(step if isinstance(step, Step) else post.function(step), v)
+        v = step(v).type_as(v) if is_pytorchs(step) else _applied(dropout.as_step(step), v)
     return v
 
 
@@ -188,8 +185,10 @@ def _applied(step: Step, v: Tensor) -> Tensor:
 
 @torch.fx.wrap
 def _evaluated(v: Tensor, expression: Expression, arguments: tuple[Any, ...]) -> Any:
-    # Dropout and a rotation need each element's place, and torch.compile cannot follow `graph`.
-    if is_dynamo_compiling() or (function := graph(expression)).is_random or function.rotations:
+    # torch.compile cannot follow `graph`, and integer or float64 operands must not be rounded.
+    needs_call = is_dynamo_compiling() or has(expression, "whole") or has(expression, "wide")
+    # Dropout and a rotation need each element's place.
+    if needs_call or (function := graph(expression)).is_random or function.rotations:
         return elementwise(v, Step("function", expression, arguments))
     arithmetic = "float64" if v.dtype == torch.float64 else "float32"
     m = FollowedMath(compat.array_namespace(v), arithmetic, v.device)

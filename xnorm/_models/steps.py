@@ -46,7 +46,9 @@ class _Steps(nn.Module):
         self.dropouts: dict[int, str] = {}
         for i, (item, names) in enumerate(self.items):
             step = getattr(self, names[0]) if item is None else item
-            if dropout.drops(step) if isinstance(step, Step) else not _is_plain(step):
+            if type(step) is nn.Dropout:
+                self.dropouts[i] = names[0]
+            elif dropout.drops(step) if isinstance(step, Step) else not _is_plain(step):
                 name, p = f"step{i}_switch", 1.0
                 if isinstance(step, Step) and step.name == "dropout":
                     name, p = f"step{i}_dropout", round(1 - 1 / step.arguments[1], 12)
@@ -139,6 +141,9 @@ def _checked(owner: str, item: Any) -> Any:
         got = f"{item.__name__} without its parentheses" if is_maker else type(item).__name__
         need = "hold steps, names of activations or functions of v"
         raise TypeError(f"{owner}: post must {need}, got {got}")
+    if isinstance(item, Step) and item.renewed is not None:
+        with torch.enable_grad():  # so that an operand shows what it was computed from
+            item = item.renewed()
     operands = item.arguments if isinstance(item, Step) else ()
     if any(getattr(one, "grad_fn", None) is not None for one in operands):
         raise ValueError(
