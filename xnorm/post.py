@@ -438,8 +438,11 @@ def dropout(p: float, seed: _Operand = None) -> Step:
     return Step("dropout", _DROPOUT_BY_ARRAY, (*own, Drawn() if seed is None else seed))
 
 
-def _pytorchs_dropout(trace: Any, x: Any, /, p: float = 0.5, training: bool = True) -> Any:
-    return dropout(p)(x) if training and p else x
+def _pytorchs_dropout(
+    trace: Any, x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    y = dropout(p)(x) if training and p else x
+    return x.overwritten(y) if inplace else y
 
 
 spellings.TORCH["dropout"] = _pytorchs_dropout

@@ -146,6 +146,18 @@ def test_steps_that_are_assigned_later(was_converted, x):
     assert (seen, xnorm.torch.restore_norms(ours), kernel_calls(ours, x)) == ([0, 0], 0, 1)
 
 
+def test_a_stored_subclass_keeps_its_steps(x):
+    class Doubled(xnorm.torch.BatchNorm2d):
+        def forward(self, x):
+            return 2 * super().forward(x) - 1
+
+    plain, opened = nn.BatchNorm2d(x.shape[1]), object.__new__(Doubled)
+    steps = xnorm.torch._Steps("Doubled", "relu")
+    opened.__setstate__({**vars(plain), "post": steps, "_modules": {"steps": steps}})
+    for run in (opened, torch.jit.trace(opened, x, check_trace=False)):
+        torch.testing.assert_close(run(x), 2 * plain(x).relu() - 1)
+
+
 def test_a_subclass_is_held_explicitly(x):
     class Doubled(xnorm.torch.BatchNorm2d):
         def forward(self, x):

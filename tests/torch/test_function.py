@@ -207,6 +207,13 @@ def test_dropout_within_a_function_is_a_step():
     assert xnorm.elementwise(A, lambda v: nn.Dropout().eval()(v * 2)).equal(2 * A)
 
 
+def test_dropout_within_a_compiled_module():
+    steps = nn.Sequential(nn.ReLU(), nn.Dropout(0.5))
+    torch.compiler.reset()
+    call = torch.compile(lambda x: xnorm.elementwise(x, steps), backend="eager", fullgraph=True)
+    assert set(call(torch.ones(100)).tolist()) == {0, 2}
+
+
 def test_a_compiled_function_takes_a_tensor_as_it_was_at_its_use():
     def f(v):
         a = torch.ones(10)

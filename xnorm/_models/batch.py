@@ -45,18 +45,19 @@ class _Batch(WithSteps, _BatchNorm):
             NormWithSteps.take_over(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """In format 3 a BatchNorm had its steps itself."""
+        """In format 3 a BatchNorm had its steps itself. A user's subclass keeps them there."""
         super().__setstate__(state)
         if type(self) is SyncBatchNorm and "post" not in state:
             object.__setattr__(self, "__class__", _ConvertedSyncBatchNorm)
-        elif self.post is not None:
+        elif self.post is not None and type(self) in _ORIGINALS:
             self.post = self.post
 
     def forward(self, input: Tensor, shortcut: Tensor | None = None) -> Tensor:
         """Return norm(input) + shortcut, in the input's dtype."""
         y = on_kernels(self, self._original, self, input, shortcut)
         if y is None and (y := self._as_node(input, shortcut)) is None:
-            y = _plus(self._original.forward(self, pytorch.unquantized(self, input)), shortcut)
+            y = self._original.forward(self, pytorch.unquantized(self, input))
+            y = pytorch.after(self._steps(), _plus(y, shortcut))
         return y
 
 
