@@ -117,7 +117,7 @@ class Cuda(Backend):
 
         self.emulator = emulator
         self.emulated = not emulator.has_gpu()
-        if self.emulated:
+        if self.emulated and not emulator.installed():
             emulator.install()
 
     def from_numpy(self, array, writable=False):

@@ -57,7 +57,8 @@ def accesses(threads, space, who, addresses, size, writes):
         region = region_at(threads, lowest := int(addresses.min()))
         if not 0 <= lowest - region.address <= region.size - size:
             where = f"byte {lowest - region.address} of {region.name}, which has {region.size}"
-            raise PtxError(f"out-of-bounds access to {where}")
+            is_near = abs(lowest - region.address) < region.size + (1 << 16)
+            raise PtxError(f"out-of-bounds access to {where if is_near else hex(lowest)}")
         if space and not space.startswith(region.space):
             raise PtxError(f"{region.name} is not in the state space {space}")
         offsets = addresses - region.address
