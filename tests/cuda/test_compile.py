@@ -1,10 +1,8 @@
 """NVRTC compiles the sources that public calls produce, and the hot kernels' code is sound."""
 
-import ctypes
 import math
 import re
 from collections import Counter
-from importlib import metadata
 
 import numpy as np
 import pytest
@@ -14,10 +12,7 @@ pytest.importorskip("cupy")
 
 import xnorm
 from tests.support import nvrtc
-from tests.support.backends import FLOAT8
 from tests.support.cuda_tools import cupy, dry_run, empty, emulated  # noqa: F401
-from tests.support.emulator import build
-from tests.support.float8 import assert_same_numbers, roundings
 from tools import source
 from xnorm import post
 from xnorm._cuda.source import whole_cluster
@@ -376,6 +371,7 @@ def test_dynamic_scales(narrow, block, architecture):
     kernel = nvrtc.compile_kernels(launch.code, architecture)[launch.name]
     assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
     assert loads_in_flight(kernel.sass) >= 4
+    assert not FLOAT64_ARITHMETIC.search(kernel.sass)
     in_hardware = kernel.sass.count(f"F2FP.SATFINITE.{narrow[7:11].upper()}")
     assert in_hardware == (16 if architecture >= 89 else 0)
 
@@ -434,32 +430,6 @@ def test_a_block_format_in_float64():
         f"rms_norm(float64[3, 64], {outputs}, dynamic_scale=True)", 75
     )
     assert nvrtc.compile_kernels(launch.code, 75)[launch.name].spill_bytes == 0
-
-
-ROUND_TO_FLOAT8 = """
-#include <cuda_fp8.h>
-extern "C" void float8_e4m3fn(const float2* v, __nv_fp8x2_e4m3* to) { *to = __nv_fp8x2_e4m3(*v); }
-extern "C" void float8_e5m2(const float2* v, __nv_fp8x2_e5m2* to) { *to = __nv_fp8x2_e5m2(*v); }
-"""
-
-
-@pytest.mark.parametrize("narrow", FLOAT8)
-def test_cuda_s_own_rounding_to_float8(narrow, tmp_path):
-    """Before sm_89 a GPU runs this code of the header's. Later ones have an instruction."""
-    folders = {
-        f"-I{file.locate().parent}"
-        for file in metadata.files("nvidia-cuda-runtime")
-        if file.name == "cuda_fp8.h"
-    }
-    build.gxx(
-        *folders, "-shared", "-fPIC", "-o", tmp_path / "a.so", "-xc++", "-", text=ROUND_TO_FLOAT8
-    )
-    convert = getattr(ctypes.CDLL(tmp_path / "a.so"), narrow)
-    values, nearest = roundings(narrow, "float32")
-    found = np.empty(values.shape, np.uint8)
-    for pair, to in zip(values.reshape(-1, 2), found.reshape(-1, 2), strict=True):
-        convert(pair.ctypes, to.ctypes)
-    assert_same_numbers(found.view(narrow), nearest)
 
 
 def test_the_table_of_slices_is_read_in_wide_loads(dry_run):

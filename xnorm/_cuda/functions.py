@@ -112,10 +112,16 @@ def _paired(recipe: Recipe, m: Body, at: At, xhat: Symbol) -> tuple[At, Symbol]:
 
 
 def _function(
-    recipe: Recipe, name: str, result: Any, formula: Callable[..., Value], /, **parameters: Any
+    recipe: Recipe,
+    shared: frozenset[str],
+    name: str,
+    result: Any,
+    formula: Callable[..., Value],
+    /,
+    **parameters: Any,
 ) -> Definition:
     """The function that computes `formula(m, *parameters)`, given each parameter's type."""
-    body = Body(int(recipe.arithmetic[-2:]))
+    body = Body(int(recipe.arithmetic[-2:]), (f"T(at.{name})" for name in shared))
 
     def symbols(code: str, kind: Any) -> Any:
         if kind is At:
@@ -145,9 +151,9 @@ def _added(m: Body, sums: Totals, terms: Sequence[Term]) -> Totals:
     return Totals(*map(functools.partial(plus, m.fma), sums, terms), *sums[len(terms) :])
 
 
-def _normalizing(recipe: Recipe) -> Iterator[Definition]:
+def _normalizing(recipe: Recipe, shared: frozenset[str]) -> Iterator[Definition]:
     """The functions from a slice's values to its `Normalizer`, and to xhat."""
-    define, norm, how = functools.partial(_function, recipe), recipe.norm, recipe.measuring
+    define, norm, how = functools.partial(_function, recipe, shared), recipe.norm, recipe.measuring
 
     def with_moment_terms(m: Body, sums: Totals, x: Value, weight: Value, *trial: Value) -> Totals:
         """For an element that counts."""
@@ -202,8 +208,8 @@ def _normalizing(recipe: Recipe) -> Iterator[Definition]:
         yield define("whole_moments", Moments, lambda _, at: recipe.whole_moments(at), at=At)
 
 
-def _forward(recipe: Recipe, adding: str) -> Iterator[Definition]:
-    define = functools.partial(_function, recipe)
+def _forward(recipe: Recipe, shared: frozenset[str], adding: str) -> Iterator[Definition]:
+    define = functools.partial(_function, recipe, shared)
 
     def output(m: Body, at: At, xhat: Symbol) -> Value:
         return recipe.output(m, *_paired(recipe, m, at, xhat))
@@ -211,7 +217,7 @@ def _forward(recipe: Recipe, adding: str) -> Iterator[Definition]:
     def tiled_place(_: Body, *integers: Value) -> Value:
         return formats.tiled_place(*integers)
 
-    yield _function(replace(recipe, arithmetic=adding), "added", Value, recipe.added, at=At)
+    yield _function(replace(recipe, arithmetic=adding), shared, "added", Value, recipe.added, at=At)
     yield define("output", Value, output, at=At, xhat=Value)
     if form := recipe.format:
         yield define("scale_of", Value, form.scale_of, biggest=Value)
@@ -220,8 +226,8 @@ def _forward(recipe: Recipe, adding: str) -> Iterator[Definition]:
         yield define("tiled_place", Value, tiled_place, row=Value, block=Value, blocks=Value)
 
 
-def _backward(recipe: Recipe) -> Iterator[Definition]:
-    define = functools.partial(_function, recipe)
+def _backward(recipe: Recipe, shared: frozenset[str]) -> Iterator[Definition]:
+    define = functools.partial(_function, recipe, shared)
 
     def with_projection_terms(m: Body, sums: Totals, at: At, *element: Value) -> Totals:
         return _added(m, sums, recipe.projection_terms(m, at, *element))
@@ -250,19 +256,20 @@ def _backward(recipe: Recipe) -> Iterator[Definition]:
 
 
 @functools.lru_cache(maxsize=256)
-def _definitions(recipe: Recipe, adding: str) -> tuple[Definition, ...]:
-    last = _backward(recipe) if recipe.backward else _forward(recipe, adding)
-    return (*_normalizing(recipe), *last)
+def _definitions(recipe: Recipe, adding: str, shared: frozenset[str]) -> tuple[Definition, ...]:
+    last = _backward(recipe, shared) if recipe.backward else _forward(recipe, shared, adding)
+    return (*_normalizing(recipe, shared), *last)
 
 
-def printed(recipe: Recipe, caller: str, adding: str) -> str:
+def printed(recipe: Recipe, caller: str, adding: str, shared: frozenset[str] = frozenset()) -> str:
     """The structs, and the functions that `caller` names. They need `real` and `DEVICE`.
 
     Each is a template over its number type T, and over the struct `at` that it reads names from.
-    `adding` is the dtype in which a residual is added.
+    `adding` is the dtype in which a residual is added. `shared` names the numbers and the arrays
+    that have one value for all of a lane's elements.
     """
     names = set(re.findall(r"(\w+)[<()]", caller))
-    called = (text for name, text in _definitions(recipe, adding) if name in names)
+    called = (text for name, text in _definitions(recipe, adding, shared) if name in names)
     members = "".join(f"T {name}; " for name in (*recipe.stored, *recipe.summed))
     gradients = f"template <class T> struct Gradients {{ {members}}};"
     return "\n".join((_STRUCT_DEFINITIONS, gradients, *called))

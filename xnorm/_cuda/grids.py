@@ -16,7 +16,7 @@ WARP = 32
 
 
 class Grid(NamedTuple):
-    """How a walk is shared among blocks and threads. Its last fields go into the table as is."""
+    """How a walk is shared among blocks and threads."""
 
     bounds: Bounds
     lanes: int

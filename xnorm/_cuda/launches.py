@@ -10,7 +10,7 @@ from xnorm._core.roles import ROLES, Span
 from xnorm._cuda import runtime, source
 from xnorm._cuda.grids import WARP, Grid
 from xnorm._cuda.job import Job
-from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray, Layouts
+from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray, Layouts, divisor
 from xnorm._cuda.settings import Bounds, Sweeping
 from xnorm._cuda.variant import Variant
 from xnorm._cuda.walks import Walk
@@ -52,7 +52,7 @@ class Launch(NamedTuple):
 Planner: TypeAlias = Callable[[int], tuple[Sequence[Launch], ScratchLayout]]
 """Takes the size of the outermost loop."""
 
-_TABLE = struct.Struct("15q")
+_TABLE = struct.Struct("5q 64s 7q")
 """`Table` of kernels/tile.cuh, up to its numbers."""
 
 
@@ -99,9 +99,14 @@ class Kernel:
     def launch(self, size: int, grid: Grid, scratch: ScratchLayout) -> Launch:
         kernel, padding, numbers = self._built_for(size, grid)
         extent = self.walk.extent(size)
-        _, _, _, tiles, pieces, steps, cluster, *others = grid
-        table = _TABLE.pack(*extent, self.job.slice_length, pieces, steps, *others, *scratch[:-1])
-        blocks, block = (tiles * pieces * cluster,), self._block(grid)
+        divided_by = grid.pieces, grid.steps, grid.segment_lanes, grid.slice_units
+        lanes = grid.segment_lanes if self.macros.get("shares_lanes") else grid.lanes * grid.cluster
+        distance = lanes * (1 if self.walk.across else self.walk.pack)
+        table = _TABLE.pack(
+            *(*extent, self.job.slice_length, distance, b"".join(map(divisor, divided_by))),
+            *(grid.ahead, grid.scale_lanes, grid.summaries, *scratch[:-1]),
+        )
+        blocks, block = (grid.tiles * grid.pieces * grid.cluster,), self._block(grid)
         return Launch(kernel, blocks, block, self.shared_bytes, padding + table + numbers)
 
     def _block(self, grid: Grid) -> tuple[int, int]:
@@ -123,12 +128,15 @@ class Kernel:
         """The kernel, and what comes before and after the table in its parameter."""
         job, layouts = self.job, Layouts(self.walk.resized(size), self.job.row, self.rotates)
         printed = "\n".join(layouts.printed(*item) for item in self.arrays.items())
-        numbers = layouts.numbers or [0]
-        variant = self._variant(grain, wide, len(numbers))
+        numbers, divisors = layouts.numbers, layouts.divisors
+        variant = self._variant(grain, wide, len(numbers), len(divisors))
         c_types = [array.c_type for array in self.arrays.values()]
-        text = source.kernel(self.file, job.recipe, variant, c_types, printed, job.adding)
+        constant = (n for n in variant.fixed if not self._differs_in_a_pack(self.arrays[n]))
+        shared = (*job.recipe.scalars, *constant)
+        text = source.kernel(self.file, job.recipe, variant, c_types, printed, job.adding, shared)
         call_bytes = job.call.size
-        padding, ending = bytes(-call_bytes % 8), struct.pack(f"{len(numbers)}q", *numbers)
+        padding = bytes(-call_bytes % 8)
+        ending = struct.pack(f"{len(numbers)}q", *numbers) + b"".join(map(divisor, divisors))
         needed, most = (
             call_bytes + len(padding + ending) + _TABLE.size,
             runtime.MOST_PARAMETER_BYTES,
@@ -140,7 +148,10 @@ class Kernel:
             )
         return runtime.kernel(text, self.name), padding, ending
 
-    def _variant(self, grain: int, wide: bool, numbers: int) -> Variant:
+    def _differs_in_a_pack(self, array: DeviceArray) -> bool:
+        return self.walk.moves(self.walk.pack_axis, array.strides)
+
+    def _variant(self, grain: int, wide: bool, numbers: int, divisors: int) -> Variant:
         job, recipe, arrays = self.job, self.job.recipe, self.arrays
         return Variant(
             kernel_name=self.name,
@@ -156,6 +167,7 @@ class Kernel:
             scalars=recipe.scalars,
             scalar_type=source.C_TYPES[job.adding],
             numbers=numbers,
+            divisors=divisors,
             arrays=list(arrays),
             single=self.single,
             stored=[name for name in recipe.stored if name in arrays],

@@ -5,6 +5,7 @@ seldom needs a new kernel. None of them is the size of an outermost loop, and so
 """
 
 import math
+import struct
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -35,6 +36,12 @@ class DeviceArray(NamedTuple):
     """If it holds tiled scales, those of their row's number."""
 
 
+def divisor(size: int) -> bytes:
+    """A `Divisor` of kernels/tile.cuh, by the method of Granlund and Montgomery (1994)."""
+    shift = 31 + (size - 1).bit_length()
+    return struct.pack("qII", size, -(-(2**shift) // max(size, 1)) % 2**32, shift)
+
+
 class Layouts:
     """Prints the layouts of one kernel, and collects the numbers that they refer to."""
 
@@ -42,21 +49,29 @@ class Layouts:
         self._walk, self._row, self._rotates = walk, row, rotates
         first = enumerate(row.numbers if row else ())
         self._slots: dict[tuple[Hashable, int], int] = {(i, number): i for i, number in first}
+        self._divisors: dict[tuple[Hashable, int], int] = {("row", row.length): 0} if row else {}
 
     @property
     def numbers(self) -> list[int]:
-        return [number for _, number in self._slots]
+        """The table's, of which C needs at least one."""
+        return [number for _, number in self._slots] or [0]
+
+    @property
+    def divisors(self) -> list[int]:
+        return [size for _, size in self._divisors] or [1]
 
     def printed(self, name: str, array: DeviceArray) -> str:
-        terms = [f"at.piece * {array.piece_stride}"] if array.piece_stride else []
         along = self._row and self._row.along(name, array.strides[-1], self._walk, self._rotates)
         if along:
             run, sharing, aligned = _access_along(array, along)
-            terms += self._terms_along(array, along)
+            in_row = self._terms_along(array, along)
+            array = array._replace(strides=(*array.strides[:-1], 0))
         else:
             run, repeats, aligned = self._access(array)
-            sharing = run if repeats else 1
-            terms += self._terms(array)
+            sharing, in_row = run if repeats else 1, []
+        piece = [f"at.piece * {array.piece_stride}"] if array.piece_stride else []
+        unit = " + ".join(["start", *piece, *self._terms(array, "segment", "unit")])
+        terms = [f"unit_start({unit})", *self._terms(array, "position"), *in_row]
         mirrors = bool(along and along.mirrors)
         return "\n".join(
             (
@@ -68,8 +83,7 @@ class Layouts:
                 f"    static constexpr bool accumulates = {array.accumulates:d};",
                 f"    static DEVICE char* start(const Parameter& p) {{ return {array.start}; }}",
                 "    static DEVICE char* address(char* start, const Table& t, Place at) {",
-                # From the left, so that a lane's packs share all but the last addition.
-                f"        return {' + '.join(('start', *terms))};",
+                f"        return {' + '.join(terms)};",
                 "    }",
                 "};",
             )
@@ -96,39 +110,36 @@ class Layouts:
             return math.gcd(walk.pack, size, alignment // itemsize), False, True
         return 1, False, aligned
 
-    def _terms(self, array: DeviceArray) -> list[str]:
-        return [term for axis in AXES for term in self._axis_terms(axis, array)]
+    def _terms(self, array: DeviceArray, *axes: str) -> list[str]:
+        return [term for axis in axes for term in self._axis_terms(axis, array)]
 
     def _terms_along(self, array: DeviceArray, along: Along) -> list[str]:
-        """The row's start, and the item within it."""
-        *outer, stride = array.strides
-        entry = along.entry
-        if array.row_strides:
-            assert self._row
-            row = " + ".join(self._terms(array._replace(strides=array.row_strides))) or "0"
-            blocks = self._number("blocks", self._row.blocks)
-            place = f"tiled_place<unsigned long long>({row}, {entry}, {blocks})"
-            return [f"(long long){place} * {self._number(('entry',), stride)}"]
+        """The offset of an item within its row."""
+        stride, entry = array.strides[-1], along.entry
         step = f"{stride}ll" if stride == array.itemsize else self._number(("entry",), stride)
-        return [*self._terms(array._replace(strides=(*outer, 0))), f"{entry} * {step}"]
+        if not array.row_strides:
+            return [f"{entry} * {step}"]
+        # A place is the sum of the row's part and the block's, which needs fewer bits.
+        row = " + ".join(self._terms(array._replace(strides=array.row_strides), *AXES)) or "0"
+        of_row = f"tiled_place<unsigned long long>({row}, 0, row_blocks(t))"
+        return [
+            f"(long long){of_row} * {step}",
+            f"offset(tiled_place<Unsigned>(0, {entry}, 0), {step})",
+        ]
 
     def _axis_terms(self, axis: str, array: DeviceArray) -> Iterable[str]:
-        loops, inner = self._walk.loops(axis, array.strides), 1
-        for depth, (size, stride) in enumerate(loops):
-            if stride:
-                index = f"at.{axis}"
-                if depth > 0:
-                    index = f"quotient({index}, {self._number(axis, inner)})"
-                if depth + 1 < len(loops):
-                    index = f"modulo({index}, {self._number(axis, size)})"
-                dense = axis == self._walk.pack_axis and depth == 0 and stride == array.itemsize
-                if dense:
-                    yield f"{index} * {stride}ll"
-                elif axis == "position":
-                    yield f"offset({index}, {self._number((axis,), stride)})"
-                else:
-                    yield f"{index} * {self._number((axis,), stride)}"
-            inner *= size
+        """Each outer loop adds its stride, less the way that the loop inside it has gone."""
+        inner, gone = 1, 0
+        for size, stride in self._walk.loops(axis, array.strides):
+            index, step = f"at.{axis}", stride - gone
+            if step and inner > 1:
+                slot = self._divisors.setdefault((axis, inner), len(self._divisors))
+                index = f"quotient({index}, t.divisors[{slot}])"
+            if axis == self._walk.pack_axis and inner == 1 and step == array.itemsize:
+                yield f"{index} * {step}ll"
+            elif step:
+                yield f"offset({index}, {self._number((axis,), step)})"
+            inner, gone = inner * size, size * stride
 
     def _number(self, role: Hashable, number: int) -> str:
         """Arrays that lie alike share their numbers, so the compiler finds one offset for all."""

@@ -41,7 +41,7 @@ class Row:
     @property
     def numbers(self) -> list[int]:
         """`Table::numbers` begins with these."""
-        return [self.length, self.rotated, max(0, self.block.bit_length() - 1)]
+        return [self.rotated, max(0, self.block.bit_length() - 1), self.blocks]
 
     @property
     def parts_blocks(self) -> bool:

@@ -13,11 +13,15 @@ from xnorm._cuda.variant import Variant
 from xnorm._math.formats import E8M0, FLOAT4
 from xnorm._math.recipe import Recipe
 
-_SMALL_FLOATS = {FLOAT4: "Float4", PAIRS: "Float4Pair", E8M0: "PowerOfTwo"}
-C_TYPES = {
-    **_SMALL_FLOATS,
+_SMALL_FLOATS = {
+    FLOAT4: "Float4",
+    PAIRS: "Float4Pair",
+    E8M0: "PowerOfTwo",
     "float8_e4m3fn": "__nv_fp8_e4m3",
     "float8_e5m2": "__nv_fp8_e5m2",
+}
+C_TYPES = {
+    **_SMALL_FLOATS,
     "float16": "__half",
     "bfloat16": "__nv_bfloat16",
     "float32": "float",
@@ -72,12 +76,18 @@ def basics(c_types: Collection[str], macros: str) -> str:
 
 
 def kernel(
-    file: str, recipe: Recipe, variant: Variant, c_types: Collection[str], layouts: str, adding: str
+    file: str,
+    recipe: Recipe,
+    variant: Variant,
+    c_types: Collection[str],
+    layouts: str,
+    adding: str,
+    shared: Collection[str],
 ) -> str:
-    """The source of a RawKernel. `adding` is the dtype in which it adds a residual."""
+    """The source of a RawKernel. `functions.printed` explains `adding` and `shared`."""
     macros = variant.printed(recipe)
     headers = (read(f"{name}.cuh") for name in ("pack", "operands", "reduce", *_NEEDS[file]))
     places = read("tile.cuh"), read("rows.cuh") if recipe.by_rows else ""
     body = "\n".join((*places, layouts, *headers, read(f"{file}.cu")))
-    mathematics = functions.printed(recipe, macros + body, adding)
+    mathematics = functions.printed(recipe, macros + body, adding, frozenset(shared))
     return "\n".join((basics(c_types, macros), mathematics, body))

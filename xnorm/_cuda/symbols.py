@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from xnorm._math import standard, trigonometry
@@ -27,13 +27,17 @@ class Symbol:
     __add__, __radd__ = _operator("{0} + {1}"), _operator("{1} + {0}")
     __sub__, __rsub__ = _operator("{0} - {1}"), _operator("{1} - {0}")
     __mul__, __rmul__ = _operator("{0} * {1}"), _operator("{1} * {0}")
-    __truediv__ = _operator("divided({0}, {1})")
     __floordiv__, __mod__ = _operator("{0} / {1}"), _operator("{0} % {1}")  # where T is unsigned
     __lt__, __le__ = _operator("{0} < {1}"), _operator("{0} <= {1}")
     __gt__, __ge__ = _operator("{0} > {1}"), _operator("{0} >= {1}")
     __eq__, __ne__ = _operator("{0} == {1}"), _operator("{0} != {1}")
     __and__, __or__ = _operator("{0} && {1}"), _operator("{0} || {1}")
     __neg__, __invert__ = _operator("-{0}"), _operator("!{0}")
+
+    def __truediv__(self, divisor: Value) -> "Symbol":
+        prepares = self.body.is_shared(divisor) and not self.body.is_shared(self)
+        function = "divided_by_shared" if prepares else "divided"
+        return self.body.define(function + "({0}, {1})", self, divisor)
 
     def __rtruediv__(self, number: float) -> "Symbol":
         # A reciprocal has a shorter sequence of its own.
@@ -108,8 +112,9 @@ class Body:
     Each distinct operation is computed once, into a temporary.
     """
 
-    def __init__(self, bits: int) -> None:
-        self.bits = bits
+    def __init__(self, bits: int, shared: Iterable[str]) -> None:
+        """`shared` are the expressions that have one value for all of a lane's elements."""
+        self.bits, self._shared = bits, {*shared}
         self._temporaries: dict[str, str] = {}
 
     @property
@@ -124,7 +129,13 @@ class Body:
 
     def _temporary(self, template: str, *operands: Value) -> Symbol:
         expression = template.format(*map(code_of, operands))
-        return Symbol(self, self._temporaries.setdefault(expression, f"t{len(self._temporaries)}"))
+        name = self._temporaries.setdefault(expression, f"t{len(self._temporaries)}")
+        if all(map(self.is_shared, operands)):
+            self._shared.add(name)
+        return Symbol(self, name)
+
+    def is_shared(self, value: Value) -> bool:
+        return not isinstance(value, Symbol) or value.code in self._shared
 
     def subroutine(self, formula: Callable[..., Value], *arguments: Value) -> Symbol:
         body, places = Body(self.bits), range(len(arguments))

@@ -40,7 +40,8 @@ class Variant:
     scalar_type: str
     """That in which a residual is added, whose steps may read them."""
     numbers: int
-    """How many sizes and strides the layouts refer to."""
+    divisors: int
+    """How many sizes and strides the layouts refer to, and how many sizes they divide by."""
 
     # The arrays. operands.cuh says when each kind of input is loaded.
     arrays: Names

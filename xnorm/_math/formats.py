@@ -44,8 +44,9 @@ class Format(NamedTuple):
             quotient = formulas.upper_bits(m, quotient, 24)
         if self.scale == E4M3:
             held = special.clip(m, quotient, 2.0**-6, LARGEST[E4M3])
-            ulp = m.power_below(held) * 0.125
-            return m.round(held / ulp) * ulp
+            # A sum with this has no room for more than three bits after the scale's first.
+            coarse = m.power_below(held) * 2.0 ** (20 if m.bits == 32 else 49)
+            return held + coarse - coarse
         if self.scale == E8M0:
             below = m.power_below(quotient)
             above = m.where(below < quotient, 2.0 * below, below)

@@ -251,19 +251,13 @@ using half2 = __half2;
 using nv_bfloat16 = __nv_bfloat16;
 using nv_bfloat162 = __nv_bfloat162;
 
-// What cuda_fp8.h declares. Its conversions round to nearest even, and saturate.
+// What cuda_fp8.h declares, as far as a GPU without its instructions needs it
 
 #define FLOAT8(format, mantissa_bits)                                                        \
     struct __nv_fp8_##format {                                                               \
         unsigned char emulator_bits;                                                         \
-        __nv_fp8_##format() = default;                                                       \
-        explicit __nv_fp8_##format(double v) : emulator_bits(emulator_to_float8(v, mantissa_bits)) {} \
         explicit operator float() const { return emulator_from_float8(emulator_bits, mantissa_bits); } \
         explicit operator double() const { return float(*this); }                            \
-    };                                                                                       \
-    struct alignas(2) __nv_fp8x2_##format {                                                  \
-        __nv_fp8_##format x, y;                                                              \
-        explicit __nv_fp8x2_##format(float2 pair) : x(pair.x), y(pair.y) {}                  \
     };
 FLOAT8(e4m3, 3)
 FLOAT8(e5m2, 2)

@@ -385,19 +385,6 @@ float emulator_from_float8(unsigned char bits, int mantissa_bits) {
     return bits >> 7 ? -magnitude : magnitude;
 }
 
-// The finite codes rise with their values, so the nearest is found by halving.
-unsigned char emulator_to_float8(double value, int mantissa_bits) {
-    if (value != value) return 0x7f;
-    int low = 0, high = mantissa_bits == 2 ? 0x7b : 0x7e;
-    while (low < high) {
-        int code = (low + high) / 2;
-        double tie = (emulator_from_float8(code, mantissa_bits) + emulator_from_float8(code + 1, mantissa_bits)) / 2;
-        if (__builtin_fabs(value) > tie || (__builtin_fabs(value) == tie && code % 2)) low = code + 1;
-        else high = code;
-    }
-    return low | (__builtin_signbit(value) ? 0x80 : 0);
-}
-
 float emulator_widen_half(unsigned short bits) {
     int exponent = bits >> 10 & 31, mantissa = bits & 1023;
     float magnitude = exponent == 31 ? (mantissa ? NAN : INFINITY)

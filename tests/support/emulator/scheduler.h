@@ -29,7 +29,6 @@ unsigned emulator_block_rank();
 
 unsigned short emulator_narrow(double value, int mantissa_bits);
 float emulator_from_float8(unsigned char bits, int mantissa_bits);
-unsigned char emulator_to_float8(double value, int mantissa_bits);
 float emulator_widen_half(unsigned short bits);
 }
 

@@ -34,12 +34,21 @@ DEVICE void forget(T& value) {
     memcpy(&value, words, sizeof value);
 }
 
+#if __CUDA_ARCH__ >= 890
+template <class T> constexpr bool has_float8_instruction = same<T, float>;
+#else
+template <class T> constexpr bool has_float8_instruction = false;
+#endif
+template <class Item, class T> DEVICE Item nearest_float8(T v);  // in small_floats.cuh
+
 // To the nearest value of Item. All 8-bit types saturate, and in an integer NaN gives 0.
 template <class Item, class T>
 DEVICE Item rounded(T v) {
     if constexpr (is_integer_byte<Item>) {
         constexpr int least = Item(-1) < 0 ? -128 : 0;
         return Item(int(v == v ? fmin(fmax(rint(v), T(least)), T(least + 255)) : T(0)));
+    } else if constexpr (is_float8<Item> && !has_float8_instruction<T>) {
+        return nearest_float8<Item>(v);
     } else if constexpr (sizeof(Item) == 2 && sizeof(T) == 8) {
         // CuPy's classes go by way of float. Rounding that to odd makes the two roundings one.
         const float nearest = float(v);
@@ -68,6 +77,25 @@ DEVICE double power_below(double v) { return __hiloint2double(high_word(v) & 0x7
 // From sm_100 on, NVRTC turns a float's `/` by a constant into a product with the rounded reciprocal.
 DEVICE float divided(float a, float b) { return __fdiv_rn(a, b); }
 DEVICE double divided(double a, double b) { return a / b; }
+
+// The same bits as `divided`, in half the instructions where many elements share b. All that
+// depends on b alone is then done once, which leaves a product with a reciprocal and one correction.
+// That rounds correctly (Brisebarre, Muller and Raina, 2004) if nothing overflows or underflows.
+DEVICE float divided_by_shared(float a, float b) {
+    // b is mantissa / unit. Where it is 0, infinite or NaN, the unit alone gives the result.
+    const float mantissa = __uint_as_float((high_word(b) & 0x7fffff) | 0x40000000), reciprocal = 1 / mantissa;
+    const unsigned inverse = (high_word(b) & 0xff800000) ^ 0x7f800000;
+    const float unit = b == b ? __uint_as_float(inverse) : b;
+
+    const bool is_tiny = fabs(a) < 0x1p-66f;
+    if (is_tiny) a *= 0x1p64f;
+    // An infinite a would make the excess NaN, which fmin passes over.
+    const float first = a * reciprocal, excess = fmin(fma(first, mantissa, -a), 0x1p127f);
+    float quotient = fma(-excess, reciprocal, first) * unit;
+    if (is_tiny) quotient *= 0x1p-64f;
+    return quotient;
+}
+DEVICE double divided_by_shared(double a, double b) { return a / b; }
 
 // The steps' approximations, as xnorm/_math/values.py bounds them. Only float has instructions.
 DEVICE double quick_divide(double a, double b) { return a / b; }

@@ -62,6 +62,9 @@ DEVICE void measure(
     ROLLED for (int round = 0;; ++round) {
         Sums<1 + CENTERED + MASKED, CHAINS> sums;
         each_pack([&](Place place, const real (&x)[PACK], const Counted& counted) {
+#if __CUDA_ARCH__ >= 1000
+            if (!exists(t, place)) return;  // or each element's sum is followed by a choice
+#endif
             UNROLL for (int e = 0; e < PACK; ++e) {
                 if (!exists(t, place, e) || !counted[e]) continue;
                 const int u = e % UNITS;

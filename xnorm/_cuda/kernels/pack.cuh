@@ -49,7 +49,7 @@ DEVICE void round_all(Item (&items)[N], const T* values) {
         } else if constexpr (in_pairs && same<Item, __half>) {
             const auto pair = __floats2half2_rn(values[i & ~1], values[i | 1]);
             if (i % 2 == 0) memcpy(items + i, &pair, sizeof pair);
-        } else if constexpr (in_pairs && is_float8<Item>) {
+        } else if constexpr (in_pairs && is_float8<Item> && has_float8_instruction<T>) {
             using Pair = typename Choice<same<Item, __nv_fp8_e4m3>, __nv_fp8x2_e4m3, __nv_fp8x2_e5m2>::Type;
             const Pair pair(float2{values[i & ~1], values[i | 1]});
             if (i % 2 == 0) memcpy(items + i, &pair, sizeof pair);

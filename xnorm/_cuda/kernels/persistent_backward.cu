@@ -61,7 +61,7 @@ KERNEL {
 
     // The pieces interleave, so blocks that run together touch neighbouring memory.
     const Index pieces = t.pieces, end = Index(t.steps) * pieces;
-    Index turn = modulo(block_number(), pieces);
+    Index turn = modulo(block_number(), t.pieces);
     ROLLED for (; turn < end; turn += pieces) {
         Place place = place_in(t, turn);
         // What follows from the position is worked out anew: kept between steps, it would spill.

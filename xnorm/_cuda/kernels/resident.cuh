@@ -59,6 +59,7 @@ struct Held {
 // tile of the block that will follow it.
 DEVICE void prefetch_next_tile(const Arguments& a, const Table& t, Place first) {
     first.unit = unit_in(block_number() + Index(t.ahead));
-    if (PREFETCHES && 2 * blockDim.x * blockDim.y > MAX_THREADS * MIN_BLOCKS)
-        prefetch_early(a, t, first);
+    if (!PREFETCHES || 2 * blockDim.x * blockDim.y <= MAX_THREADS * MIN_BLOCKS) return;
+    first.position ^= SPAN;  // a neighbour's, or the loads' own would wait in registers until here
+    prefetch_early(a, t, first);
 }

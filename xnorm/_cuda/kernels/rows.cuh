@@ -4,10 +4,11 @@
 // Interleaved pairs lie so in memory. Of HALVES, the walk takes PARTNER neighbours from the first
 // half, then their partners, and so on. The elements that pass follow in their own order.
 
-// See `Row.numbers`.
-DEVICE Index row_length(const Table& t) { return t.numbers[0]; }
-DEVICE Index rotated_length(const Table& t) { return t.numbers[1]; }
-DEVICE int block_shift(const Table& t) { return t.numbers[2]; }
+// See `Layouts`, which puts these first.
+DEVICE Divisor row_length(const Table& t) { return t.divisors[0]; }
+DEVICE Index rotated_length(const Table& t) { return t.numbers[0]; }
+DEVICE int block_shift(const Table& t) { return t.numbers[1]; }
+DEVICE Index row_blocks(const Table& t) { return t.numbers[2]; }
 
 struct InRow {
     Index column, pair;
@@ -21,7 +22,7 @@ DEVICE InRow in_row(const Table& t, Place at) {
     const Index index = (ACROSS ? at.unit : at.position) - ahead;
     Index start = JOINS_ROWS ? modulo(index, row_length(t)) : index;
     // A row that starts in the second place of a pair takes its last element first, which passes.
-    if (ODD_ROWS && (index - start) % 2) start = (start ? start : row_length(t)) - 1;
+    if (ODD_ROWS && (index - start) % 2) start = (start ? start : Index(row_length(t))) - 1;
 
     const bool passes = PASSES_SOME && start >= rotated_length(t);
     const Index pair = (start >> 1) + ahead % APART;

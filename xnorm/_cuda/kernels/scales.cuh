@@ -1,32 +1,31 @@
 // Dynamic scales. The elements that share one are divided by it once their biggest is known.
 
 #if SCALED
-// It joins with +=, so that the sums of reduce.cuh serve. As integers, NaNs come out on top.
+template <class T>
+DEVICE T max_or_nan(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (same<T, float>) asm("max.ftz.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    if constexpr (same<T, float>) return a;
+#endif
+    return a > b || a != a ? a : b;
+}
+
+// It joins with +=, so that the sums of reduce.cuh serve. NaN comes out on top.
 struct Biggest {
-    Choice<sizeof(real) == 4, unsigned, unsigned long long>::Type bits;
+    real magnitude;
 
-    DEVICE void operator+=(Biggest other) { bits = max(bits, other.bits); }
-
-    DEVICE real scale() const {
-        real magnitude;
-        memcpy(&magnitude, this, sizeof magnitude);
-        return scale_of(magnitude);
-    }
+    DEVICE void operator+=(Biggest other) { magnitude = max_or_nan(magnitude, other.magnitude); }
 };
 
-DEVICE Biggest shuffled(Biggest v, int distance) { return {shuffled(v.bits, distance)}; }
+DEVICE Biggest shuffled(Biggest v, int distance) { return {shuffled(v.magnitude, distance)}; }
 
 // A pack that has a run of each half of its row lies in two blocks.
 constexpr int SIDES = SCALES_BLOCKS && HALVES ? 2 : 1, SIDE = PACK / SIDES;
 using PackBiggest = Biggest[SIDES];
 
 DEVICE void add_pack(PackBiggest& biggest, const Table& t, Place place, const real (&y)[PACK]) {
-    UNROLL for (int e = 0; e < PACK; ++e) {
-        const real magnitude = fabs(y[e]);
-        Biggest one;
-        memcpy(&one, &magnitude, sizeof one);
-        if (exists(t, place, e)) biggest[e / SIDE] += one;
-    }
+    UNROLL for (int e = 0; e < PACK; ++e)
+        if (exists(t, place, e)) biggest[e / SIDE] += {fabs(y[e])};
 }
 
 // Among the lanes that share a scale: a few if SCALES_BLOCKS, and otherwise the team.
@@ -42,7 +41,7 @@ struct Scales {
 
     DEVICE Scales(const PackBiggest& biggest) {
         UNROLL for (int side = 0; side < SIDES; ++side)
-            of[side] = biggest[side].scale(), ready[side] = prepared(of[side]);
+            of[side] = scale_of(biggest[side].magnitude), ready[side] = prepared(of[side]);
     }
 
     DEVICE void store(const Arguments& a, const Table& t, Place place) const {

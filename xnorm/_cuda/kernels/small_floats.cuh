@@ -1,4 +1,28 @@
-// The items of the block formats that CUDA's headers lack before 12.8.
+// Rounding to floats of 8 bits or fewer, and the items that CUDA's headers lack before 12.8.
+
+// In the low byte, the bits of the magnitude nearest to |v|, or of the largest. NaN gives that too.
+// The format has so many bits of mantissa, and its least normal number is 2 ** -LEAST.
+template <int MANTISSA, int LEAST, class T>
+DEVICE unsigned nearest_magnitude(T v, T largest) {
+    constexpr int DIGITS = sizeof(T) == 4 ? 23 : 52, BIAS = sizeof(T) == 4 ? 127 : 1023;
+    const T size = fmin(fabs(v), largest), power = power_below(fmax(size, T(1) / (1 << LEAST)));
+    // A sum with this many times `power` rounds the size to whole steps, and has their count in its
+    // lowest bits. There `rebias` is added too, which turns T's exponent into the format's.
+    constexpr int rebias = ((LEAST - BIAS) * (1 << MANTISSA)) & 255;
+    constexpr T times = T((1ll << DIGITS) + rebias) / (1 << MANTISSA);
+    return (high_word(power) >> (DIGITS % 32 - MANTISSA)) + low_word(fma(power, times, size));
+}
+
+// It saturates. Before sm_89, which has an instruction, CUDA's own goes by way of float64.
+template <class Item, class T>
+DEVICE Item nearest_float8(T v) {
+    const unsigned size = same<Item, __nv_fp8_e4m3> ? nearest_magnitude<3, 6>(v, T(448))
+                                                    : nearest_magnitude<2, 14>(v, T(57344));
+    const unsigned char bits = v == v ? size | (high_word(v) >> 24 & 128) : 127;
+    Item item;
+    memcpy(&item, &bits, 1);
+    return item;
+}
 
 // float4_e2m1fn, in a byte's low bits. Its magnitudes go by halves up to 2, by ones to 4, then to 6.
 struct Float4 {
@@ -6,16 +30,9 @@ struct Float4 {
 
     Float4() = default;
 
-    // The code is the least of four lines. A sum with `whole` rounds each into its lowest bits.
-    template <class T>
-    static DEVICE unsigned code_of(T v) {
-        constexpr T whole = sizeof(T) == 4 ? 0x1p23 : 0x1p52;
-        const T size = fabs(v), small = fmin(fma(size, T(2), whole), size + (whole + 2));
-        const T code = fmin(small, fmin(fma(size, T(0.5), whole + 4), whole + 7));
-        return (low_word(code) & 7) | (high_word(v) >> 28 & 8);
-    }
+    template <class T> static DEVICE unsigned size_of(T v) { return nearest_magnitude<1, 0>(v, T(6)); }
 
-    template <class T> explicit DEVICE Float4(T v) : bits(code_of(v)) {}
+    template <class T> explicit DEVICE Float4(T v) : bits(size_of(v) | (high_word(v) >> 28 & 8)) {}
 
     explicit DEVICE operator float() const {
         const unsigned code = bits & 7;
@@ -32,7 +49,10 @@ struct Float4Pair {
     Float4Pair() = default;
 
     template <class T>
-    DEVICE Float4Pair(T even, T odd) : bits(Float4::code_of(even) | Float4::code_of(odd) << 4) {}
+    DEVICE Float4Pair(T even, T odd) {
+        const unsigned sizes = Float4::size_of(even) + 16 * Float4::size_of(odd);
+        bits = sizes | (high_word(even) >> 28 & 8) | (high_word(odd) >> 24 & 128);
+    }
 };
 
 // float8_e8m0fnu, a float's exponent. It is made of a scale, as `Format.scale_of` gives that.

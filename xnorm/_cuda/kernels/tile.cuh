@@ -43,13 +43,25 @@ struct ElementIndex {
     }
 };
 
+// A size that indices are divided by. A GPU has no instruction for that, so `layouts.divisor`
+// supplies a multiplier and a shift, which serve any index below 2 ** 31.
+struct Divisor {
+    long long size;
+    unsigned multiplier, shift;
+
+    DEVICE operator long long() const { return size; }
+};
+
 // The sizes and strides of a launch, as xnorm/_cuda/launches.py packs them.
 struct Table {
     long long segments, units, positions;
     long long count;  // the elements of a slice
-    long long pieces, steps, ahead, segment_lanes, scale_lanes, summaries, slice_units;  // see `Grid`
+    long long pack_distance;  // the positions from one of a lane's packs to the next
+    Divisor pieces, steps, segment_lanes, slice_units;  // see `Grid`
+    long long ahead, scale_lanes, summaries;
     long long projected, slices, partials, partial_bytes;  // see `ScratchLayout`
     long long numbers[NUMBERS];  // those that the layouts refer to
+    Divisor divisors[DIVISORS];
 };
 
 #define SCALAR_MEMBER(name) SCALAR_TYPE name;
@@ -83,7 +95,7 @@ DEVICE Index unit_in(Index tile) { return (tile * teams() + team()) * UNITS; }
 
 // The place of a lane's pack, `steps` after the one at `place`.
 DEVICE Place after(const Table& t, Place place, int steps) {
-    place.position += steps * (SHARES_LANES ? int(t.segment_lanes) : lanes()) * SPAN;
+    place.position += steps * int(t.pack_distance);
     if (GRAIN < SPAN) forget(place.position);  // or each element's test is kept from pass to pass
     return place;
 }
@@ -109,8 +121,21 @@ DEVICE bool exists(const Table& t, Place pack, int e = 0) {
            (!STEPS_SEGMENTS || pack.segment < Index(t.segments));
 }
 
-DEVICE Index quotient(Index i, long long divisor) { return Unsigned(i) / Unsigned(divisor); }
-DEVICE Index modulo(Index i, long long divisor) { return Unsigned(i) % Unsigned(divisor); }
+DEVICE Index quotient(Index i, Divisor by) {
+    if (WIDE_INDEX) return Unsigned(i) / Unsigned(by.size);
+    return (unsigned long long)unsigned(i) * by.multiplier >> by.shift;
+}
+DEVICE Index modulo(Index i, Divisor by) { return i - quotient(i, by) * Index(by.size); }
 
-// For the products of an inner loop. No index is negative, which spares half of their instructions.
+// Where a unit starts, which the compiler must then keep. It would otherwise add the array's start
+// last, in three more instructions for each access.
+DEVICE char* unit_start(char* address) {
+#ifdef __CUDA_ARCH__
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+#endif
+    return address;
+}
+
+// No index is negative, which spares half of a product's instructions.
 DEVICE long long offset(Index i, long long stride) { return (long long)Unsigned(i) * stride; }
