@@ -45,7 +45,7 @@ def plainer(table):
     names = ("rows", "rows_backward", "rows_backward_16_bit")
     yield "no clusters", replace(table, **{n: tuple(map(alone, getattr(table, n))) for n in names})
     yield "merges in launches of their own", replace(table, block_summaries=0)
-    tiny, _, wide, *long = table.rows_backward_16_bit
+    tiny, _, _, wide, *long = table.rows_backward_16_bit
     free = replace(wide, blocks=table.rows_backward[1].blocks)
     yield "unbounded registers", replace(table, rows_backward_16_bit=(tiny, free, *long))
 

@@ -365,8 +365,8 @@ def test_the_forward_rows_are_no_heavier_than_those_that_were_timed(dry_run, cal
 @pytest.mark.parametrize("architecture", nvrtc.ARCHITECTURES)
 @pytest.mark.parametrize(("narrow", "block"), [("float8_e4m3fn", True), ("float8_e5m2", 128)])
 def test_dynamic_scales(narrow, block, architecture):
-    arrays = "bfloat16[64, 4096], bfloat16[64, 4096], bfloat16[4096]"
-    call = f"add_rms_norm({arrays}, out={narrow}[64, 4096], dynamic_scale={block})"
+    arrays = "bfloat16[8192, 4096], bfloat16[8192, 4096], bfloat16[4096]"
+    call = f"add_rms_norm({arrays}, out={narrow}[8192, 4096], dynamic_scale={block})"
     ((launch, _, _),) = source.launched(call, architecture)
     kernel = nvrtc.compile_kernels(launch.code, architecture)[launch.name]
     assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
@@ -376,7 +376,7 @@ def test_dynamic_scales(narrow, block, architecture):
     assert in_hardware == (16 if architecture >= 89 else 0)
 
 
-ADD = "add_rms_norm(bfloat16[64, 4096], bfloat16[64, 4096], bfloat16[4096]"
+ADD = "add_rms_norm(bfloat16[8192, 4096], bfloat16[8192, 4096], bfloat16[4096]"
 QK_NORM = "rms_norm(q := bfloat16[512, 48, 128][:, :32], bfloat16[128], out=q"
 # The call, and a lane's loads and stores of its 32 elements, by their bits.
 WHOLE_BLOCKS = {
@@ -389,11 +389,12 @@ WHOLE_BLOCKS = {
         {"LDG.E.128": 16, "STG.E.128": 4},
     ),
     "mxfp8": (
-        f"{ADD}, out=float8_e4m3fn[64, 4096], scale_out=float8_e8m0fnu[64, 128], dynamic_scale=32)",
+        f"{ADD}, out=float8_e4m3fn[8192, 4096], scale_out=float8_e8m0fnu[8192, 128],"
+        " dynamic_scale=32)",
         {"LDG.E.128": 12, "STG.E.128": 4, "STG.E.64": 4, "STG.E.U8": 4},
     ),
     "nvfp4": (
-        f"{ADD}, dtype='float4_e2m1fn', out=uint8[64, 2048], scale_out=float8_e4m3fn[32768],"
+        f"{ADD}, dtype='float4_e2m1fn', out=uint8[8192, 2048], scale_out=float8_e4m3fn[8192 * 256],"
         " dynamic_scale=16, scale_layout='128x4')",
         {"LDG.E.128": 12, "STG.E.128": 4, "STG.E": 4, "STG.E.U8": 4},
     ),
@@ -404,7 +405,7 @@ WHOLE_BLOCKS = {
         {"LDG.E.128": 20, "STG.E.128": 8},
     ),
     "dropout": (
-        "add_layer_norm(bfloat16[64, 768], bfloat16[64, 768], bfloat16[768], bfloat16[768],"
+        "add_layer_norm(bfloat16[8192, 768], bfloat16[8192, 768], bfloat16[768], bfloat16[768],"
         " pre=post.dropout(0.1, 5))",
         {"LDG.E.128": 16, "STG.E.128": 8},
     ),

@@ -174,6 +174,60 @@ def test_tiled_scales_follow_c_order_and_a_rotation(rng):
         assert_same_bits(found, (y, tiled(scales)))
 
 
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        *(
+            ("rms_norm", shape)
+            for shape in [(1, 4096), (128, 72), (128, 64), (131, 200), (2, 40_000)]
+        ),
+        ("elementwise", (3, 5, 40)),
+    ],
+    ids=str,
+)
+def test_the_launch_that_finds_tiled_scales_pads_them(emulated, function, shape, rng):
+    cuda, x = backends.get("cuda"), rng.integers(-9, 9, shape).astype("bfloat16")
+    arguments = (x, None)
+    y, scales = NVFP4.quantize(cuda.call(function, *arguments, dtype="float32"))
+    emulated.reset()
+    found = NVFP4.call(cuda, function, *arguments, scale_layout="128x4")
+    assert_same_bits(found, (y, tiled(scales)))
+    assert len(emulated.launches) == 1
+
+
+@pytest.mark.parametrize("width", [768, 12_000, 20_000])
+def test_a_row_has_the_same_bits_in_the_kernel_for_few_rows(emulated, width, rng):
+    cuda, (x, residual) = backends.get("cuda"), normal(rng, (2, 40, width), "bfloat16")
+    weight, steps = normal(rng, width), [("divide", np.float32([3]))]
+    many, few = (
+        cuda.call("add_layer_norm", x[:rows], residual[:rows], weight, weight, post=steps)
+        for rows in (40, 2)
+    )
+    assert ["define EAGER 1" in launch.source for launch in emulated.launches] == [False, True]
+    assert_same_bits(tuple(few), tuple(each[:2] for each in many))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_summary_widens_every_kind_of_float_exactly(dtype, rng):
+    bits = f"u{np.dtype(dtype).itemsize}"
+    x = rng.integers(0, np.iinfo(bits).max, 500, bits).view(dtype)
+    x[:5] = 0, np.inf, -np.inf, np.nan, -1
+    with np.errstate(invalid="ignore"):
+        exact = x.astype(np.float64)
+    found = backends.get("cuda").call("summarize", np.stack([x, x], 1)).mean
+    finite = np.isfinite(exact)
+    np.testing.assert_array_equal(np.isfinite(found), finite)
+    np.testing.assert_array_equal(found[finite], np.where(abs(exact) < 2.0**-126, 0, exact)[finite])
+
+
+@pytest.mark.parametrize("skip_nan", [False, True])
+@pytest.mark.parametrize("shape", [(9, 20), (9, 1001), (2, 16_384), (2, 70_000)], ids=str)
+def test_a_summary_of_float32_rows_has_float64_s_accuracy(shape, skip_nan, rng):
+    x = normal(rng, shape, mean=1e4)
+    x[:, 3::7] = np.nan if skip_nan else 9999
+    check("summarize", x, skip_nan=skip_nan)
+
+
 def test_scaled_halves_of_a_split_row_at_any_batch(without_clusters, rng):
     cuda, steps = backends.get("cuda"), [rotation(rng, (20_004,))]
     for rows in (3, 2):

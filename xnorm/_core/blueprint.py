@@ -110,7 +110,7 @@ class Blueprint:
 
     def _plan_passes(self) -> None:
         call, recipe = self.call, self.call.recipe
-        if recipe.format and recipe.format.tiled:
+        if recipe.format and recipe.format.tiled and self.device is None:
             self._zero_padding(recipe.format.blocks(call.shape[-1]))
         shapes = passes.summed_to({name: call.summed_shape(name) for name in recipe.summed})
         partial = {n: f"partial_{n}" for n, shape in shapes.items() if shape != call.aligned[n]}
@@ -140,7 +140,7 @@ class Blueprint:
         return self._problem(recipe, shape, (), {"x": source, "dy": source, "dbias": target})
 
     def _zero_padding(self, blocks: int) -> None:
-        """No element's kernel meets the places that fill the last tiles of scales."""
+        """The host's kernels leave the places that fill the last tiles of scales. CUDA's do not."""
         shape, (argument, strides) = self.call.aligned["scale_out"], self._view("scale_out")
         if shape[-1] != math.prod(self.call.shape[:-1]) * blocks:
             bits = dtypes.numpy_dtype("uint8" if argument.dtype.itemsize == 1 else "float32")

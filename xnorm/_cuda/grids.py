@@ -99,7 +99,8 @@ def persistent(
 
 
 def sweeping_bounds(job: Job, walk: Walk) -> Sweeping:
-    bounds = job.settings.split_columns if walk.across else job.settings.split_rows
+    rows = job.settings.split_rows_in_float64 if job.sums_in_float64 else job.settings.split_rows
+    bounds = job.settings.split_columns if walk.across else rows
     if job.sides == 1:
         return bounds
     packs, steps = (ceil_div(each, job.sides) for each in (bounds.packs, bounds.steps))

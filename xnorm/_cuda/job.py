@@ -55,6 +55,9 @@ class Job:
         self.statistics = roles.by_slice(outputs)
         self.element_outputs = tuple(name for name in roles.by_element(outputs) if name != "total")
         """What the last pass writes."""
+        widens = dtypes.arithmetic(dtype.name) != self.real.name and "weights" not in self.arrays
+        self.sums_in_float64 = widens and not self.element_outputs
+        """Whether it only measures x, in a wider dtype than x needs, as `summarize` does."""
         self.channels = self._channels()
         """A narrow channels-last group's inner loops. Each channel is summed as a column."""
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 from xnorm._core import roles
 from xnorm._core.roles import ROLES, Span
 from xnorm._cuda import runtime, source
-from xnorm._cuda.grids import WARP, Grid
+from xnorm._cuda.grids import WARP, Grid, ceil_div
 from xnorm._cuda.job import Job
 from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray, Layouts, divisor
-from xnorm._cuda.settings import Bounds, Sweeping
+from xnorm._cuda.settings import Bounds
 from xnorm._cuda.variant import Variant
 from xnorm._cuda.walks import Walk
 
@@ -52,7 +52,7 @@ class Launch(NamedTuple):
 Planner: TypeAlias = Callable[[int], tuple[Sequence[Launch], ScratchLayout]]
 """Takes the size of the outermost loop."""
 
-_TABLE = struct.Struct("5q 64s 7q")
+_TABLE = struct.Struct("6q 64s 7q")
 """`Table` of kernels/tile.cuh, up to its numbers."""
 
 
@@ -82,6 +82,7 @@ class Kernel:
         self.rotates = rotation is not None and rotation.tables[0] in arrays
         if job.row and self.rotates:
             self.macros |= job.row.macros(walk)
+        self.padding_threads = job.row.padding_threads if job.row and "scale_out" in arrays else 0
         self._built: dict[tuple[int, bool], tuple[Any, bytes, bytes]] = {}
         self._at_once: dict[tuple[int, bool], int] = {}
 
@@ -102,12 +103,14 @@ class Kernel:
         divided_by = grid.pieces, grid.steps, grid.segment_lanes, grid.slice_units
         lanes = grid.segment_lanes if self.macros.get("shares_lanes") else grid.lanes * grid.cluster
         distance = lanes * (1 if self.walk.across else self.walk.pack)
+        blocks, block = grid.tiles * grid.pieces * grid.cluster, self._block(grid)
         table = _TABLE.pack(
-            *(*extent, self.job.slice_length, distance, b"".join(map(divisor, divided_by))),
+            *(*extent, blocks, self.job.slice_length, distance),
+            b"".join(map(divisor, divided_by)),
             *(grid.ahead, grid.scale_lanes, grid.summaries, *scratch[:-1]),
         )
-        blocks, block = (grid.tiles * grid.pieces * grid.cluster,), self._block(grid)
-        return Launch(kernel, blocks, block, self.shared_bytes, padding + table + numbers)
+        blocks += ceil_div(self.padding_threads, math.prod(block) * grid.cluster) * grid.cluster
+        return Launch(kernel, (blocks,), block, self.shared_bytes, padding + table + numbers)
 
     def _block(self, grid: Grid) -> tuple[int, int]:
         return (grid.teams, grid.lanes) if self.walk.across else (grid.lanes, grid.teams)
@@ -175,6 +178,8 @@ class Kernel:
             statistics=[name for name in job.statistics if name in arrays],
             stores="out" in arrays,
             scaled="scale_out" in arrays,
+            pads=self.padding_threads > 0,
+            eager=self.bounds.eager,
             scales_blocks="scale_out" in arrays and 0 < job.scale_lanes <= WARP,
             adds={"x", "total"} <= arrays.keys(),
             **self._loads(grain),
@@ -193,9 +198,9 @@ class Kernel:
             n for n in inputs if n not in early and not walk.moves("position", arrays[n].strides)
         ]
         rest = [name for name in inputs if name not in early + fixed]
-        # An array that every unit shares stays in the cache. Only a sweep has registers for it.
+        # An array that every unit shares stays in the cache. Few kernels have registers for it.
         large = [n for n in rest if n != SLICES and walk.moves("unit", arrays[n].strides)]
-        small = [n for n in rest if n not in large and isinstance(self.bounds, Sweeping)]
+        small = [n for n in rest if n not in large and self.bounds.eager]
         if SLICES in small and walk.moves(walk.pack_axis, arrays[SLICES].strides):
             small.remove(SLICES)
         early += (large + small)[: self.bounds.extra_arrays]
@@ -204,7 +209,7 @@ class Kernel:
             "fixed": fixed,
             "early": early,
             "late": late + ["index"] * ("index" in arrays),  # which takes no load
-            "uncached": [name for name in late if name in large and all(arrays[name].strides)],
+            "uncached": [n for n in late if n in small or (n in large and all(arrays[n].strides))],
             "late_ahead": self._late_ahead([arrays[name] for name in late], grain),
         }
 

@@ -52,7 +52,8 @@ def _candidates(job: Job, walk: Walk) -> Iterator[tuple[Resident, Grid]]:
     """The grids that hold a slice, best first."""
     settings = job.settings
     if not job.recipe.backward:
-        choices = settings.columns if walk.across else settings.rows
+        rows = settings.rows_in_float64 if job.sums_in_float64 else settings.rows
+        choices = settings.columns if walk.across else rows
     elif walk.across:
         choices = settings.columns_backward
     else:
@@ -62,7 +63,7 @@ def _candidates(job: Job, walk: Walk) -> Iterator[tuple[Resident, Grid]]:
         bounds = dataclasses.replace(
             choice, packs=min(max(1, choice.packs // job.sides), grids.power_below(room))
         )
-        for block in choice.blocks if room else ():
+        for block in choice.blocks if room >= choice.least_packs else ():
             if grid := grids.resident(job, walk, bounds, block):
                 yield bounds, grid
 
@@ -137,9 +138,30 @@ def _forward(job: Job) -> Planner | None:
     if not (grid := _first_grid(job, walk)):
         return None
     outputs = job.named(job.arrays.keys() - {*job.element_inputs, *job.slice_inputs})
-    kernel = _kernel(job, "resident_forward", walk, grid, outputs)
-    scratch = ScratchLayout()
-    return lambda size: ([kernel.launch(size, _tiled(kernel, grid, size), scratch)], scratch)
+    make = functools.partial(_kernel, job, "resident_forward", walk, outputs=outputs)
+    usual, lone = make(grid), make(_alone(job, grid))
+
+    def plan(size: int) -> tuple[list[Launch], ScratchLayout]:
+        fits = ceil_div(walk.in_packs(size).units, grid.teams) <= job.limits.multiprocessors
+        kernel, scratch = lone if fits and grid.cluster == 1 else usual, ScratchLayout()
+        return [kernel.launch(size, _tiled(kernel, grid, size), scratch)], scratch
+
+    return plan
+
+
+def _alone(job: Job, grid: Grid) -> Grid:
+    """The same lanes, and so the same bits, for blocks that each have a multiprocessor."""
+    assert isinstance(grid.bounds, Resident)
+    threads = max(256, grids.power_above(grid.lanes * grid.teams))
+    bounds = dataclasses.replace(
+        grid.bounds,
+        max_threads=threads,
+        min_blocks=1,
+        extra_arrays=job.settings.lone_arrays[threads // 512],
+        eager=True,
+        prefetches=False,
+    )
+    return grid._replace(bounds=bounds)
 
 
 def _backward(job: Job, walk: Walk) -> Planner | None:

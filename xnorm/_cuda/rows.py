@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from xnorm._core.geometry import Problem
 from xnorm._cuda.walks import Walk
+from xnorm._math.formats import TILE_BLOCKS, TILE_ROWS, tiled_shape
 
 _COLUMN = "in_row(t, at).column"
 
@@ -37,11 +38,23 @@ class Row:
         self.block = block if block < self.length else 0
         """The elements that share a dynamic scale, unless the whole row does."""
         self.blocks = self.format.blocks(self.length) if self.format else 0
+        self._count = math.prod(dim.size for dim in problem.dims[:-1])
+        self._scale_stride = problem.dims[-1].strides.get("scale_out", 0)
 
     @property
     def numbers(self) -> list[int]:
         """`Table::numbers` begins with these."""
-        return [self.rotated, max(0, self.block.bit_length() - 1), self.blocks]
+        shift = max(0, self.block.bit_length() - 1)
+        return [self.rotated, shift, self.blocks, self._count, self._scale_stride]
+
+    @property
+    def padding_threads(self) -> int:
+        """How many threads kernels/padding.cuh needs."""
+        if not (self.format and self.format.tiled):
+            return 0
+        rows, blocks = tiled_shape(self._count, self.blocks)
+        last_tiles = TILE_ROWS * blocks // TILE_BLOCKS
+        return self._count * (blocks > self.blocks) + last_tiles * (rows > self._count)
 
     @property
     def parts_blocks(self) -> bool:

@@ -19,6 +19,8 @@ class Bounds:
     """Registers are limited so that a multiprocessor runs this many blocks of `max_threads`."""
     extra_arrays: int = 2
     """Besides those that it must hold, how many arrays a lane may load ahead of their use."""
+    eager: bool = False
+    """Whether those may be arrays that all units share, such as a weight."""
     late_registers: int = 0
     """For loading the other arrays some packs ahead in a resident kernel's last pass."""
 
@@ -38,6 +40,7 @@ class Resident(Bounds):
     blocks: tuple[Block, ...]
     registers: int = 32
     """For a lane's share of the slice. It has half as many packs for as long as they take more."""
+    least_packs: int = 1
     sum_registers: int = 64
     """For a persistent lane's sums. Those of its further packs lie in shared memory."""
     packed: bool = False
@@ -52,6 +55,7 @@ class Sweeping(Bounds):
 
     steps: int
     """The packs of a lane in one piece, at most."""
+    eager: bool = True
 
 
 _TINY = (Block(1, 128), Block(2, 64), Block(4, 32))
@@ -92,6 +96,12 @@ class Settings:
                  blocks=(Block(512, cluster=2), Block(512, cluster=4), Block(512, cluster=8))),
         Resident(packs=8, max_threads=1024, extra_arrays=0, blocks=(Block(1024, cluster=8),)),
     )
+    # Each lane repeats a slice's divisions and shuffles, which are dear in float64.
+    rows_in_float64: tuple[Resident, ...] = (
+        Resident(packs=4, max_threads=256, min_blocks=2, prefetches=False, blocks=_TINY),
+        Resident(packs=16, max_threads=256, min_blocks=2, registers=64, packed=True,
+                 prefetches=False, blocks=(*_NARROW, Block(256))),
+    )
     rows_backward: tuple[Resident, ...] = (
         _TINY_BACKWARD,
         Resident(packs=8, max_threads=256, extra_arrays=1, registers=64,
@@ -102,6 +112,8 @@ class Settings:
         _TINY_BACKWARD,
         Resident(packs=4, max_threads=128, min_blocks=3, extra_arrays=1, registers=48,
                  blocks=_NARROW),
+        Resident(packs=4, max_threads=256, min_blocks=2, extra_arrays=1, least_packs=4,
+                 sum_registers=32, blocks=(Block(256),)),
         Resident(packs=4, max_threads=256, extra_arrays=1, registers=96, blocks=(Block(256),)),
         *_LONG_BACKWARD,
     )
@@ -113,9 +125,14 @@ class Settings:
     )
     # fmt: on
     split_rows: Sweeping = Sweeping(packs=4, max_threads=256, min_blocks=2, steps=8)
+    split_rows_in_float64: Sweeping = Sweeping(packs=4, max_threads=256, min_blocks=2, steps=32)
     split_columns: Sweeping = Sweeping(packs=4, max_threads=256, min_blocks=2, steps=32)
     merge_slices: Bounds = Bounds(packs=1, max_threads=256)
     merge_gradients: Bounds = Bounds(packs=8, max_threads=512)
+
+    lone_arrays: tuple[int, int, int] = (4, 1, 0)
+    """A forward block with a multiprocessor to itself has registers to spare, and only waits for
+    memory. With up to 256, 512 and 1024 threads, it loads so many more arrays before its sum."""
 
     least_steps: int = 4
     most_steps: int = 96

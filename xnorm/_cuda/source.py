@@ -86,7 +86,8 @@ def kernel(
 ) -> str:
     """The source of a RawKernel. `functions.printed` explains `adding` and `shared`."""
     macros = variant.printed(recipe)
-    headers = (read(f"{name}.cuh") for name in ("pack", "operands", "reduce", *_NEEDS[file]))
+    names = ("pack", "operands", "reduce", *_NEEDS[file], *["padding"] * variant.pads)
+    headers = (read(f"{name}.cuh") for name in names)
     places = read("tile.cuh"), read("rows.cuh") if recipe.by_rows else ""
     body = "\n".join((*places, layouts, *headers, read(f"{file}.cu")))
     mathematics = functions.printed(recipe, macros + body, adding, frozenset(shared))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from xnorm._math.formats import TILE_BLOCKS, TILE_ROWS
 from xnorm._math.formulas import PIVOT_MOVES, Norm
 from xnorm._math.recipe import Recipe
 
@@ -49,9 +50,11 @@ class Variant:
     early: Names
     late: Names
     uncached: Names
-    """The late inputs that come from device memory, for want of registers."""
+    """The late inputs that are prefetched, as there are no registers to load them early."""
     late_ahead: int
     """By how many packs a resident kernel loads the late inputs ahead of their use."""
+    eager: bool
+    """Whether the fixed inputs are loaded before a sum that does not need them."""
     single: Names
     stored: Names
     """The outputs with a value for each element, but for a residual's total."""
@@ -68,6 +71,8 @@ class Variant:
     adds: bool
     """Whether it stores a residual's total."""
 
+    pads: bool
+    """Whether the scales are tiled, and leave places that must be zeroed."""
     scales_blocks: bool = False
     """Whether a dynamic scale belongs to one pack each of a few lanes, and not to the team."""
 
@@ -115,6 +120,8 @@ def _of_recipe(recipe: Recipe) -> dict[str, int | str]:
         "source": recipe.source,
         "centered": recipe.norm.centered,
         "pivot_moves": PIVOT_MOVES,
+        "tile_rows": TILE_ROWS,
+        "tile_blocks": TILE_BLOCKS,
         "backward": recipe.backward,
         "given": recipe.given,
         "elementwise": recipe.norm is Norm.NONE,

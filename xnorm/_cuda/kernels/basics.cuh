@@ -18,6 +18,8 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class A> constexpr bool is_integer_byte = same<A, signed char> || same<A, unsigned char>;
 template <class A> constexpr bool is_float8 = same<A, __nv_fp8_e4m3> || same<A, __nv_fp8_e5m2>;
+template <class A>
+constexpr bool is_narrower_float = same<A, float> || same<A, __half> || same<A, __nv_bfloat16>;
 
 // A long expression calls its costly operations, which keeps the time to compile it in proportion.
 template <class F, class... T>
@@ -70,6 +72,18 @@ DEVICE unsigned low_word(float v) { return __float_as_uint(v); }
 DEVICE unsigned high_word(float v) { return __float_as_uint(v); }
 DEVICE unsigned low_word(double v) { return __double2loint(v); }
 DEVICE unsigned high_word(double v) { return __double2hiint(v); }
+
+// Most GPUs have a 64th of the units for float64, which a conversion would take its turn on too.
+DEVICE double as_double(float v) {
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+    return v;
+#else
+    const unsigned sign = high_word(v) & 0x80000000, size = high_word(v) & 0x7fffffff;
+    const unsigned high = (size >> 3) + (size < 0x7f800000 ? 0x38000000 : 0x70000000);
+    const bool is_flushed = size < 0x00800000;
+    return __hiloint2double(sign | (is_flushed ? 0 : high), is_flushed ? 0 : size << 29);
+#endif
+}
 
 DEVICE float power_below(float v) { return __uint_as_float(high_word(v) & 0x7f800000); }
 DEVICE double power_below(double v) { return __hiloint2double(high_word(v) & 0x7ff00000, 0); }

@@ -24,7 +24,7 @@ DEVICE void read_source(
     late.load(a, t, place);
     UNROLL for (int e = 0; e < PACK; ++e) x[e] = measured<real>(element(a, e, fixed, early, late));
 #else
-    UNROLL for (int e = 0; e < PACK; ++e) x[e] = early.SOURCE[e];
+    UNROLL for (int e = 0; e < PACK; ++e) x[e] = early.SOURCE.summed(e);
 #endif
 }
 
@@ -61,6 +61,7 @@ DEVICE void measure(
 
     ROLLED for (int round = 0;; ++round) {
         Sums<1 + CENTERED + MASKED, CHAINS> sums;
+        int counts[CHAINS] = {};
         each_pack([&](Place place, const real (&x)[PACK], const Counted& counted) {
 #if __CUDA_ARCH__ >= 1000
             if (!exists(t, place)) return;  // or each element's sum is followed by a choice
@@ -69,8 +70,11 @@ DEVICE void measure(
                 if (!exists(t, place, e) || !counted[e]) continue;
                 const int u = e % UNITS;
                 sums.set(e, with_moment_terms(sums[e], x[e], counted.weight(e), scale[u], pivot[u]));
+                ++counts[e % CHAINS];
             }
         });
+        // Counting in integers spares the few units for float64.
+        if (MASKED && !WEIGHTED) UNROLL for (int c = 0; c < CHAINS; ++c) sums.of[1 + CENTERED][c] = counts[c];
         sums.sum_over_lanes();
 
         // Or what follows from the length would wait in registers, for a pass that is rarely needed.

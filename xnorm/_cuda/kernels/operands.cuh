@@ -17,12 +17,20 @@ DEVICE Arguments arguments_of(const Parameter& p) {
 #define CLUSTER_DIMS
 #endif
 
+#if PADS
+DEVICE void pad_scales(const Arguments& a, const Table& t);
+#define LEAVE_TO_PAD if (blockIdx.x >= p.table.blocks) return pad_scales(arguments_of(p), p.table)
+#else
+#define LEAVE_TO_PAD
+#endif
+
 // `KERNEL { ... }` is the kernel's body, which knows the arguments as a and the table as t.
 // The table is copied, or the compiler would load its fields again after each barrier.
 #define KERNEL                                                                         \
     DEVICE void body(const Arguments& a, const Table& t);                              \
     extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(MAX_THREADS, MIN_BLOCKS) \
         KERNEL_NAME(const Parameter p) {                                               \
+        LEAVE_TO_PAD;                                                                  \
         enter_cluster();                                                               \
         body(arguments_of(p), Table(p.table));                                         \
     }                                                                                  \

@@ -137,12 +137,20 @@ struct Pack {
 
     // Makes the compiler forget what it has widened, which would take twice the registers.
     DEVICE void repack() {
-        if constexpr (sizeof(Item) < 4) UNROLL for (auto& run : runs) forget(run);
+        if constexpr (sizeof(Item) < sizeof(real)) UNROLL for (auto& run : runs) forget(run);
     }
 
-    DEVICE typename Layout::Value operator[](int e) const {
-        const int i = e % Layout::run / Layout::sharing;
-        return runs[e / Layout::run].template value<typename Layout::Value>(i);
+    template <class T>
+    DEVICE T as(int e) const {
+        return runs[e / Layout::run].template value<T>(e % Layout::run / Layout::sharing);
+    }
+
+    DEVICE typename Layout::Value operator[](int e) const { return as<typename Layout::Value>(e); }
+
+    // For the sums. A formula's comparisons are better off with a conversion that the compiler knows.
+    DEVICE real summed(int e) const {
+        if constexpr (same<real, double> && is_narrower_float<Item>) return as_double(as<float>(e));
+        else return (*this)[e];
     }
 };
 

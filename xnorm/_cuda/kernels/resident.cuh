@@ -4,13 +4,14 @@ DEVICE real slice_length(const Table& t) { return Index(SHARES_LANES ? t.count :
 
 // Whether x alone is not enough to measure a slice by.
 constexpr bool MEASURES_OPERANDS = PRE || BEFORE_ADD || MASKED;
+constexpr bool FIXED_FIRST = BACKWARD || MEASURES_OPERANDS || EAGER;
 
 struct Held {
     Fixed fixed;
     Early early[PACKS];
     real widened_x[PACKS][PACK];
 
-    DEVICE real x(int k, int e) const { return PACKED ? real(early[k].x[e]) : widened_x[k][e]; }
+    DEVICE real x(int k, int e) const { return PACKED ? early[k].x.summed(e) : widened_x[k][e]; }
 
     DEVICE Paired at(
         const Arguments& a, const Table& t, Place place, int k, int e, const Late& late,
@@ -28,7 +29,7 @@ struct Held {
         constexpr int BATCH = !BACKWARD && (ADDS || PRE) && PACKS % 4 == 0 ? 4 : PACKS;
         UNROLL for (int start = 0; start < PACKS; start += BATCH) {
             UNROLL for (int k = start; k < start + BATCH; ++k) early[k].load(a, t, after(t, first, k));
-            if (start == 0 && (BACKWARD || MEASURES_OPERANDS)) fixed.load(a, t, head_of(first));
+            if (start == 0 && FIXED_FIRST) fixed.load(a, t, head_of(first));
             if (PACKED) continue;
             UNROLL for (int k = start; k < start + BATCH; ++k) {
                 // Random numbers cost too much to be drawn past the slice's end.

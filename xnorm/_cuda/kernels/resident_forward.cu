@@ -37,7 +37,7 @@ KERNEL {
         if (lane() == 0 && exists(t, head_of(first), u))
             store_statistics(a, t, element_of(head_of(first), u), moments[u], {by[u], {}});
 
-    if (!MEASURES_OPERANDS) held.fixed.load(a, t, head_of(first));
+    if (!FIXED_FIRST) held.fixed.load(a, t, head_of(first));
     held.repack();
     const auto each_output = [&](auto visit) {
         each_with_late(a, t, first, [&](int k, Place place, const Late& late) {

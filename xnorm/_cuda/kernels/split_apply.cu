@@ -67,7 +67,7 @@ DEVICE void store_outputs(const Arguments& a, const Table& t, Place first, EachE
 
 KERNEL {
     // Last block first: what the pass before read last is still in the L2 cache.
-    const Index block = gridDim.x - 1 - blockIdx.x, tile = quotient(block, t.pieces);
+    const Index block = Index(t.blocks) - 1 - blockIdx.x, tile = quotient(block, t.pieces);
     const Place first = first_place(t, tile, modulo(block, t.pieces));
     Fixed fixed;
     fixed.load(a, t, head_of(first));

@@ -55,6 +55,7 @@ struct Divisor {
 // The sizes and strides of a launch, as xnorm/_cuda/launches.py packs them.
 struct Table {
     long long segments, units, positions;
+    long long blocks;  // of the grid, but for those of padding.cuh
     long long count;  // the elements of a slice
     long long pack_distance;  // the positions from one of a lane's packs to the next
     Divisor pieces, steps, segment_lanes, slice_units;  // see `Grid`
