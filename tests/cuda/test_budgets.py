@@ -14,24 +14,25 @@ pytestmark = pytest.mark.thorough
 
 FLOAT64 = r"\bD(ADD|MUL|FMA|SETP)|F64|64H"
 
-# The architecture, and the most instructions for each element.
+# The most instructions for each element, on these architectures.
 BUDGETS = {
-    "RMSNorm": (90, 18),
-    "RMSNorm backward": (90, 30),
-    "Dropout + add + LayerNorm": (90, 55),
-    "add + RMSNorm to NVFP4": (100, 48),
-    "add + RMSNorm to float8, static scale": (90, 31),
-    "add + RMSNorm to float8, a scale for each row": (80, 50),
-    "QK-norm + RoPE": (90, 26),
-    "BatchNorm 64×2048×7×7": (90, 65),
-    "GroupNorm + SiLU, channels last": (90, 28),
+    "RMSNorm": (18, [90, 100]),
+    "RMSNorm backward": (30, [90, 100]),
+    "Dropout + add + LayerNorm": (55, [90, 100]),
+    "add + RMSNorm to NVFP4": (48, [90, 100]),
+    "add + RMSNorm to float8, static scale": (31, [90, 100]),
+    "add + RMSNorm to float8, a scale for each row": (50, [80]),
+    "QK-norm + RoPE": (26, [90, 100]),
+    "BatchNorm 64×2048×7×7": (65, [90, 100]),
+    "GroupNorm + SiLU, channels last": (28, [90, 100]),
 }
 
 
 @pytest.mark.parametrize("name", FUSED)
 def test_a_fused_kernel_is_within_its_budget(name):
-    architecture, budget = BUDGETS[name]
-    assert budget / 2 < counts(FUSED[name], architecture).instructions <= budget
+    budget, architectures = BUDGETS[name]
+    for architecture in architectures:
+        assert budget / 2 < counts(FUSED[name], architecture).instructions <= budget
 
 
 @pytest.mark.parametrize("gpu", GPUS)

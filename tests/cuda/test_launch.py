@@ -129,8 +129,10 @@ def test_overlap_of_arrays_that_were_imported_one_by_one(emulated, rng):
     assert emulated.copies
 
 
-def test_new_shapes_share_a_kernel(dry_run):
-    for rows, width in [(2, 8), (70000, 768), (3, 1000), (5, 4096)]:
+@pytest.mark.parametrize("batches", [(2, 7, 3, 5), (2000, 70000, 300, 50)], ids=["few", "many"])
+def test_new_shapes_share_a_kernel(dry_run, batches):
+    """Blocks that each have a multiprocessor take another, which loads the weight sooner."""
+    for rows, width in zip(batches, (8, 768, 1000, 4096), strict=True):
         xnorm.layer_norm(empty((rows, width)), empty(width))
     assert len({each.source for each in dry_run.launches}) == 1
 

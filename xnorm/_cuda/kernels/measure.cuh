@@ -3,6 +3,17 @@
 
 constexpr int LAST_ROUND = 1 + (CENTERED ? PIVOT_MOVES : 0);
 
+// Whether x alone is not enough to measure a slice by.
+constexpr bool MEASURES_OPERANDS = PRE || BEFORE_ADD || MASKED;
+
+// A pack that does not exist is all zeros, which add nothing to a plain sum of squares. Before
+// sm_100 the test is free, and without it the compiler would keep x * scale beside x.
+#if __CUDA_ARCH__ >= 1000
+constexpr bool TESTS_PLACES = CENTERED || MEASURES_OPERANDS || GRAIN < PACK;
+#else
+constexpr bool TESTS_PLACES = true;
+#endif
+
 // The values to normalize. A residual add stores their sum, and goes on with what it has stored.
 DEVICE void read_source(
     const Arguments& a, const Table& t, Place place, const Fixed& fixed, const Early& early,
@@ -64,10 +75,10 @@ DEVICE void measure(
         int counts[CHAINS] = {};
         each_pack([&](Place place, const real (&x)[PACK], const Counted& counted) {
 #if __CUDA_ARCH__ >= 1000
-            if (!exists(t, place)) return;  // or each element's sum is followed by a choice
+            if (TESTS_PLACES && !exists(t, place)) return;  // or each element's sum is followed by a choice
 #endif
             UNROLL for (int e = 0; e < PACK; ++e) {
-                if (!exists(t, place, e) || !counted[e]) continue;
+                if ((TESTS_PLACES && !exists(t, place, e)) || !counted[e]) continue;
                 const int u = e % UNITS;
                 sums.set(e, with_moment_terms(sums[e], x[e], counted.weight(e), scale[u], pivot[u]));
                 ++counts[e % CHAINS];

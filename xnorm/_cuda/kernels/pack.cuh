@@ -100,15 +100,17 @@ struct DeviceArray {
         using Item = typename Layout::Item;
         constexpr int items = Layout::run / Layout::sharing;
         UNROLL for (int e = 0; e < PACK; e += Layout::run) {
-            struct alignas(items * sizeof(Item)) Items { Item of[items]; } run;
-            round_all(run.of, values + e);
+            Item run[items];
+            round_all(run, values + e);
             if (!exists(t, place, e)) continue;
             if constexpr (Layout::accumulates) {  // in float64, so that there is one rounding
                 UNROLL for (int i = 0; i < items; ++i)
-                    run.of[i] = rounded<Item>(load_one(t, element_of(place, e + i)) + values[e + i]);
+                    run[i] = rounded<Item>(load_one(t, element_of(place, e + i)) + values[e + i]);
             }
             char* const to = address(t, element_of(place, e));
-            if constexpr (Layout::aligned) *reinterpret_cast<Items*>(to) = run;
+            Run<Item, items> words;  // or a later compiler would take them apart into bytes
+            memcpy(&words, run, sizeof run);
+            if constexpr (Layout::aligned) *reinterpret_cast<decltype(words)*>(to) = words;
             else memcpy(to, &run, sizeof run);
         }
     }

@@ -2,8 +2,6 @@
 
 DEVICE real slice_length(const Table& t) { return Index(SHARES_LANES ? t.count : t.positions); }
 
-// Whether x alone is not enough to measure a slice by.
-constexpr bool MEASURES_OPERANDS = PRE || BEFORE_ADD || MASKED;
 constexpr bool FIXED_FIRST = BACKWARD || MEASURES_OPERANDS || EAGER;
 
 struct Held {
