@@ -112,7 +112,7 @@ class Body:
     Each distinct operation is computed once, into a temporary.
     """
 
-    def __init__(self, bits: int, shared: Iterable[str]) -> None:
+    def __init__(self, bits: int, shared: Iterable[str] = ()) -> None:
         """`shared` are the expressions that have one value for all of a lane's elements."""
         self.bits, self._shared = bits, {*shared}
         self._temporaries: dict[str, str] = {}
