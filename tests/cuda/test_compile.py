@@ -244,7 +244,6 @@ def test_silu_costs_less_than_its_memory_traffic(dry_run, channel_axis, pixels, 
     groups(False, channel_axis, "bfloat16", pixels)
     assert strategy in dry_run.launches[-1].name
     count = per_element_in_last_pass(compiled(dry_run.launches[-1], 90))
-    print(f"\n{strategy}: {count:.1f} instructions for each element")  # for docs/performance.md
     assert 10 < count <= 20
 
 
