@@ -1,5 +1,6 @@
 """Fused normalization kernels for NumPy and CuPy arrays, forward and backward."""
 
+import sys as _sys
 from typing import TYPE_CHECKING
 
 from xnorm import post
@@ -27,7 +28,6 @@ from xnorm._core import process as _process
 from xnorm._core.functions import Gradients, Stats
 from xnorm._core.summary import Summary
 from xnorm._core.threads import get_num_threads, set_num_threads
-from xnorm._models.stored import alias_modules as _alias_modules
 
 __version__ = "0.3.0"
 
@@ -63,7 +63,10 @@ __all__ = [
 # Pickles name these by their public home.
 for _name in set(__all__) - {"post"}:
     globals()[_name].__module__ = __name__
-_alias_modules()
+# Those of stored format 1 name the private modules that they were in.
+for _name in ("_backward", "_call", "_forward", "_threads"):
+    _sys.modules[f"xnorm.{_name}"] = _sys.modules[__name__]
+_sys.modules["xnorm._steps"] = post
 
 if TYPE_CHECKING:
     from xnorm import torch as torch

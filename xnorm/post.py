@@ -22,11 +22,12 @@ from typing import Any, ParamSpec, TypeAlias
 import numpy as np
 
 from xnorm._core import dtypes
-from xnorm._math import expressions, spellings, threefry, user_functions
-from xnorm._math.expressions import Expression
-from xnorm._math.steps import ACTIVATIONS as ACTIVATIONS
-from xnorm._math.steps import Drawn, Step
-from xnorm._math.tracing import operation, traced
+from xnorm._graph import expressions, spellings, user_functions
+from xnorm._graph.expressions import Expression
+from xnorm._graph.steps import ACTIVATIONS as ACTIVATIONS
+from xnorm._graph.steps import Drawn, Step
+from xnorm._graph.tracing import operation, traced
+from xnorm._math import threefry
 
 __all__ = [
     "Step", "abs", "add", "clip", "divide", "dropout", "elu", "equal", "exp", "function", "gate",

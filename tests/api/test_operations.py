@@ -15,10 +15,10 @@ from tests.support.steps import sweep
 from xnorm import post
 from xnorm._core import plan
 from xnorm._generic.math import ArrayMath
+from xnorm._graph import tracing
+from xnorm._graph.operations import OPERATIONS
+from xnorm._graph.steps import Step
 from xnorm._host.kernel import build
-from xnorm._math import tracing
-from xnorm._math.operations import OPERATIONS
-from xnorm._math.steps import Step
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 

@@ -319,7 +319,7 @@ def test_the_gpu_check_s_tensors_and_their_graph(monkeypatch):
     """PyTorch's own capture needs a GPU, so CuPy's stands in for it."""
     import torch
 
-    from xnorm._libraries import torch as tensors
+    from xnorm.torch._tensors import library as tensors
 
     stream, allocator, pool = cupy.cuda.Stream(), tensors.allocator, []
 

@@ -12,7 +12,7 @@ from tests.support.training import assert_finite_differences
 from xnorm import _libraries
 
 dask = pytest.importorskip("dask")
-tasks = pytest.importorskip("xnorm._dask.tasks")
+tasks = pytest.importorskip("xnorm._distributed.dask.tasks")
 
 pytestmark = pytest.mark.thorough
 

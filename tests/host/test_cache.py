@@ -17,11 +17,11 @@ from tests.support import cpus
 from tests.support.processes import run
 from xnorm import post
 from xnorm._core import process
+from xnorm._graph.recipe import Recipe
+from xnorm._graph.tracing import operation
 from xnorm._host.llvm import keys, store
 from xnorm._math import special
 from xnorm._math.formulas import Norm
-from xnorm._math.recipe import Recipe
-from xnorm._math.tracing import operation
 
 pytestmark = pytest.mark.thorough
 

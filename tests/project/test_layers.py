@@ -11,13 +11,13 @@ LAYERS = [
     {"__main__"},
     {"_check"},
     {"__init__", "torch", "sklearn"},
-    {"_models"},
     {"_api"},
-    {"_torch", "_dask"},
+    {"_distributed"},
     {"_generic", "post"},
     {"_libraries"},
     {"_cuda", "_host"},
     {"_core"},
+    {"_graph"},
     {"_math"},
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

@@ -109,6 +109,12 @@ def test_modules_of_format_1():
     assert "weight_offset=1.0" in repr(norms)
 
 
+def test_format_3_names_one_class_by_its_private_module():
+    """A module has one of these if a function among its steps reads another module."""
+    pytest.importorskip("xnorm.torch")
+    assert pickle.loads(b"cxnorm._models.steps\n_Tie\n.") is xnorm.torch._Tie
+
+
 @pytest.mark.thorough
 def test_an_exported_program_loads_after_importing_xnorm_torch():
     pytest.importorskip("torch")

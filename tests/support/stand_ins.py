@@ -30,7 +30,7 @@ def cpu_tensors_as_cuda():
     """CPU tensors are taken to lie on GPU 0, whose current stream is the default one."""
     import torch
 
-    from xnorm._libraries import torch as library
+    from xnorm.torch._tensors import library
 
     layout = library._layout
     return patched(

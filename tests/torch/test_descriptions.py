@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 import xnorm  # noqa: E402
 from tests.support.processes import run  # noqa: E402
-from xnorm._libraries.torch import describe  # noqa: E402
+from xnorm.torch._tensors.library import describe  # noqa: E402
 
 
 class Subclass(torch.Tensor):
@@ -77,7 +77,7 @@ def test_repeated_calls_go_straight_to_a_plan_and_keep_no_tensor(monkeypatch):
         return weakref.ref(x)
 
     assert calls()() is None
-    monkeypatch.setattr("xnorm._torch.indirect.run", None)
+    monkeypatch.setattr("xnorm.torch._operators.slow_path.run", None)
     calls()
 
 

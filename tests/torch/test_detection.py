@@ -363,9 +363,9 @@ def test_attributes_stay_live():
 
 
 def test_one_search_for_each_configuration(monkeypatch):
-    searches, search = [], xnorm._models.detection._Search
+    searches, search = [], xnorm.torch._conversion.detection._Search
     monkeypatch.setattr(
-        xnorm._models.detection, "_Search", lambda m: searches.append(m) or search(m)
+        xnorm.torch._conversion.detection, "_Search", lambda m: searches.append(m) or search(m)
     )
     model = nn.ModuleList(Scaled() for _ in range(200))
     for index, module in enumerate(model):

@@ -15,7 +15,7 @@ from xnorm import post
 from xnorm._core import dtypes, plan
 
 torch = pytest.importorskip("torch")
-library = pytest.importorskip("xnorm._libraries.torch")
+library = pytest.importorskip("xnorm.torch._tensors.library")
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from xnorm._core.call import Array
 from xnorm._generic.math import ArrayMath
-from xnorm._math import expressions
-from xnorm._math.expressions import OUTSIDE
-from xnorm._math.promotion import ON_INTEGERS
-from xnorm._math.steps import Step
+from xnorm._graph import expressions
+from xnorm._graph.expressions import OUTSIDE
+from xnorm._graph.promotion import ON_INTEGERS
+from xnorm._graph.steps import Step
 
 
 def is_needed(step: Step, x: Array) -> bool:

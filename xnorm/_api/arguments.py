@@ -19,9 +19,9 @@ from xnorm._core.call import Array, complaint
 from xnorm._core.functions import L2_NORM, MOMENTS, STANDARDIZE, SUMMARIZE, Function, Stats
 from xnorm._core.request import WHOLE_SLICE, Options
 from xnorm._core.summary import Summary
-from xnorm._math import user_functions
-from xnorm._math.expressions import MAX_OPERATIONS, OUTSIDE, parameters
-from xnorm._math.steps import (
+from xnorm._graph import user_functions
+from xnorm._graph.expressions import MAX_OPERATIONS, OUTSIDE, parameters
+from xnorm._graph.steps import (
     ACTIVATIONS,
     MAX_ARGUMENTS,
     MAX_STEPS,

@@ -39,6 +39,6 @@ def _run_foreign(request: Request, values: Arrays, scalars: Scalars) -> Any:
         plan, arrays = _libraries.planned(library, request, given)
         # A buffer of a subclass, such as a memmap, is returned as it was given.
         return plan.result(values + plan.run(arrays, scalars)[len(values) :])
-    adapter = process.imported("xnorm._dask" if library == "dask" else "xnorm._generic")
+    adapter = process.imported("xnorm._distributed.dask" if library == "dask" else "xnorm._generic")
     call = _libraries.checked(request, given)
     return request.result(adapter.run(call, given, scalars))

@@ -12,8 +12,8 @@ from xnorm._core.geometry import MOST_ALIGNMENT, Argument, Problem
 from xnorm._core.interfaces import Layout, Library, Program
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
+from xnorm._graph.recipe import Recipe
 from xnorm._math.formulas import Norm
-from xnorm._math.recipe import Recipe
 
 
 class Hazard(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from xnorm._core.functions import Function
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES
-from xnorm._math.recipe import Recipe
+from xnorm._graph.recipe import Recipe
 
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]

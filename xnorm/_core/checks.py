@@ -3,16 +3,16 @@
 import math
 from collections.abc import Mapping
 
-from xnorm._core import dtypes, places, roles
+from xnorm._core import dtypes, positional_steps, roles
 from xnorm._core.call import Call, Shape, Spec, complaint, label
 from xnorm._core.functions import Function
 from xnorm._core.outputs import Outputs
-from xnorm._core.places import Places
+from xnorm._core.positional_steps import Places
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
-from xnorm._math.recipe import Recipe
-from xnorm._math.steps import joined
+from xnorm._graph.recipe import Recipe
+from xnorm._graph.steps import joined
 
 
 def check(request: Request, specs: Mapping[str, Spec]) -> Call:
@@ -21,7 +21,7 @@ def check(request: Request, specs: Mapping[str, Spec]) -> Call:
     _check_dtypes(function, specs)
     _check_statistics(function, specs)
     pre, post = joined("pre", request.pre), joined("post", request.post)
-    placed = places.of_steps(function, specs, pre, post)
+    placed = positional_steps.of_steps(function, specs, pre, post)
     slicing = Slicing(request, specs["x"].shape, placed.rotation is not None)
     inputs = {name: _aligned(name, specs[name], slicing, placed) for name in roles.inputs(specs)}
     _check_companions(request, specs, slicing)

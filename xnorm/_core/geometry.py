@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xnorm._core.call import Shape
-from xnorm._math.recipe import Recipe
+from xnorm._graph.recipe import Recipe
 
 MOST_ALIGNMENT = 16
 """No kernel is compiled for more. Every library aligns a new array so far."""

@@ -8,7 +8,7 @@ from xnorm._core.functions import L2_NORMALIZE, Function
 from xnorm._core.request import Request
 from xnorm._core.roles import PIECE, ROLES
 from xnorm._core.slicing import Slicing
-from xnorm._math.expressions import has
+from xnorm._graph.expressions import has
 from xnorm._math.formats import FLOAT4, Format
 
 

@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 
 from xnorm._core.call import Shape
+from xnorm._graph.recipe import Recipe
 from xnorm._math.formulas import Norm
-from xnorm._math.recipe import Recipe
 
 
 def summed_to(shapes: Mapping[str, Shape]) -> dict[str, Shape]:

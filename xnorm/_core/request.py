@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from xnorm._core.functions import Function, Gradients, Stats
 from xnorm._core.roles import PIECE
 from xnorm._core.summary import Summary
-from xnorm._math.expressions import differentiable
+from xnorm._graph.expressions import differentiable
+from xnorm._graph.recipe import gradient_name
+from xnorm._graph.steps import Chain, argument_names, joined
 from xnorm._math.formulas import Moments, Norm
-from xnorm._math.recipe import gradient_name
-from xnorm._math.steps import Chain, argument_names, joined
 
 WHOLE_SLICE = 0
 

@@ -1,56 +1,9 @@
 """The CUDA backend: kernels that CuPy compiles, launched on addresses."""
 
-import array
-import operator
-from collections.abc import Callable, Sequence
-from types import MethodType
+from xnorm._cuda import elementwise
+from xnorm._cuda.strategies import prepare
 
-from xnorm._core.call import Scalars
-from xnorm._core.geometry import Problem
-from xnorm._core.interfaces import Program, Stream
-from xnorm._cuda import resident, runtime, split, staging
-from xnorm._cuda.grids import WARP
-from xnorm._cuda.job import Job
-from xnorm._cuda.launches import Launch
+__all__ = ["FOR_CUPY_ARRAYS", "prepare"]
 
-
-def prepare(problem: Problem, /) -> Callable[[int], Program]:
-    job = Job(problem)
-    if job.row and (job.row.parts_blocks or (job.row.half and job.scale_lanes > WARP)):
-        return staging.prepare(problem, prepare)
-    launches_for = resident.planner(job) or split.planner(job)
-    run = _runner(job)
-
-    def program(size: int) -> Program:
-        launches, scratch = launches_for(size)
-        # Python enters a bound method sooner than a `partial`.
-        return Program(MethodType(run, launches), scratch.size)
-
-    return program
-
-
-def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Stream], None]:
-    """A kernel has one parameter, which is quick to pack."""
-    name, device, pack = job.problem.name, job.problem.device, job.call.pack
-    slots = [argument.slot for argument in job.problem.arguments.values()]
-    addresses_of = operator.itemgetter(*slots, -1)
-
-    def run(
-        launches: Sequence[Launch], addresses: Sequence[int], scalars: Scalars, stream: Stream
-    ) -> None:
-        if runtime.current_device() != device:
-            with runtime.on_device(device):
-                return run(launches, addresses, scalars, stream)
-        try:
-            call = pack(*addresses_of(addresses) + scalars)
-        except OverflowError:  # `array` narrows a huge number to infinity in every Python
-            call = pack(*addresses_of(addresses), *array.array("f", scalars))
-        runtime.push_range(name)
-        try:
-            for kernel, grid, block, shared_bytes, table in launches:
-                runtime.launch(kernel, grid, block, call + table, stream, shared_bytes)
-        finally:
-            runtime.pop_range()
-        return None
-
-    return run
+FOR_CUPY_ARRAYS = elementwise
+"""The same backend, but with a `cupy.ElementwiseKernel` wherever each element stands alone."""

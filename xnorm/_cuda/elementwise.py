@@ -9,18 +9,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from xnorm import _cuda
 from xnorm._core import roles
 from xnorm._core.call import Scalars
 from xnorm._core.geometry import Problem
 from xnorm._core.interfaces import Program, Stream
-from xnorm._cuda import functions, runtime, source
+from xnorm._cuda import functions, runtime, source, strategies
 from xnorm._math.formulas import Norm
 
 
 def prepare(problem: Problem, /) -> Callable[[int], Program]:
     if not (_stands_alone(problem) and _suits_cupy(problem)):
-        return _cuda.prepare(problem)
+        return strategies.prepare(problem)
     kernel = _kernel(problem)
     return lambda size: Program(_runner(kernel, problem.resized(size)))
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias, get_type_hints
 
 from xnorm._core import roles
 from xnorm._cuda.symbols import Body, Symbol, partner_of
+from xnorm._graph.expressions import graph
+from xnorm._graph.recipe import At, Recipe
 from xnorm._math import formats, formulas
-from xnorm._math.expressions import graph
 from xnorm._math.formulas import Moments, Normalizer, Projection
 from xnorm._math.measuring import Term, merge, plus, product
-from xnorm._math.recipe import At, Recipe
 from xnorm._math.rotation import PASSING
 from xnorm._math.values import Value
 

@@ -10,8 +10,8 @@ from importlib import resources
 from xnorm._core.dtypes import PAIRS
 from xnorm._cuda import functions
 from xnorm._cuda.variant import Variant
+from xnorm._graph.recipe import Recipe
 from xnorm._math.formats import E8M0, FLOAT4
-from xnorm._math.recipe import Recipe
 
 _SMALL_FLOATS = {
     FLOAT4: "Float4",

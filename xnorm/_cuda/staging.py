@@ -13,8 +13,8 @@ from xnorm._core.call import Scalars
 from xnorm._core.geometry import MOST_ALIGNMENT, Argument, Problem
 from xnorm._core.interfaces import Program, Stream
 from xnorm._cuda.launches import padded
+from xnorm._graph.recipe import Recipe
 from xnorm._math.formulas import Norm
-from xnorm._math.recipe import Recipe
 
 _SLOT = -2
 """Of the values, whose address goes before that of the two problems' own scratch."""

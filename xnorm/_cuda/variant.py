@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from xnorm._graph.recipe import Recipe
 from xnorm._math.formats import TILE_BLOCKS, TILE_ROWS
 from xnorm._math.formulas import PIVOT_MOVES, Norm
-from xnorm._math.recipe import Recipe
 
 Names: TypeAlias = Sequence[str]
 """Printed as a list: a macro that applies another to each name."""

@@ -11,8 +11,8 @@ import numpy as np
 from xnorm._core import dtypes, memory, overlap, process, roles
 from xnorm._core.call import Array, Call, Scalars, complaint
 from xnorm._core.roles import ROLES
+from xnorm._generic.differentiable import FollowedMath
 from xnorm._generic.evaluation import Evaluation
-from xnorm._generic.followed import FollowedMath
 from xnorm._generic.math import ArrayMath, has_numpy_dtypes
 from xnorm._generic.rounding import rounded
 

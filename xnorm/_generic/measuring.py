@@ -24,7 +24,7 @@ def constant(m: ArrayMath, v: Value) -> Value:
 
 
 def quantized(m: ArrayMath, v: Value) -> Value:
-    """v, as a result of `dynamic_scale`. On tensors, `_torch` refuses the backward pass."""
+    """v, as a result of `dynamic_scale`. On tensors, the backward pass is refused."""
     if compat.is_jax_namespace(m.xp):
         return process.imported("xnorm._generic.jax").quantized(v)
     return constant(m, v)

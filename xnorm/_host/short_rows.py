@@ -15,9 +15,9 @@ from xnorm._core import passes
 from xnorm._core.call import Scalars
 from xnorm._core.geometry import Argument, Dim, Problem, continues
 from xnorm._core.interfaces import Program, Stream
+from xnorm._graph.recipe import Recipe
 from xnorm._host import launch
 from xnorm._math.formulas import Norm
-from xnorm._math.recipe import Recipe
 
 LONGEST_ROW = 128
 LINE = 512

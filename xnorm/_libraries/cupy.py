@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from xnorm import _cuda
 from xnorm._core import dtypes, geometry
 from xnorm._core.call import Array
 from xnorm._core.geometry import MOST_ALIGNMENT
 from xnorm._core.interfaces import Arrays, Backend, Device, Layout
-from xnorm._cuda import elementwise, runtime
+from xnorm._cuda import runtime
 
 
 def describe(arrays: Arrays) -> tuple[Any, ...]:
@@ -64,7 +65,7 @@ def adopt(values: Any, like: Array) -> Array:
 
 
 def backend(device: Device) -> Backend:
-    return elementwise
+    return _cuda.FOR_CUPY_ARRAYS
 
 
 def allocator(layout: Layout) -> Callable[[], Array]:

@@ -10,9 +10,9 @@ from xnorm import _host
 from xnorm._core import dtypes, geometry
 from xnorm._core.call import Array
 from xnorm._core.interfaces import Arrays, Backend, Device, Layout
-from xnorm._libraries import structs
+from xnorm._host import numpy_structs
 
-describe, layouts_of = structs.describe, structs.layouts_of
+describe, layouts_of = numpy_structs.describe, numpy_structs.layouts_of
 
 
 def adopt(values: Any, like: Array) -> Array:
@@ -33,7 +33,7 @@ def allocator(layout: Layout) -> Callable[[], Array]:
 
 
 def addresser(*_: object) -> Callable[[Arrays], Sequence[int]]:
-    return structs.addresses
+    return numpy_structs.addresses
 
 
 def streamer(device: Device) -> None:

@@ -14,9 +14,9 @@ from xnorm._core.interfaces import Arrays
 from xnorm._core.request import Options, Request, known_request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
+from xnorm._graph.expressions import graph
+from xnorm._graph.steps import joined
 from xnorm._libraries import identify, tables
-from xnorm._math.expressions import graph
-from xnorm._math.steps import joined
 
 _NEED_AXIS = ("moments", "standardize", "summarize")
 """A table's own statistics run down the columns by default, and these along the rows."""

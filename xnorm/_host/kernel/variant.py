@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xnorm._graph.recipe import Recipe
 from xnorm._host.kernel.lines import Access
 from xnorm._math.formulas import Norm
-from xnorm._math.recipe import Recipe
 
 PARAMETERS = ("weight", "bias")
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from xnorm._core import process
 
-_UNRELATED = ("__pycache__", "_cuda", "_dask", "_torch")
+_UNRELATED = ("__pycache__", "_cuda", "_distributed", "torch")
 """Folders that have no part in the host's code."""
 
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from xnorm._core import roles
 from xnorm._core.geometry import Dim, Problem, continues, merged
+from xnorm._graph.expressions import graph
+from xnorm._graph.recipe import Recipe, gradient_name
 from xnorm._host.kernel.lines import Access
 from xnorm._host.kernel.variant import PARAMETERS, ArrayKind, Family, Variant
-from xnorm._math.expressions import graph
-from xnorm._math.recipe import Recipe, gradient_name
 
 SHORT_SLICE = 16
 """Below this length, a slice's own vectors would be mostly tail."""

@@ -1,0 +1,1 @@
+"""Calls whose slices lie in pieces, on several chunks or ranks."""

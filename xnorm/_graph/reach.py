@@ -1,0 +1,103 @@
+"""What a user's function can reach beside its arguments, as its code and its names show."""
+
+import dis
+import functools
+import gc
+import sys
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    "numpy",
+    "scipy",
+    "cupy",
+    "cupyx",
+    "torch",
+    "array_api_compat",
+    "xnorm",
+}
+"""Their modules, classes and functions hold none of a user's arrays."""
+_MOST_OBJECTS = 4000
+
+# Any other instruction counts as a call, so a later Python's costs only time.
+_READING = (
+    *("LOAD_", "STORE_FAST", "BINARY_", "UNARY_", "COMPARE_OP", "BUILD_TUPLE", "BUILD_SLICE"),
+    *("RESUME", "COPY_FREE_VARS", "EXTENDED_ARG", "RETURN_"),
+)
+
+
+def held(f: Any) -> list[Any]:
+    """The values of the globals, enclosing variables and defaults that a plain function names."""
+    if type(f) is not FunctionType:
+        return []
+    values = [f.__globals__[name] for name in _names(f.__code__) if name in f.__globals__]
+    values += [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
+    return values + [cell.cell_contents for cell in f.__closure__ or () if cell != _EMPTY]
+
+
+def can_reach(f: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    """False only if no such object is among all that a callable holds, however indirectly."""
+    pending, seen = [f], set[int]()
+    while pending:
+        if id(value := pending.pop()) in seen or _is_of_a_library(value):
+            continue
+        if is_wanted(value) or len(seen) + len(pending) > _MOST_OBJECTS:
+            return True
+        seen.add(id(value))
+        if type(value) is not FunctionType:
+            pending += gc.get_referents(value)
+        elif "IMPORT_NAME" in _instructions(value.__code__):
+            return True
+        else:
+            pending += held(value)
+    return False
+
+
+def _is_of_a_library(value: Any) -> bool:
+    if isinstance(value, (type, FunctionType)):
+        return str(value.__module__).partition(".")[0] in _LIBRARIES
+    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _LIBRARIES
+
+
+def only_reads(f: Any) -> bool:
+    """Whether it is made of operators alone, with no call and no assignment to an object."""
+    return type(f) is FunctionType and _only_reads(f.__code__)
+
+
+def as_of_now(f: Any) -> Any:
+    """A copy of a plain function, whose names keep their present values, as in a loop they must."""
+    if type(f) is not FunctionType:
+        return f
+    scope = {name: f.__globals__[name] for name in _names(f.__code__) if name in f.__globals__}
+    scope["__builtins__"] = f.__builtins__  # type: ignore[attr-defined, unused-ignore]
+    cells = [
+        cell if cell == _EMPTY else CellType(cell.cell_contents) for cell in f.__closure__ or ()
+    ]
+    twin = FunctionType(f.__code__, scope, f.__name__, f.__defaults__, tuple(cells))
+    twin.__kwdefaults__ = f.__kwdefaults__
+    return twin
+
+
+_EMPTY = CellType()
+
+
+@functools.lru_cache(maxsize=256)
+def _names(code: CodeType) -> frozenset[str]:
+    inner = [_names(one) for one in code.co_consts if isinstance(one, CodeType)]
+    return frozenset(code.co_names).union(*inner)
+
+
+@functools.lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> frozenset[str]:
+    """The kinds that it has. An operator in place, such as `*=`, is `INPLACE`."""
+    return frozenset(
+        "INPLACE" if one.opname == "BINARY_OP" and one.argrepr.endswith("=") else one.opname
+        for one in dis.get_instructions(code)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _only_reads(code: CodeType) -> bool:
+    return all(name.startswith(_READING) for name in _instructions(code))

@@ -1,0 +1,1 @@
+"""Finding the norms of a model, and converting them in place."""

@@ -1,0 +1,260 @@
+"""Running a module's code where all that it can reach is a stand-in or a constant.
+
+Each function gets new globals, which hold only what is admitted here. So it can change nothing,
+and whatever it reads is either noted or refused.
+"""
+
+import builtins
+import dis
+import functools
+import inspect
+import itertools
+import math
+from abc import ABCMeta
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xnorm.torch._conversion.functional import ACTIVATIONS, STAND_INS
+from xnorm.torch._conversion.symbols import Number, Refusal, Unfit, Value
+from xnorm.torch._modules.patches import Bindings
+
+_ACCESSORS = ("__getattr__", "__getattribute__")
+
+_PURE = (
+    abs, all, any, bool, enumerate, float, list, max, min, range, reversed, sum, tuple, zip,
+    math.prod, math.sqrt, AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError,
+)  # fmt: skip
+_ADMITTED: dict[int, Any] = {
+    **{id(function): function for function in _PURE},
+    **{id(function): stand_in for function, stand_in in STAND_INS.items()},
+    id(int): lambda number: number if isinstance(number, Number) else int(number),
+    id(len): lambda sized: sized.shape[0] if isinstance(sized, Value) else len(sized),
+}
+
+_FORBIDDEN = {
+    **dict.fromkeys(["STORE_ATTR", "DELETE_ATTR"], "changes the attribute {}"),
+    **dict.fromkeys(["STORE_GLOBAL", "DELETE_GLOBAL"], "changes the global {}"),
+    "PUSH_EXC_INFO": "has a try or a with statement",
+}
+_SINGLETONS = ("None", "True", "False", "float16", "bfloat16", "float32", "float64")
+
+# transformers' table makes a module of one of these classes at each look-up.
+_TABLE = "transformers.activations.ClassInstantier"
+_IN_TABLE = {
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "torch.nn.modules.activation.SiLU": "silu",
+    "torch.nn.modules.activation.Sigmoid": "sigmoid",
+}
+_FIXED_AT_IMPORT = "diffusers.utils.import_utils.is_torch_npu_available"
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it cannot change but by being replaced."""
+    if type(value) in (tuple, torch.Size):
+        return all(map(is_constant, value))
+    return value is None or type(value) in (bool, int, float, str, torch.dtype)
+
+
+def look_up(module: nn.Module, name: str) -> Any:
+    """An attribute as it is stored, so that no property runs. It is `...` if there is none."""
+    held = {**module._modules, **module._buffers, **module._parameters}
+    return inspect.getattr_static(module, name, held.get(name, ...))
+
+
+class Enclosure:
+    """Calls a module's `forward`, and notes what that reads."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, kind = module, type(module)
+        if type(kind) not in (type, ABCMeta):
+            raise Refusal("its class has a metaclass, which a subclass would run")
+        if any(getattr(kind, name) is not getattr(nn.Module, name) for name in _ACCESSORS):
+            raise Refusal("its class has a way of its own to find attributes")
+        self.function = inspect.getattr_static(kind, "forward")
+        if type(self.function) is not FunctionType:
+            raise Refusal("its forward is no plain method")
+        self.seen: dict[str, Any] = {}
+        """The attributes that any call has read."""
+        self.methods: set[str] = set()
+        self.bindings = Bindings()
+        """The names by which any call could reach code or a constant."""
+        self.bindings.note(kind, "forward")
+        self.names: set[str] = set()
+        """All in the code that any call has come near."""
+
+    def forward(self, inputs: list[Value], attribute: Callable[[str, Any], Any]) -> Any:
+        """`attribute` gives the stand-in for a tensor or a constant, from its name and value."""
+
+        def read(name: str) -> Any:
+            if name not in self.seen:
+                self.seen[name] = look_up(self.module, name)
+            value = self.seen[name]
+            if issubclass(type(value), Tensor) or is_constant(value):
+                return attribute(name, value)
+            if name in vars(self.module) and callable(value) and id(value) in _ADMITTED:
+                return _ADMITTED[id(attribute(name, value))]
+            if name in vars(self.module) or name in self.module._modules:
+                raise Refusal(f"its forward reads {name}, a {type(value).__name__} that may change")
+            member = self._member(name, value, me)
+            self.methods.add(name)
+            self.bindings.note(type(self.module), name)
+            return member
+
+        me = _Attributes(read)
+        try:
+            return self._enclosed(self.function)(me, *inputs)
+        except Refusal:
+            raise
+        except NameError as error:
+            raise Refusal(f"its forward uses {error.name}, from outside the module") from None
+        except Exception as error:
+            raise Unfit(f"its forward fails on stand-in tensors with {error!r}") from None
+
+    def _member(self, name: str, value: Any, me: Any) -> Any:
+        """What a class holds, as its instance gets it."""
+        if type(value) is FunctionType:
+            return functools.partial(self._enclosed(value), me)
+        if type(value) is staticmethod:
+            return self._admitted(name, value.__func__)
+        if type(value) is property:
+            return self._member(name, value.fget, me)()
+        raise Refusal(f"its forward uses {name}, which is no tensor, constant or plain method")
+
+    def _admitted(self, name: str, value: Any, owner: str = "") -> Any:
+        """The stand-in for a global. Code is admitted, and data is not, since it may change."""
+        kind, of_pytorch = type(value), owner.partition(".")[0] in ("torch", "math")
+        is_function = id(value) in _ADMITTED or (kind is FunctionType and not of_pytorch)
+        # Under another name than its own, a function is a choice that may be made again.
+        if is_function and name.rpartition(".")[2] == value.__name__:
+            if _full_name(value) == _FIXED_AT_IMPORT:
+                return value
+            return _ADMITTED.get(id(value)) or self._enclosed(value)
+        if of_pytorch and kind in (torch.dtype, float):
+            return value
+        if issubclass(kind, ModuleType):
+            held, owner = vars(value), value.__name__
+            return _Attributes(lambda n: self._found(value, n, held.get(n), f"{owner}.", owner))
+        if issubclass(kind, type) and issubclass(value, nn.Module):
+            static = functools.partial(inspect.getattr_static, value)
+            return _Attributes(lambda n: self._found(value, n, static(n), f"{name}."), value)
+        if _full_name(kind) == _TABLE:
+            return _Table(functools.partial(self._activation, value))
+        raise NameError(name=name)
+
+    def _found(self, holder: Any, name: str, value: Any, path: str = "", owner: str = "") -> Any:
+        """Return the stand-in for what a holder has under a name, and note where that was."""
+        stand_in = self._admitted(path + name, value, owner)
+        self.bindings.note(holder, name)
+        return stand_in
+
+    def _activation(self, table: dict[str, Any], key: str) -> Any:
+        entry = dict.__getitem__(table, key)
+        stand_in = ACTIVATIONS[_IN_TABLE[_full_name(entry)]]
+        self.bindings.note(table, key)
+        self.bindings.note(entry, "forward")
+        return stand_in
+
+    def _enclosed(self, function: Any) -> Callable[..., Any]:
+        code = function.__code__
+        self.names.update(code.co_names)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            def parent(kind: Any = None, me: Any = None) -> Any:
+                order = type(self.module).__mro__
+                kind = cells["__class__"].cell_contents if kind is None else _original(kind)
+
+                def inherited(name: str) -> Any:
+                    for base in order[order.index(kind) + 1 :]:
+                        self.bindings.note(base, name)
+                        if name in vars(base):
+                            break
+                    return self._member(name, vars(base).get(name), me or args[0])
+
+                return _Attributes(inherited)
+
+            def admitted(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+                """The rest is left out, and so raises a NameError if it is reached."""
+                for name, value in values.items():
+                    try:
+                        stand_in = parent if value is super else self._admitted(name, value)
+                    except NameError:
+                        continue
+                    if name not in cells:
+                        self.bindings.note(outer, name)
+                    elif name != "__class__":
+                        self.bindings.note(cells[name], "cell_contents")
+                    yield name, stand_in
+
+            names, outer = _global_names(code), function.__globals__
+            defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+            if not all(map(is_constant, defaults)):
+                raise Refusal("its forward has a default argument that may change")
+            # Tools that reload a file, as notebooks have, give a function new code in place.
+            for part in ("__code__", "__defaults__", "__kwdefaults__"):
+                if getattr(function, part):
+                    self.bindings.note(function, part)
+            scope = dict(admitted({n: outer.get(n, vars(builtins).get(n)) for n in names}))
+            free = dict(admitted({name: cell.cell_contents for name, cell in cells.items()}))
+            closure = tuple(CellType(free[n]) if n in free else CellType() for n in cells)
+            copy = FunctionType(code, scope | {"__builtins__": {}}, None, None, closure)
+            copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+            return copy(*args, **kwargs)
+
+        return call
+
+
+class _Attributes:
+    """An object whose every attribute is a function's answer."""
+
+    def __init__(self, read: Callable[[str], Any], original: Any = None) -> None:
+        self.read, self.original = read, original
+
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, "read")(name)
+
+
+class _Table:
+    """A mapping whose every entry is a function's answer."""
+
+    def __init__(self, read: Callable[[str], Any]) -> None:
+        self._read = read
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read(key)
+
+
+def _original(stand_in: _Attributes) -> Any:
+    return object.__getattribute__(stand_in, "original")
+
+
+def _full_name(named: Any) -> str:
+    return f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', '')}"
+
+
+@functools.lru_cache(256)
+def _global_names(code: CodeType, free: tuple[str, ...] | None = None) -> set[str]:
+    """Those that it and its inner functions load. Code that may store anything is refused."""
+    names, free = set(), code.co_freevars if free is None else free
+    for last, instruction in itertools.pairwise(dis.get_instructions(code)):
+        operation, name = instruction.opname, instruction.argval
+        if operation in _FORBIDDEN:
+            raise Refusal(f"its forward {_FORBIDDEN[operation].format(name)}")
+        if operation in ("STORE_DEREF", "DELETE_DEREF") and name in free:
+            raise Refusal(f"its forward changes the variable {name}")
+        if operation in ("LOAD_ATTR", "LOAD_METHOD") and name.startswith("__"):
+            raise Refusal(f"its forward uses {name}")
+        # A stand-in cannot answer `is`, so that must not be asked of a tensor or a size.
+        if operation == "IS_OP" and last.argrepr not in _SINGLETONS:
+            raise Refusal("its forward compares objects by identity")
+        if operation == "LOAD_GLOBAL":
+            names.add(name)
+        if isinstance(name, CodeType):
+            names |= _global_names(name, free)
+    return names

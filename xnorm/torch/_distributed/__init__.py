@@ -1,0 +1,1 @@
+"""Calls on several ranks: on DTensors, and on the plain tensors of SyncBatchNorm."""

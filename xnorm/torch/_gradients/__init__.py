@@ -1,0 +1,1 @@
+"""The derivatives of a call, for PyTorch's autograd."""

@@ -1,0 +1,1 @@
+"""The replacements for the normalization modules of `torch.nn`."""

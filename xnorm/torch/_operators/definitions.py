@@ -1,0 +1,116 @@
+"""The operators that tracers record. Exported programs hold `norm`, or its part `norm_kernel`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+from xnorm._core import geometry, roles
+from xnorm._core.call import Call
+from xnorm._core.plan import find
+from xnorm._libraries import checked
+from xnorm.torch._gradients import autograd, dynamic_scale
+from xnorm.torch._operators import slow_path, stored
+from xnorm.torch._tensors import library, routes
+from xnorm.torch._tensors.routes import TENSORS, describe
+from xnorm.torch._tensors.schema import SCHEMA, Tensors, parsed
+
+_BELOW_AUTOGRAD: DispatchKeySet = torch._C._after_autograd_keyset
+_DEVICE_KEYS = (DispatchKey.CPU, DispatchKey.CUDA)
+
+
+def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
+    request, scalars = parsed(*arguments)
+    if not routes.transforming() and routes.any_tangent(tensors):
+        return list(autograd.in_pytorch(request, tensors, scalars))
+    return list(slow_path.compute(request, tensors, scalars))
+
+
+def _kernel_with_autograd(keys: DispatchKeySet, tensors: Tensors, *arguments: Any) -> Any:
+    """A graph that was recorded below autograd may be replayed above it."""
+    if routes.wants_gradient(tensors) or routes.transforming() or routes.any_tangent(tensors):
+        return _call(tensors, *arguments)
+    below = keys & _BELOW_AUTOGRAD
+    if below.highestPriorityTypeId() in _DEVICE_KEYS:
+        return _kernel(tensors, *arguments)  # Compiled code is spared a second dispatch.
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.xnorm.norm_kernel.default.redispatch(below, tensors, *arguments)
+
+
+def _kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
+    request, scalars = parsed(*arguments)
+    plan = find(TENSORS, request, describe(tuple(tensors)))
+    if plan and not plan.written:
+        return list(plan.outputs(tuple(tensors), scalars))
+    # PyTorch can negate a tensor with a flag, and autograd's zeros may have no memory at all.
+    named = {
+        name: t.clone() if t.is_neg() or t._is_zerotensor() else t
+        for name, t in request.by_name(tensors).items()
+    }
+    if written := roles.written(named):
+        call = checked(request, named)
+        for name in call.outputs:
+            if (holder := roles.holder_of(name)) in written:
+                new = _new_output(call, name, named["x"])
+                is_read = holder != name or name in call.recipe.accumulated
+                named[holder] = new.copy_(named[holder]) if is_read else new
+    tensors = request.by_slot(named)
+    plan = find(TENSORS, request, describe(tensors))
+    if plan is None:
+        for name, tensor in named.items():
+            library.check_storage(request.function, name, tensor)
+    assert plan is not None
+    return list(plan.outputs(tensors, scalars))
+
+
+def _fake_kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
+    request, _ = parsed(*arguments)
+    named = request.by_name(tensors)
+    call = checked(request, named)
+    return [_new_output(call, name, named["x"]) for name in call.outputs]
+
+
+def _new_output(call: Call, name: str, x: Tensor) -> Tensor:
+    """With the strides that a plan gives it. A contiguous x has no symbolic size compared."""
+    shape, dtype = call.outputs[name].shape, library.dtype_named(call.outputs[name].dtype)
+    if not call.lies_as_x(name) or x.is_contiguous():
+        return x.new_empty(shape, dtype=dtype)
+    order = geometry.memory_order(x.shape, x.stride())
+    return x.new_empty_strided(shape, geometry.dense_strides(shape, 1, order), dtype=dtype)
+
+
+def _define() -> None:
+    # An import that was interrupted is run again, and must first undo what it had defined.
+    while routes.REGISTRATIONS:
+        routes.REGISTRATIONS[-1]._destroy()  # type: ignore[no-untyped-call]
+        routes.REGISTRATIONS.pop()
+    operators: Any = torch.library.Library("xnorm", "FRAGMENT")  # type: ignore[no-untyped-call]
+    routes.REGISTRATIONS.append(operators)
+
+    def define_opaque(name: str, schema: str, run: Any, fake: Any) -> None:
+        operators.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        for key in _DEVICE_KEYS:
+            operators.impl(name, run, key.name)
+        torch.library.register_fake(f"xnorm::{name}", fake, lib=operators)
+
+    define_opaque(
+        "refuse_gradients",
+        dynamic_scale.SCHEMA,
+        dynamic_scale.refuse_nonzero,
+        dynamic_scale.zero_beside,
+    )
+    define_opaque("norm_kernel", SCHEMA, _kernel, _fake_kernel)
+    operators.impl("norm_kernel", _kernel_with_autograd, "Autograd", with_keyset=True)
+    operators.impl("norm_kernel", _call, "FuncTorchBatched")
+    for name, schema, whole in [
+        ("norm", SCHEMA, _call),
+        ("call", stored.SCHEMA, stored.call),
+        ("kernel", stored.SCHEMA, stored.call),
+    ]:
+        operators.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        operators.impl(name, whole, "CompositeImplicitAutograd")
+        operators.impl(name, whole, "FuncTorchBatchedDecomposition")
+
+
+_define()

@@ -1,0 +1,1 @@
+"""Tensors as a call's arrays: their checks, their memory, and the routes to a result."""
