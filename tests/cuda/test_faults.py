@@ -67,8 +67,8 @@ FAULTS = {
     ),
     "shuffle_width": (ROWS, "reduce.cuh", "distance, WARP)", "distance, 16)", AssertionError, "y"),
     "store_out_of_bounds": (
-        ROWS, "pack.cuh", "element_of(place, e));\n            if constexpr (Layout::aligned) *",
-        "element_of(place, e + PACK));\n            if constexpr (Layout::aligned) *",
+        ROWS, "pack.cuh", "to = address(t, element_of(place, e));",
+        "to = address(t, element_of(place, e + PACK));",
         EmulatorError, "out-of-bounds",
     ),
     "load_out_of_bounds": (
