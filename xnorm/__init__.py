@@ -2,8 +2,9 @@
 
 import sys as _sys
 from typing import TYPE_CHECKING
+from typing import Any as _Any
 
-from xnorm import post
+from xnorm import _plugins, post
 from xnorm._api.backward import (
     batch_norm_backward,
     group_norm_backward,
@@ -67,6 +68,26 @@ for _name in set(__all__) - {"post"}:
 for _name in ("_backward", "_call", "_forward", "_threads"):
     _sys.modules[f"xnorm.{_name}"] = _sys.modules[__name__]
 _sys.modules["xnorm._steps"] = post
+
+
+def _from_torch(module: str) -> _Any:
+    # The package comes first, or two threads that began at either end would wait for each other.
+    _process.imported("xnorm.torch")
+    return _process.imported(module)
+
+
+def _observer() -> _Any:
+    """A user's function can enter PyTorch's modes before any call has had a tensor."""
+    is_usable = getattr(_sys.modules.get("torch"), "__version__", "") >= "2.7.dev0"
+    return _from_torch("xnorm.torch._tensors.observer").OBSERVER if is_usable else None
+
+
+_plugins.LOADERS.update(
+    observer=_observer,
+    summaries=lambda: _process.imported("xnorm._api.summary"),
+    tensor_summaries=lambda: _from_torch("xnorm.torch._operators.summaries"),
+    tensors=lambda: _from_torch("xnorm.torch._operators"),
+)
 
 if TYPE_CHECKING:
     from xnorm import torch as torch

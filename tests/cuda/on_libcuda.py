@@ -305,7 +305,7 @@ def test_tensors_under_autograd_on_their_own_stream(monkeypatch):
     x, weight = (torch.randn(shape, requires_grad=True) for shape in [(8, 768), (768,)])
     dy = torch.randn(8, 768)
     with stand_ins.cpu_tensors_as_cuda(), monkeypatch.context() as patch:
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 1234)
+        patch.setattr("xnorm.torch._internals.current_stream", lambda device: 1234)
         y = xnorm.layer_norm(x, weight)
         # On a GPU, autograd has a thread of its own.
         (gradients,) = in_new_threads(lambda: torch.autograd.grad(y, [x, weight], dy))
@@ -317,7 +317,6 @@ def test_tensors_under_autograd_on_their_own_stream(monkeypatch):
 
 def test_the_gpu_check_s_tensors_and_their_graph(monkeypatch):
     """PyTorch's own capture needs a GPU, so CuPy's stands in for it."""
-    import torch
 
     from xnorm.torch._tensors import library as tensors
 
@@ -337,7 +336,7 @@ def test_the_gpu_check_s_tensors_and_their_graph(monkeypatch):
     monkeypatch.setattr(on_a_gpu, "captured_by_torch", captured)
     monkeypatch.setattr(tensors, "allocator", keeping)
     with stand_ins.cpu_tensors_as_cuda(), monkeypatch.context() as patch:
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: stream.ptr)
+        patch.setattr("xnorm.torch._internals.current_stream", lambda device: stream.ptr)
         on_a_gpu.test_tensors_forward_and_backward("cpu")
         on_a_gpu.test_a_pytorch_graph_is_replayed_on_new_values("cpu")
     assert len(devices.graphs.popitem()[1]) >= 3

@@ -28,8 +28,7 @@ def patched(*patches):
 
 def cpu_tensors_as_cuda():
     """CPU tensors are taken to lie on GPU 0, whose current stream is the default one."""
-    import torch
-
+    from xnorm.torch import _internals
     from xnorm.torch._tensors import library
 
     layout = library._layout
@@ -37,9 +36,12 @@ def cpu_tensors_as_cuda():
         mock.patch.object(
             library, "_layout", lambda *a: layout(*a) and layout(*a)._replace(device=0)
         ),
-        mock.patch.object(library._quick, "_empty_strided_cuda", library._quick._empty_strided_cpu),
-        mock.patch.object(torch._C, "_cuda_getDevice", int, create=True),
-        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", abs, create=True),
+        mock.patch.multiple(
+            _internals,
+            empty_on_cuda=_internals.empty_on_cpu,
+            current_device=int,
+            current_stream=abs,
+        ),
     )
 
 

@@ -199,6 +199,16 @@ def test_a_gradient_of_the_functions_own_is_refused(f, compiled):
         (torch.compile(call, backend="eager") if compiled else call)(V.clone().requires_grad_())
 
 
+def test_a_function_that_breaks_the_graph_is_still_watched():
+    def f(v):
+        torch._dynamo.graph_break()
+        return StraightThrough.apply(v)
+
+    torch.compiler.reset()
+    with torch.no_grad(), pytest.raises(TypeError, match="would ignore"):
+        torch.compile(lambda x: xnorm.elementwise(x, f), backend="eager")(V)
+
+
 def test_dropout_within_a_function_is_a_step():
     torch.manual_seed(0)
     y = xnorm.elementwise(A.repeat(100), lambda v: functional.dropout(v * 2, 0.75))

@@ -251,6 +251,24 @@ def test_an_old_pytorch_is_refused_in_one_line(version):
     assert run(script) == f"xnorm needs PyTorch 2.7 or later, got {version}\n" * 2
 
 
+def test_numpy_calls_go_on_beside_an_old_pytorch():
+    script = """
+        import torch, xnorm
+        torch.__version__ = type(torch.__version__)("2.6.0")
+        print(xnorm.elementwise([1.0], lambda v: v * 2).tolist())
+    """
+    assert run(script) == "[2.0]\n"
+
+
+def test_no_grad_is_noticed_before_any_call_has_had_a_tensor():
+    script = """
+        import pytest, torch, xnorm
+        with pytest.raises(TypeError, match="would ignore"):
+            xnorm.post.function(torch.no_grad()(lambda v: v * 2))
+    """
+    run(script)
+
+
 @pytest.mark.thorough
 def test_a_first_call_that_was_interrupted_can_be_retried():
     """Each try gets one step further into the module that defines the operators."""
@@ -258,7 +276,7 @@ def test_a_first_call_that_was_interrupted_can_be_retried():
         import itertools, sys, torch, xnorm
         def watch(frame, event, _):
             global left
-            if not frame.f_code.co_filename.endswith("operators.py"):
+            if not frame.f_code.co_filename.endswith("definitions.py"):
                 return None
             if (left := left - 1) < 0:
                 raise KeyboardInterrupt

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from xnorm import post
+from xnorm import _plugins, post
 from xnorm._api import ahead
-from xnorm._core import dtypes, lazy
+from xnorm._core import dtypes
 from xnorm._core.call import Array, complaint
 from xnorm._core.functions import L2_NORM, MOMENTS, STANDARDIZE, SUMMARIZE, Function, Stats
 from xnorm._core.request import WHOLE_SLICE, Options
@@ -224,7 +224,7 @@ def _drawn_seed(function: Function, side: str, x: Array) -> Array:
     if function.backward or not hasattr(type(x), "untyped_storage"):
         need = "give dropout a seed, which only a forward call on tensors can draw"
         raise TypeError(complaint(function, side, need, None))
-    return lazy.tensors.drawn_seed(x)
+    return _plugins.tensors.drawn_seed(x)
 
 
 def _read_from_outside(side: Any, position: int, step: Step) -> tuple[str, ...]:

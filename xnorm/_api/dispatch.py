@@ -4,8 +4,8 @@ from typing import Any
 
 from numpy import ndarray
 
-from xnorm import _libraries
-from xnorm._core import lazy, process
+from xnorm import _libraries, _plugins
+from xnorm._core import process
 from xnorm._core.call import Scalars
 from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays
@@ -21,7 +21,7 @@ def dispatch(function: Function, options: Options, arrays: Arrays, scalars: Scal
     # torch.compile would watch `BY_TYPE` and `sys.modules` for changes, so a tensor leaves first,
     # and is known by its attributes. An object that lacks one says so much sooner than a class.
     if kind is not ndarray and hasattr(x, "requires_grad") and hasattr(kind, "untyped_storage"):
-        return lazy.tensors.run(function, options, arrays, scalars)
+        return _plugins.tensors.run(function, options, arrays, scalars)
     request, library = known_request(function, options), BY_TYPE.get(kind)
     if library and (plan := find(library, request, library.describe(arrays))):
         return plan.result(plan.run(arrays, scalars))

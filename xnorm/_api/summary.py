@@ -5,6 +5,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
+from xnorm import _plugins
 from xnorm._api.labels.containers import Container, container
 from xnorm._api.labels.matching import Match
 from xnorm._core import dtypes
@@ -19,6 +20,8 @@ def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
     if not isinstance(b, Summary):
         raise TypeError(f"Summary.merge: other must be a Summary, got {type(b).__name__}")
     given = [*a, *b]
+    if all(hasattr(type(field), "untyped_storage") for field in given):
+        return _plugins.tensor_summaries.merged(given)  # type: ignore[no-any-return]
     if not (labelled := [v for v in given if identify.has_labels(v)]):
         return _merged(given)
     like = container(SUMMARIZE, "the first summary", labelled[0])

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import array_api_compat as compat
@@ -13,35 +14,12 @@ CHANGES_ARRAY = (
 )
 
 
-def is_tensor(array: Any) -> bool:
-    return hasattr(type(array), "untyped_storage")
-
-
-def counts_changes(array: Any) -> bool:
-    """Whether it is a tensor whose version tells of a change, so that it needs no copy."""
-    return is_tensor(array) and not array.is_inference()
-
-
-def copied(array: Any) -> Any:
-    if is_tensor(array):
-        return array.clone()
-    return array if compat.is_jax_array(array) else copy.deepcopy(array)
-
-
 class Snapshot:
-    def __init__(self, array: Any) -> None:
-        self._array = array
-        self._version = array._version if counts_changes(array) else None
-        self._copy = copied(array) if self._version is None else None
+    def __init__(self, array: Any, old: Any) -> None:
+        self.array, self.old = array, old
 
     def is_current(self) -> bool:
-        array, old = self._array, self._copy
-        if old is None:
-            return bool(array._version == self._version)
-        if is_tensor(array) or compat.is_cupy_array(array):
-            # A graph's capture cannot wait for the answer. The call before it has had one.
-            same = (array == old) | ((array != array) & (old != old))
-            return _is_capturing(array) or bool(same.all())
+        array, old = self.array, self.old
         if hasattr(array, "equals"):  # a table
             return bool(array.equals(old))
         if compat.is_dask_array(array):
@@ -49,13 +27,51 @@ class Snapshot:
         return array is old or np.asarray(array).tobytes() == np.asarray(old).tobytes()
 
     def original(self) -> Any:
-        """The values that the array had, unless a change of its kind can go unseen."""
-        if is_tensor(self._array) or compat.is_cupy_array(self._array):
-            raise ValueError(CHANGES_ARRAY)
-        return self._copy
+        """Return the values that the array had."""
+        return self.old
 
 
-def _is_capturing(array: Any) -> bool:
-    if is_tensor(array):
-        return bool(array.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing())
-    return bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
+class DeviceSnapshot(Snapshot):
+    """The snapshot of an array whose change can go unseen, and is therefore never undone."""
+
+    def is_current(self) -> bool:
+        array, old = self.array, self.old
+        # A graph's capture cannot wait for the answer. The call before it has had one.
+        same = (array == old) | ((array != array) & (old != old))
+        return self.is_capturing() or bool(same.all())
+
+    def is_capturing(self) -> bool:
+        return bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
+
+    def original(self) -> Any:
+        raise ValueError(CHANGES_ARRAY)
+
+
+class Observer:
+    """What a trace asks about a function's surroundings. A library with modes has a subclass."""
+
+    has_own_gradient = ""
+    """The error for a function that changes the gradient mode."""
+
+    def gradient_mode(self) -> Callable[[], object] | None:
+        """Return a function whose answer changes where the user's sets a gradient of its own."""
+        return None
+
+    def is_compiling(self) -> bool:
+        """Whether a compiler is following this code, which then sees no array's values."""
+        return False
+
+    def counts_changes(self, array: Any) -> bool:
+        """Whether the array tells of a change by itself, so that its snapshot needs no copy."""
+        return False
+
+    def copied(self, array: Any) -> Any:
+        return array if compat.is_jax_array(array) else copy.deepcopy(array)
+
+    def recorded(self, array: Any) -> Any:
+        """Return the array as it is now, for a compiler's graph."""
+        return array
+
+    def snapshot(self, array: Any) -> Snapshot:
+        kind = DeviceSnapshot if compat.is_cupy_array(array) else Snapshot
+        return kind(array, self.copied(array))

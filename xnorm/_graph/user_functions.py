@@ -7,7 +7,8 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from xnorm._graph import gradient_mode, promotion, reach, snapshots, spellings
+from xnorm import _plugins
+from xnorm._graph import promotion, reach, snapshots, spellings
 from xnorm._graph.expressions import OUTSIDE
 from xnorm._graph.operations import OPERATIONS
 from xnorm._graph.promotion import FLOAT, Kind
@@ -64,7 +65,8 @@ class FunctionTrace(Trace):
         """The arrays that the function could change, each as it was when it was first used."""
         self._read: list[Any] = []
         """The arrays, and NumPy's scalars, that came from outside."""
-        self._mode = gradient_mode.probe()
+        self._observer: snapshots.Observer = _plugins.observer or snapshots.Observer()
+        self._mode = self._observer.gradient_mode()
         self._first_mode = self._mode() if self._mode is not None else None
 
     def operand(self, name: str, value: Any) -> StandIn:
@@ -93,7 +95,7 @@ class FunctionTrace(Trace):
 
     def line(self, operation: str, words: list[str]) -> str:
         if self._mode is not None and self._mode() != self._first_mode:
-            raise TypeError(gradient_mode.HAS_OWN_GRADIENT)
+            raise TypeError(self._observer.has_own_gradient)
         for word in words if self._watched else ():
             if word in self._watched:
                 self._note_use(word)
@@ -123,7 +125,7 @@ class FunctionTrace(Trace):
 
     def can_go_stale(self) -> bool:
         """Whether the function found an argument in a way that could give another the next time."""
-        if not self._read or gradient_mode.is_compiling():
+        if not self._read or self._observer.is_compiling():
             return False
         held = {id(value) for value in reach.held(self._f)}
         return not held.issuperset(map(id, self._read)) and reach.can_reach(self._f, _is_array)
@@ -139,14 +141,14 @@ class FunctionTrace(Trace):
             if known is value and name.startswith(OUTSIDE):
                 return name
         name = f"{OUTSIDE}{len(self.parameters)}"
-        if gradient_mode.is_compiling():
-            value = value.clone() if snapshots.is_tensor(value) and not self._is_kept else value
-        elif self._is_kept or snapshots.counts_changes(value):
+        if self._observer.is_compiling():
+            value = value if self._is_kept else self._observer.recorded(value)
+        elif self._is_kept or self._observer.counts_changes(value):
             self._read.append(value)
             if self._can_change(value, is_operand=False):
                 self._watched[name] = None
         elif self._can_change(value, is_operand=False):
-            value = snapshots.copied(value)  # Unlike a comparison, this never waits for a device.
+            value = self._observer.copied(value)  # Unlike a comparison, this waits for no device.
         return self._add_array(name, value)
 
     def _add_number(self, name: str, value: Any, number: float) -> str:
@@ -161,9 +163,9 @@ class FunctionTrace(Trace):
 
     def _can_change(self, array: Any, is_operand: bool) -> bool:
         """Where the function's code rules a change out, no copy of the array is needed."""
-        if gradient_mode.is_compiling() or type(array) in (Drawn, StandIn):
+        if self._observer.is_compiling() or type(array) in (Drawn, StandIn):
             return False
-        if snapshots.counts_changes(array):
+        if self._observer.counts_changes(array):
             return True
         if reach.only_reads(self._f):
             return False
@@ -174,7 +176,7 @@ class FunctionTrace(Trace):
 
     def _note_use(self, name: str) -> None:
         if (old := self._watched[name]) is None:
-            self._watched[name] = Snapshot(self.arguments[name])
+            self._watched[name] = self._observer.snapshot(self.arguments[name])
         elif not old.is_current():
             raise ValueError(snapshots.CHANGES_ARRAY)
 

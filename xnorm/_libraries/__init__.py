@@ -11,6 +11,7 @@ from xnorm._core.interfaces import Arrays, Library
 from xnorm._core.request import Request
 
 _HOST_MACHINES = ("x86_64", "amd64", "aarch64", "arm64")
+_MODULES = {"numpy": "xnorm._libraries.numpy", "cupy": "xnorm._libraries.cupy"}
 
 BY_TYPE: dict[type, Library] = {}
 """Filled as each plain array type is first met."""
@@ -40,7 +41,7 @@ def planned(
     """The plan of a call with any of a library's arrays, and the plain ones that it runs on."""
     if any(dtypes.name_of(array.dtype) not in dtypes.READABLE for array in given.values()):
         checked(request, given)
-    library = process.imported(f"{__name__}.{library_name}")
+    library = process.imported(_MODULES[library_name])
     adopted = {name: library.adopt(array, given["x"]) for name, array in given.items()}
     BY_TYPE[type(adopted["x"])] = library
     arrays = request.by_slot(adopted)

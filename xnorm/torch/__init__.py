@@ -12,7 +12,7 @@ if torch.__version__ < "2.7.dev0":
 
 from xnorm.torch import _operators  # noqa: F401  (registers the operators that exported programs name)
 from xnorm.torch._conversion import conversion
-from xnorm.torch._conversion.subclass import _reopen
+from xnorm.torch._conversion.subclass import _blank, _reopen
 from xnorm.torch._conversion.survey import Record, Survey
 from xnorm.torch._modules.batch_norm import (
     BatchNorm1d,
@@ -24,7 +24,6 @@ from xnorm.torch._modules.batch_norm import (
 )
 from xnorm.torch._modules.norms import GroupNorm, LayerNorm, RMSNorm, _ignore
 from xnorm.torch._modules.steps import _Steps, _Tie
-from xnorm.torch._modules.stored import _blank
 
 __all__ = [
     "BatchNorm1d",

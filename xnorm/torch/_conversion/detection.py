@@ -17,6 +17,7 @@ from xnorm.torch._conversion import algebra, functional
 from xnorm.torch._conversion.form import BY_AXES, Finding, Form, Shape, Signature
 from xnorm.torch._conversion.sandbox import Enclosure, is_constant, look_up
 from xnorm.torch._conversion.symbols import WIDTH, Call, Number, Refusal, Unfit, Value
+from xnorm.torch._internals import without_torch_functions
 from xnorm.torch._modules import compatibility
 
 _RANKS = (6, 5, 4, 3, 2)
@@ -41,7 +42,7 @@ Known: TypeAlias = dict[type[nn.Module], list[tuple[dict[str, Any], Verdict]]]
 def judge(module: nn.Module, known: Known) -> Verdict:
     verdicts = known.setdefault(type(module), [])
     # Even the shape of a tensor subclass could run code of its own.
-    with torch._C.DisableTorchFunction():
+    with without_torch_functions():
         for read, verdict in verdicts:
             if all(_summary(look_up(module, name)) == value for name, value in read.items()):
                 return verdict

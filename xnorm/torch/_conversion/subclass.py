@@ -17,8 +17,9 @@ from torch.nn import Parameter
 from xnorm.torch._conversion.classes import MARK, Conversion, runs_own_forward, set_class
 from xnorm.torch._conversion.detection import Known, judge
 from xnorm.torch._conversion.form import Finding, Signature, by_xnorm
+from xnorm.torch._internals import may_autocast
 from xnorm.torch._modules import compatibility
-from xnorm.torch._modules.compatibility import is_autocast_enabled, suits_kernels
+from xnorm.torch._modules.compatibility import suits_kernels
 
 _NUMBERS = (float, int)
 
@@ -104,7 +105,7 @@ def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
             signature += (tensor.dtype,)
 
         dtype = results.get(signature)
-        if under_autocast and is_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        if under_autocast and may_autocast() and torch.is_autocast_enabled(x.device.type):
             dtype = under_autocast.get((x.device.type, *signature), dtype)
         eps = eps_of
         if type(eps_of) is str:
@@ -166,6 +167,11 @@ def _reopen(original: Any, known: Known | _Verdicts) -> nn.Module:
     module = object.__new__(subclass(original, None))
     vars(module)[MARK] = known if isinstance(known, dict) else {}
     return module
+
+
+def _blank(original: Any, *_: object) -> nn.Module:
+    """Stored format 2 opens a converted module by this, with a finding that is of no use now."""
+    return _reopen(original, {})
 
 
 def _detect_again(module: nn.Module, state: Any) -> None:

@@ -18,6 +18,7 @@ from xnorm._distributed.stages import Stages
 from xnorm._libraries import checked
 from xnorm._math.formulas import Moments
 from xnorm.torch._gradients import autograd
+from xnorm.torch._internals import collective
 from xnorm.torch._tensors import arguments, routes
 from xnorm.torch._tensors.schema import Tensors, parsed, spelled
 
@@ -48,17 +49,18 @@ def _in_stages(
     scalars: Scalars,
 ) -> Sequence[Tensor]:
     """`kept` takes the moments from a forward call to its backward call."""
-    own, collectives = request.by_name(tensors), torch.ops._c10d_functional
+    own, wait = request.by_name(tensors), collective("wait_tensor")
     # As the call of a stage, since one rank alone may have too few values.
     call = checked(request._replace(stage="apply"), own)
     stages = Stages(call, request, scalars, routes.on_piece)
     if call.recipe.backward:
         if routes.wants_gradient(tensors):
             _refuse(request, "second derivatives (create_graph=True)")
-        summed = collectives.all_reduce(stages.project(own, kept["moments"]), "sum", group)
-        return [*stages.apply(own, kept["moments"], collectives.wait_tensor(summed)).values()]
-    pieces = collectives.all_gather_into_tensor(stages.measure(own)["moments"][None], ranks, group)
-    kept["moments"] = stages.merge(*collectives.wait_tensor(pieces))
+        summed = collective("all_reduce")(stages.project(own, kept["moments"]), "sum", group)
+        return [*stages.apply(own, kept["moments"], wait(summed)).values()]
+    own_moments = stages.measure(own)["moments"][None]
+    pieces = collective("all_gather_into_tensor")(own_moments, ranks, group)
+    kept["moments"] = stages.merge(*wait(pieces))
     outputs = stages.apply(own, kept["moments"])
     # Too few values cannot be refused here without waiting for the device, so they move nothing.
     enough = Moments(*kept["moments"]).count > 1

@@ -4,10 +4,10 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from xnorm._core import dtypes
 from xnorm._core.functions import Function
+from xnorm.torch._internals import is_fake
 from xnorm.torch._tensors import routes
 from xnorm.torch._tensors.schema import Tensors
 

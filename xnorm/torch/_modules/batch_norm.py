@@ -3,15 +3,15 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from xnorm.torch._internals import SYNC_BATCH_NORM_CHECKS, WRAPPED_CHILD, AnyBatchNorm
 from xnorm.torch._modules import compatibility
 from xnorm.torch._modules.batch_norm_call import on_kernels
-from xnorm.torch._modules.holder import CHILD, Holder
+from xnorm.torch._modules.holder import Holder
 from xnorm.torch._modules.steps import Post, WithSteps
 
 
-class _Batch(WithSteps, _BatchNorm):
+class _Batch(WithSteps, AnyBatchNorm):
     _original: Any
     """The class of PyTorch's whose `forward` this one stands for."""
 
@@ -103,8 +103,6 @@ class SyncBatchNorm(_Batch, nn.BatchNorm2d):
     """
 
     _original = nn.SyncBatchNorm
-    _check_input_dim = nn.SyncBatchNorm._check_input_dim
-    _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
 
     def __init__(
         self,
@@ -130,9 +128,9 @@ class SyncBatchNorm(_Batch, nn.BatchNorm2d):
 
         A subclass with a `forward` of its own, such as timm's `BatchNormAct2d`, is a TypeError.
         """
-        known = _BatchNorm.forward, nn.SyncBatchNorm.forward, _Batch.forward
+        known = AnyBatchNorm.forward, nn.SyncBatchNorm.forward, _Batch.forward
         for path, one in module.named_modules():
-            if isinstance(one, _BatchNorm) and type(one).forward not in known:
+            if isinstance(one, AnyBatchNorm) and type(one).forward not in known:
                 where = f"{path or 'model'} ({type(one).__name__})"
                 raise TypeError(f"convert_sync_batchnorm: {where} would lose its own forward")
         found = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)  # type: ignore[no-untyped-call]
@@ -141,6 +139,10 @@ class SyncBatchNorm(_Batch, nn.BatchNorm2d):
                 object.__setattr__(one, "__class__", cls)
                 vars(one)["post"] = None
         return found
+
+
+for _name, _check in SYNC_BATCH_NORM_CHECKS.items():  # which PyTorch's `forward` calls
+    setattr(SyncBatchNorm, _name, _check)
 
 
 class _ConvertedSyncBatchNorm(_Batch, nn.SyncBatchNorm):
@@ -172,12 +174,12 @@ class NormWithSteps(Holder):
 
     def __init__(self, norm: nn.Module, post: Post) -> None:
         super().__init__()
-        self.add_module(CHILD, norm)
+        self.add_module(WRAPPED_CHILD, norm)
         self.training, self.post = norm.training, post
 
     def forward(self, input: Tensor, shortcut: Tensor | None = None) -> Tensor:
         """Return post(norm(input) + shortcut), in the input's dtype."""
-        norm: Any = self._modules[CHILD]
+        norm: Any = self._modules[WRAPPED_CHILD]
         original, y = _ORIGINALS.get(kind := type(norm)), None
         is_known = original is not None and (kind is original or kind.forward is _FORWARD)
         has_hooks = norm._forward_hooks or norm._forward_pre_hooks or "forward" in norm.__dict__

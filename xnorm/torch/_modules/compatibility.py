@@ -7,7 +7,6 @@ from typing import Any
 import array_api_compat as compat
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn import functional
 
@@ -16,6 +15,7 @@ from xnorm._api.elementwise import elementwise
 from xnorm._generic.differentiable import FollowedMath
 from xnorm._graph.expressions import Expression, graph, has
 from xnorm._graph.steps import Drawn, Step
+from xnorm.torch._internals import jit_tracing_state
 from xnorm.torch._modules import dropout
 from xnorm.torch._tensors.routes import is_dtensor, takes_operator
 
@@ -34,24 +34,13 @@ def suits_kernels(x: Any, weight: Any = None, bias: Any = None) -> bool:
         return False
     if type(bias) not in _PLAIN and not _is_known_subclass(bias):
         return False
-    if is_exporting() and _is_exporting():
-        return False
-    has_kernels = x.is_cpu or (x.is_cuda and torch.version.hip is None)
-    return has_kernels and x.is_floating_point() and not (x.is_nested or _get_tracing_state())
-
-
-def _is_exporting() -> bool:
-    """Confirm `is_exporting()`, which PyTorch 2.7's Dynamo takes for True wherever it traces it.
-
-    That version's strict export does not set it either, so only the tracer knows.
-    """
     if is_exporting():
-        return True
-    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
+        from xnorm.torch._tensors import compile_time
 
-
-# As `torch.compiler.assume_constant_result` would, without its slow import.
-_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+        if compile_time.is_exporting():
+            return False
+    has_kernels = x.is_cpu or (x.is_cuda and torch.version.hip is None)
+    return has_kernels and x.is_floating_point() and not (x.is_nested or jit_tracing_state())
 
 
 def unquantized(module: torch.nn.Module, x: Any) -> Any:
@@ -80,8 +69,12 @@ def _is_known_subclass(x: Any) -> bool:
 @functools.cache
 def widens(operation: str, device: str | None) -> bool:
     """Whether autocast runs this operation in float32, which differs between PyTorch's versions."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return device is not None and has_kernel(f"aten::{operation}", f"Autocast{device.upper()}")
+    if device is None:
+        return False
+    name, _, overload = operation.partition(".")
+    operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+    key = getattr(torch.DispatchKey, f"Autocast{device.upper()}")
+    return bool(operator.has_kernel_for_dispatch_key(key))
 
 
 _AUTOCAST_TO_FLOAT32 = frozenset(
@@ -90,8 +83,6 @@ _AUTOCAST_TO_FLOAT32 = frozenset(
     for device in ("cpu", "cuda")
     if widens(operation, device)
 )
-
-is_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def autocast_dtype(operation: str, x: Tensor) -> torch.dtype | None:

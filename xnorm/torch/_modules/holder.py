@@ -5,12 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from xnorm.torch._internals import WRAPPED_CHILD as CHILD
 from xnorm.torch._modules.steps import WithSteps
-
-CHILD = "_checkpoint_wrapped_module"
-"""The child's name in `named_modules`. It is that of PyTorch's own wrapper with unchanged keys, and
-the one name that FSDP and `torch.distributed.checkpoint` leave out when they match keys to tensors.
-"""
 
 _TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 _SETTINGS = ("num_features", "eps", "momentum", "affine", "track_running_stats", "process_group")

@@ -14,12 +14,12 @@ from torch.nn import functional
 from xnorm import post as steps
 from xnorm._api.forward import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from xnorm._graph.steps import Step
-from xnorm.torch._modules import compatibility, stored
+from xnorm.torch._internals import may_autocast
+from xnorm.torch._modules import compatibility
 from xnorm.torch._modules.compatibility import (
     as_group_norm,
     autocast_dtype,
     in_standard_order,
-    is_autocast_enabled,
     suits_kernels,
     weight_and_bias,
 )
@@ -130,7 +130,7 @@ class LayerNorm(_WithResidual, nn.LayerNorm):
         if not last or input.shape[-1:] != self.normalized_shape:
             axis = _last_axes(self, input) if last else self._channels(input)
         post = None if self.post is None and gate is None else self._steps(after=_gate(gate))
-        dtype = autocast_dtype("layer_norm", input) if is_autocast_enabled() else None
+        dtype = autocast_dtype("layer_norm", input) if may_autocast() else None
         eps = self.eps
         if residual is None:
             if last and axis == -1 and post is None and dtype is None:  # Each keyword takes time.
@@ -194,7 +194,7 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
 
     weight_offset: float = 0.0
     result_dtype: str | None = None
-    """Set only in pickles of earlier releases."""
+    """Set only in stored formats 1 and 2, where it keeps the dtype of the module's former class."""
 
     def __init__(
         self,
@@ -235,9 +235,9 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
         if eps is None:
             eps = _EPS_64 if x.dtype == torch.float64 else _EPS_32
         post = None if self.post is None and gate is None else self._steps(after=_gate(gate))
-        dtype = autocast_dtype("rms_norm", x) if is_autocast_enabled() else None
+        dtype = autocast_dtype("rms_norm", x) if may_autocast() else None
         if self.result_dtype:
-            dtype = stored.result_dtype(self, x)
+            dtype = self._stored_dtype(x)
         offset = self.weight_offset
         if residual is None:
             y = rms_norm(
@@ -263,7 +263,12 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
         # In 16 bits, adding the offset would round away a small weight.
         wide = self.weight * self.weight.new_ones(1, dtype=torch.float32)
         y = functional.rms_norm(x, list(self.normalized_shape), None, self.eps)
-        return (y * (wide + self.weight_offset)).to(stored.result_dtype(self, x))
+        return (y * (wide + self.weight_offset)).to(self._stored_dtype(x))
+
+    def _stored_dtype(self, x: Tensor) -> torch.dtype:
+        if self.result_dtype == "promoted":
+            return torch.promote_types(x.dtype, self.weight.dtype)
+        return self.weight.dtype if self.result_dtype == "weight" else x.dtype
 
     def reset_parameters(self) -> None:
         if self.elementwise_affine:
@@ -313,7 +318,7 @@ class GroupNorm(WithSteps, nn.GroupNorm):
             need = f"have {weight.shape[0]} channels along axis 1"
             raise ValueError(f"GroupNorm: input must {need}, got shape {tuple(shape)}")
         post = None if self.post is None and gate is None else self._steps(after=_gate(gate))
-        dtype = autocast_dtype("group_norm", input) if is_autocast_enabled() else None
+        dtype = autocast_dtype("group_norm", input) if may_autocast() else None
         y = group_norm(input, self.num_groups, weight, bias, eps=self.eps, post=post, dtype=dtype)
         is_converted = "post" not in self.__dict__
         return as_group_norm(y) if is_converted and not y.is_cpu else in_standard_order(y)

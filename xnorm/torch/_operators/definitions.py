@@ -3,20 +3,19 @@
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch import DispatchKey, DispatchKeySet, Tensor
 
 from xnorm._core import geometry, roles
 from xnorm._core.call import Call
 from xnorm._core.plan import find
 from xnorm._libraries import checked
+from xnorm.torch import _internals
 from xnorm.torch._gradients import autograd, dynamic_scale
 from xnorm.torch._operators import slow_path, stored
 from xnorm.torch._tensors import library, routes
 from xnorm.torch._tensors.routes import TENSORS, describe
 from xnorm.torch._tensors.schema import SCHEMA, Tensors, parsed
 
-_BELOW_AUTOGRAD: DispatchKeySet = torch._C._after_autograd_keyset
 _DEVICE_KEYS = (DispatchKey.CPU, DispatchKey.CUDA)
 
 
@@ -31,10 +30,10 @@ def _kernel_with_autograd(keys: DispatchKeySet, tensors: Tensors, *arguments: An
     """A graph that was recorded below autograd may be replayed above it."""
     if routes.wants_gradient(tensors) or routes.transforming() or routes.any_tangent(tensors):
         return _call(tensors, *arguments)
-    below = keys & _BELOW_AUTOGRAD
+    below = _internals.keys_after_autograd(keys)
     if below.highestPriorityTypeId() in _DEVICE_KEYS:
         return _kernel(tensors, *arguments)  # Compiled code is spared a second dispatch.
-    with torch._C._AutoDispatchBelowAutograd():
+    with _internals.below_autograd():
         return torch.ops.xnorm.norm_kernel.default.redispatch(below, tensors, *arguments)
 
 
@@ -45,7 +44,7 @@ def _kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
         return list(plan.outputs(tuple(tensors), scalars))
     # PyTorch can negate a tensor with a flag, and autograd's zeros may have no memory at all.
     named = {
-        name: t.clone() if t.is_neg() or t._is_zerotensor() else t
+        name: t.clone() if t.is_neg() or (not t.data_ptr() and t.untyped_storage().nbytes()) else t
         for name, t in request.by_name(tensors).items()
     }
     if written := roles.written(named):
@@ -83,7 +82,7 @@ def _new_output(call: Call, name: str, x: Tensor) -> Tensor:
 def _define() -> None:
     # An import that was interrupted is run again, and must first undo what it had defined.
     while routes.REGISTRATIONS:
-        routes.REGISTRATIONS[-1]._destroy()  # type: ignore[no-untyped-call]
+        _internals.destroy_library(routes.REGISTRATIONS[-1])
         routes.REGISTRATIONS.pop()
     operators: Any = torch.library.Library("xnorm", "FRAGMENT")  # type: ignore[no-untyped-call]
     routes.REGISTRATIONS.append(operators)

@@ -10,11 +10,14 @@ from xnorm.torch._tensors import routes
 def drawn_seed(x: Tensor) -> Tensor:
     """A tensor, so that a graph draws anew at each run, and the host need not wait for a device."""
     seed = torch.randint(2**63 - 1, (), device=x.device)
-    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and _has_memory_budget():
-        # The backward pass may then repeat any operation. Only within a checkpoint does it restore
-        # the generator first, and only for a draw that Inductor leaves alone, unlike `randint`.
-        # The first seed keeps two such draws from being merged into one.
-        seed = checkpoint(torch.ops.aten.random.default, seed, use_reentrant=False)
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        from xnorm.torch._tensors.compile_time import has_memory_budget
+
+        if has_memory_budget():
+            # The backward pass may then repeat any operation. Only within a checkpoint does it
+            # restore the generator first, and only for a draw that Inductor leaves alone, unlike
+            # `randint`. The first seed keeps two such draws from being merged into one.
+            seed = checkpoint(torch.ops.aten.random.default, seed, use_reentrant=False)
     if not routes.is_dtensor(x):
         return seed
     # Each rank has a generator of its own. torch.compile can trace this import, and no broadcast.
@@ -22,16 +25,3 @@ def drawn_seed(x: Tensor) -> Tensor:
 
     mesh = x.device_mesh  # type: ignore[attr-defined]
     return DTensor.from_local(seed, mesh, [Partial("max")] * mesh.ndim).full_tensor()
-
-
-def _has_memory_budget() -> bool:
-    """Whether torch.compile was asked to save memory by recomputing, in all code or in a region."""
-    from torch._functorch import config
-
-    notes = torch.fx.traceback.get_current_meta().get("custom", ())
-    in_region = any("memory_budget" in str(note) for note in notes)
-    return in_region or config.activation_memory_budget < 1 or config.aggressive_recomputation
-
-
-# As `torch.compiler.assume_constant_result` would, without its slow import.
-_has_memory_budget._dynamo_marked_constant = True  # type: ignore[attr-defined]

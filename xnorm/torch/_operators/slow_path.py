@@ -11,6 +11,7 @@ from xnorm._core.call import Scalars, complaint
 from xnorm._core.interfaces import Arrays
 from xnorm._core.request import Request
 from xnorm.torch._gradients import autograd
+from xnorm.torch._internals import jit_tracing_state
 from xnorm.torch._tensors import arguments, routes
 from xnorm.torch._tensors.schema import Tensors, spelled
 
@@ -28,7 +29,7 @@ def run(request: Request, values: Arrays, scalars: Scalars) -> Any:
         if not compiling:
             arguments.check_memory(function, written)
 
-    if compiling or torch._C._is_tracing():
+    if compiling or jit_tracing_state():
         results = torch.ops.xnorm.norm(list(tensors), spelled(request), list(scalars))
     else:
         results = compute(request, tensors, scalars)

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor
-from torch._subclasses.fake_tensor import is_fake
 
 from xnorm._core import memory, overlap
 from xnorm._core.call import complaint
@@ -17,6 +15,7 @@ from xnorm._core.interfaces import Arrays
 from xnorm._core.request import Request
 from xnorm._core.roles import RUNNING
 from xnorm._libraries import checked, identify
+from xnorm.torch import _internals
 from xnorm.torch._tensors import library, routes
 from xnorm.torch._tensors.library import DTYPES
 from xnorm.torch._tensors.schema import Tensors
@@ -107,7 +106,7 @@ def _is_followed(tensor: Tensor) -> bool:
     """Whether a derivative is being taken through it, at any level of torch.func."""
     if torch.compiler.is_dynamo_compiling() or not routes.transforming():
         return tensor.requires_grad and torch.is_grad_enabled()
-    levels = [level for level in routes.levels(tensor) if not is_batchedtensor(level)]
+    levels = [level for level in routes.levels(tensor) if not _internals.is_batched(level)]
     return routes.any_tangent(levels) or routes.wants_gradient(levels)
 
 
@@ -120,7 +119,7 @@ def check_memory(function: Function, written: Mapping[str, Tensor]) -> None:
     footprints = {}
     for name, tensor in written.items():
         check_writable(function, name, tensor)
-        if is_fake(tensor) or tensor.is_meta or not torch._C._has_storage(tensor):
+        if _internals.is_fake(tensor) or tensor.is_meta or not library.has_storage(tensor):
             continue
         library.check_storage(function, name, tensor)
         strides = tuple(stride * tensor.itemsize for stride in tensor.stride())

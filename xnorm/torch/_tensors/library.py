@@ -16,6 +16,7 @@ from xnorm._core.geometry import MOST_ALIGNMENT
 from xnorm._core.interfaces import Arrays, Backend, Device, Layout, Stream
 from xnorm._core.plan import MOST_PLANS
 from xnorm._libraries import has_kernels
+from xnorm.torch import _internals
 from xnorm.torch._tensors import huge_pages
 
 ORDINARY = frozenset({Tensor, torch.nn.Parameter})
@@ -124,7 +125,7 @@ def allocator(layout: Layout) -> Callable[[], Tensor]:
     arguments = shape, tuple([stride // itemsize for stride in strides]), _own_dtype(dtype)
     if device is not None:
         return _allocator_on(device, *arguments)
-    allocate = functools.partial(_quick._empty_strided_cpu, *arguments)
+    allocate = functools.partial(_internals.empty_on_cpu, *arguments)
     if not huge_pages.would_help(math.prod(shape) * itemsize):
         return allocate
 
@@ -136,14 +137,10 @@ def allocator(layout: Layout) -> Callable[[], Tensor]:
     return allocate_large
 
 
-_quick: Any = torch._C._dynamo.guards
-"""It has what PyTorch's own compiled code allocates with, in half the time of `empty_strided`."""
-
-
 def _allocator_on(
     device: int, shape: Shape, strides: Shape, dtype: torch.dtype
 ) -> Callable[[], Tensor]:
-    current_device, empty = torch._C._cuda_getDevice, _quick._empty_strided_cuda
+    current_device, empty = _internals.current_device, _internals.empty_on_cuda
 
     def allocate() -> Any:
         if current_device() == device:
@@ -173,6 +170,14 @@ def addresser(
     return addresses
 
 
+def has_storage(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except NotImplementedError:
+        return False
+    return True
+
+
 def check_storage(function: Function, name: str, tensor: Tensor) -> None:
     last = overlap.extent(tensor.shape, tensor.stride(), 1)[1] + tensor.storage_offset()
     if tensor.numel() and (size := tensor.untyped_storage().nbytes()) < last * tensor.itemsize:
@@ -181,8 +186,7 @@ def check_storage(function: Function, name: str, tensor: Tensor) -> None:
 
 
 def streamer(device: Device) -> Callable[[], Stream] | None:
-    # What PyTorch's own compiled code calls. `current_stream` takes several microseconds.
-    return None if device is None else functools.partial(torch._C._cuda_getCurrentRawStream, device)
+    return None if device is None else functools.partial(_internals.current_stream, device)
 
 
 def copy(tensor: Tensor) -> Tensor:

@@ -5,26 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
-from torch import Tensor, _unpack_dual
-from torch._C import (
-    DispatchKey,
-    _are_functorch_transforms_active,
-    _functorch,
-    _is_fwd_grad_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C import _dispatch_tls_is_dispatch_key_excluded as _is_excluded
-from torch._C._functorch import is_legacy_batchedtensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
+from torch import DispatchKey, Tensor
 
 from xnorm import _generic
 from xnorm._core.call import Scalars
 from xnorm._core.interfaces import Library
 from xnorm._core.request import Request
 from xnorm._libraries import checked
+from xnorm.torch import _internals
+from xnorm.torch._internals import (
+    count_dispatch_modes,
+    dual_level,
+    jit_tracing_state,
+    transforms_are_active,
+)
 from xnorm.torch._tensors import library
 from xnorm.torch._tensors.schema import Tensors, spelled
 
@@ -36,22 +30,22 @@ TENSORS, describe = cast(Library, library), library.describe
 REGISTRATIONS: list[torch.library.Library] = []
 """What keeps the operators defined. It outlives an interrupted import of `operators`."""
 
-_TRACEABLE = library.ORDINARY | {FakeTensor, FunctionalTensor}
+_TRACEABLE = library.ORDINARY | _internals.TRACED_TYPES
 
 
-def watched() -> bool:
+def watched() -> object:
     """Whether something of PyTorch's is looking on, and must be shown operators."""
     return (
-        _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _len_torch_dispatch_stack() > 0
-        or _is_tracing()
+        transforms_are_active()
+        or dual_level() >= 0
+        or count_dispatch_modes()
+        or jit_tracing_state()
     )
 
 
 def transforming() -> bool:
     """Whether torch.func or forward-mode differentiation is at work, and must see every step."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return transforms_are_active() or dual_level() >= 0
 
 
 def wants_gradient(tensors: Tensors) -> bool:
@@ -65,25 +59,27 @@ def wants_gradient(tensors: Tensors) -> bool:
 def levels(tensor: Tensor) -> list[Tensor]:
     """The tensor as each transform of torch.func sees it, from the innermost to none."""
     found = [tensor]
-    while _functorch.is_functorch_wrapped_tensor(found[-1]):
-        found.append(_functorch.get_unwrapped(found[-1]))
+    while (inner := torch.func.debug_unwrap(found[-1], recurse=False)) is not found[-1]:
+        found.append(inner)
     return found
 
 
 def any_tangent(tensors: Tensors) -> bool:
     """A compiled graph enters a dual level without telling Python, so only its tensors know."""
     # PyTorch forbids the question below autograd, as where a tracer decomposes an operator.
-    if not _is_fwd_grad_enabled() or _is_excluded(DispatchKey.AutogradFunctionality):
+    is_below = _internals.is_key_excluded(DispatchKey.AutogradFunctionality)
+    if is_below or not _internals.is_forward_grad_enabled():
         return False
     for t in tensors:
-        if type(t) in _TRACEABLE and not t.is_inference() and _unpack_dual(t, 0)[1] is not None:  # type: ignore[union-attr, arg-type]
+        can_have_one = t is not None and type(t) in _TRACEABLE and not t.is_inference()
+        if can_have_one and _internals.unpack_dual(t, 0)[1] is not None:
             return True
     return False
 
 
 def takes_operator(tensor: Any) -> bool:
     """Whether its type passes an operator on to the kernel. A collective's result waits first."""
-    return type(tensor) in _TRACEABLE or type(tensor).__name__ == "AsyncCollectiveTensor"
+    return type(tensor) in _TRACEABLE or type(tensor).__name__ == _internals.COLLECTIVE_RESULT
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -93,8 +89,8 @@ def is_dtensor(tensor: Any) -> bool:
 def indirect(tensors: Tensors) -> Route:
     given = [tensor for tensor in tensors if tensor is not None]
     has_kernels = given[0].device.type in library.DEVICES
-    # The gradients of `is_grads_batched` are batched without torch.func.
-    unusual = any(not takes_operator(t) or is_legacy_batchedtensor(t) for t in given)
+    # The gradients of `is_grads_batched` are batched without torch.func, and have no storage.
+    unusual = not all(takes_operator(t) and library.has_storage(t) for t in given)
     return generic if unusual or transforming() or not has_kernels else opaque
 
 
@@ -128,6 +124,6 @@ def generic(
 def opaque(request: Request, tensors: Tensors, scalars: Scalars) -> list[Tensor]:
     """As one operator, which tracers and dispatch modes can record."""
     arguments = list(tensors), spelled(request), list(scalars)
-    with torch._C._AutoDispatchBelowAutograd():  # The caller has seen to the derivatives.
+    with _internals.below_autograd():  # The caller has seen to the derivatives.
         outputs: list[Tensor] = torch.ops.xnorm.norm_kernel.default(*arguments)
     return outputs
