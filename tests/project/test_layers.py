@@ -31,7 +31,7 @@ LAYERS = {
         {"_operators"},
         {"_distributed"},
         {"_gradients"},
-        {"_tensors"},
+        {"_tensors", "_tracing"},
         {"_internals"},
     ],
 }

@@ -177,6 +177,11 @@ NEAR_MISSES = {
     "tiny_term": lambda m, x: rms(x, m.e) * m.g + 1e-12 * x**4,
     "root_of_square": lambda m, x: rms(x.square().sqrt(), m.e) * m.g,
     "rows_of_another_length": lambda m, x: rms(x.reshape(x.shape[-1], -1), m.e).view_as(x) * m.g,
+    "in_place_on_plus": lambda m, x: rms((+x).mul_(1), m.e) * m.g,
+    "in_place_under_a_view": lambda m, x: ((y := rms(x, m.e) * m.g)[...], y.mul_(2))[0],
+    "whole_tensor": lambda m, x: x * (x.square().mean() + m.e).rsqrt() * m.g,
+    "shuffled_weight": lambda m, x: rms(x, m.e) * m.g.view(4, -1).mT.flatten(),
+    "huge_number": lambda m, x: rms(x, m.e) * m.g * 10**400,
     "keeps_notes": noting,
     "returns_more": lambda m, x: (rms(x, m.e) * m.g, x),
     "raises": lambda m, x: 1 / 0,
@@ -274,6 +279,19 @@ def test_weights_that_are_away_between_calls(left):
     ours.g.data = theirs.g.data
     assert kernel_calls(ours, x, x) == 1
     assert_close(ours(x, x), theirs(x, x))
+
+
+@pytest.mark.parametrize(
+    ("forward", "action"),
+    [
+        (lambda m, x, z: F.rms_norm(x, (4, 4), m.g) * z.sigmoid(), "convertible"),
+        (lambda m, x, z: F.rms_norm(x, (4, 4), m.g.mT) * z.sigmoid(), "skipped"),
+        (lambda m, x, z: F.rms_norm(x, (4, 4), m.g) * z.mT.sigmoid(), "skipped"),
+        (lambda m, x, z: F.rms_norm(x.mT, (4, 4), m.g) * z.sigmoid(), "skipped"),
+    ],
+)
+def test_axes_of_equal_size_are_told_apart(forward, action):
+    assert survey_norms(planted(forward, (4, 4)))[0].action == action
 
 
 def test_a_norm_at_one_width_only():
@@ -391,6 +409,12 @@ UNDER_AUTOCAST = {
     **NORMS,
     "product": (lambda m, x: x / ((x * x).mean(-1, True) + m.e).sqrt() * m.g, {}, [LAST]),
     "var": (lambda m, x: centered(x) / (x.var(-1, False, True) + m.e).sqrt() * m.g, {}, [LAST]),
+    "vector_norm": (
+        lambda m, x: x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp(min=m.e),
+        {"tensors": ""},
+        [LAST],
+    ),
+    "inverse": (lambda m, x: x * (1 / ((x * x).mean(-1, True) + m.e).sqrt()) * m.g, {}, [LAST]),
     "F.layer_norm": (lambda m, x: F.layer_norm(x, m.g.shape, m.g), {}, [LAST]),
     "F.rms_norm": (lambda m, x: F.rms_norm(x, m.g.shape, m.g), {}, [LAST]),
 }
@@ -516,6 +540,9 @@ def times(factor):
 SKIPPED = {
     "batch": (lambda m, x: x if len(x) == 1 else rms(x, m.e) * m.g, "depends on the batch size"),
     "length": (lambda m, x: rms(x, m.e) * m.g * (1 + (x.shape[-2] > 512)), "or on a length"),
+    "squeezed": (lambda m, x: (rms(x, m.e) * m.g).squeeze(0), "depends on the batch size"),
+    "count": (lambda m, x: rms(x, m.e) * m.g * (1 + (x.numel() > 0)), "depends on the batch size"),
+    "values": (lambda m, x: rms(x, m.e) * m.g * (1 + ("nan" in f"{x}")), "reads the values"),
     "device": (lambda m, x: x if x.is_cuda else rms(x, m.e) * m.g, "uses Tensor.is_cuda"),
     "layout": (lambda m, x: rms(x, m.e) * m.g * (x.contiguous() is x), "by identity"),
     "grad_mode": (lambda m, x: rms(x, m.e) * torch.is_grad_enabled(), "uses torch.is_grad_enabled"),

@@ -71,7 +71,7 @@ ON_NUMBERS: dict[str, Callable[..., Any]] = {
 }
 
 _CHOICES = ("abs", "sign", "floor", "ceil", "trunc", "round", "where", "clip", "maximum", "minimum")
-"""Of booleans or integers, these give the same."""
+"""The operations that give booleans for booleans, and integers for integers."""
 _COMMUTE_WITH_ROUNDING = ("negative", "abs", "isnan")
 
 
@@ -99,14 +99,14 @@ def of_number(value: Any) -> Kind:
 
 
 def _of_plain(value: Any) -> Kind:
-    """A list has no arithmetic of its own, and a table has no one dtype."""
+    """Return the kind of a list, which has no arithmetic, or of a table, which has no one dtype."""
     for _ in range(64):  # NumPy's most dimensions, which a list that holds itself would pass
         value = value[0] if isinstance(value, (list, tuple)) and value else value
     return Kind("bool" if isinstance(value, bool) else "double", "array")
 
 
 def of_result(operation: str, arguments: Sequence[Kind]) -> tuple[Kind, str | None]:
-    """The kind of an operation's result, and the mark that it needs: `whole`, `wide` or none."""
+    """Return the kind of an operation's result, and its mark: `whole`, `wide` or none."""
     found = OPERATIONS[operation]
     values = arguments[found.conditions : 1 if operation == "clip" else None]
     dtypes, sources = {kind.dtype for kind in values}, {kind.source for kind in arguments}

@@ -18,7 +18,7 @@ _LIBRARIES = {
     "array_api_compat",
     "xnorm",
 }
-"""Their modules, classes and functions hold none of a user's arrays."""
+"""The libraries whose modules, classes and functions hold none of a user's arrays."""
 _MOST_OBJECTS = 4000
 
 # Any other instruction counts as a call, so a later Python's costs only time.
@@ -29,7 +29,7 @@ _READING = (
 
 
 def held(f: Any) -> list[Any]:
-    """The values of the globals, enclosing variables and defaults that a plain function names."""
+    """Return the globals, enclosing variables and defaults that a plain function names."""
     if type(f) is not FunctionType:
         return []
     values = [f.__globals__[name] for name in _names(f.__code__) if name in f.__globals__]
@@ -38,7 +38,7 @@ def held(f: Any) -> list[Any]:
 
 
 def can_reach(f: Any, is_wanted: Callable[[Any], bool]) -> bool:
-    """False only if no such object is among all that a callable holds, however indirectly."""
+    """Say whether a callable may hold a wanted object, however indirectly."""
     pending, seen = [f], set[int]()
     while pending:
         if id(value := pending.pop()) in seen or _is_of_a_library(value):
@@ -62,12 +62,12 @@ def _is_of_a_library(value: Any) -> bool:
 
 
 def only_reads(f: Any) -> bool:
-    """Whether it is made of operators alone, with no call and no assignment to an object."""
+    """Say whether a function has only operators, with no call and no assignment to an object."""
     return type(f) is FunctionType and _only_reads(f.__code__)
 
 
 def as_of_now(f: Any) -> Any:
-    """A copy of a plain function, whose names keep their present values, as in a loop they must."""
+    """Copy a plain function, so that its names keep their values while a loop goes on."""
     if type(f) is not FunctionType:
         return f
     scope = {name: f.__globals__[name] for name in _names(f.__code__) if name in f.__globals__}
@@ -91,7 +91,7 @@ def _names(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=256)
 def _instructions(code: CodeType) -> frozenset[str]:
-    """The kinds that it has. An operator in place, such as `*=`, is `INPLACE`."""
+    """Return the names of the code's instructions. An operator in place is `INPLACE`."""
     return frozenset(
         "INPLACE" if one.opname == "BINARY_OP" and one.argrepr.endswith("=") else one.opname
         for one in dis.get_instructions(code)

@@ -3,7 +3,6 @@
 Each takes the trace, and then the library's own arguments. One that it does not name is refused.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,9 +10,13 @@ from typing import Any, TypeAlias
 from xnorm._graph.operations import OPERATIONS
 
 Spelling: TypeAlias = Callable[..., Any]
+Table: TypeAlias = dict[str, Spelling]
 
 LARGEST_WHOLE_EXPONENT = 6
 """Up to here, a power by products keeps the accuracy bound."""
+
+NO_MIN, NO_MAX = float("-inf"), float("inf")
+"""The bounds of a `clip` that was given none. Unlike a user's infinity, they decide no dtype."""
 
 
 def _of_one(operation: str) -> Spelling:
@@ -45,6 +48,8 @@ def _pow(trace: Any, x: Any, /, exponent: Any) -> Any:
     number = trace.number(exponent)
     if number is None or not 1 <= abs(number) <= LARGEST_WHOLE_EXPONENT or number != int(number):
         return trace.apply("pow", (x, exponent))
+    if trace.dialect.module is not None and (type(number) is float or number < 2):
+        return trace.apply("pow", (x, exponent))  # Products of an array could have another dtype.
     base = trace.value(x) if number > 0 else trace.apply("reciprocal", (x,))
     return _whole_power(base, operator.index(abs(int(number))))
 
@@ -57,7 +62,7 @@ def _whole_power(x: Any, n: int) -> Any:
 
 
 def _clip(trace: Any, x: Any, /, min: Any = None, max: Any = None) -> Any:
-    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    low, high = NO_MIN if min is None else min, NO_MAX if max is None else max
     x = trace.apply("clip", (x, low, high))
     for bound in (low, high):  # The operation is spared this, as most bounds are plain numbers.
         if (number := trace.number(bound)) is None or number != number:
@@ -89,7 +94,7 @@ def _logical_xor(trace: Any, p: Any, q: Any, /) -> Any:
 
 
 def _filled(number: float) -> Spelling:
-    return lambda trace, x, /: +trace.value(bool(number) if trace.is_condition(x) else number)
+    return lambda trace, x, /: trace.value(bool(number) if trace.is_condition(x) else number)
 
 
 def _astype(trace: Any, x: Any, dtype: Any = float, /, *, copy: bool = True) -> Any:
@@ -101,18 +106,19 @@ def _astype(trace: Any, x: Any, dtype: Any = float, /, *, copy: bool = True) -> 
 
 
 def _extreme(operation: str) -> Spelling:
-    """PyTorch's max and min, which reduce unless they are given two tensors."""
+    """Return PyTorch's max or min, which reduces unless it is given two tensors."""
 
     def spelling(trace: Any, x: Any, other: Any = 0, /, **options: Any) -> Any:
         if options or trace.number(other) is not None:
-            raise TypeError(f"{advice(operation[:3])}. For one of two values, use {operation}")
+            advice = trace.dialect.advice(operation[:3])
+            raise TypeError(f"{advice}. For one of two values, use {operation}")
         return trace.apply(operation, (x, other))
 
     return spelling
 
 
 def _fixed(trace: Any, name: str, value: Any) -> Any:
-    """An argument that gets no gradient, and so must not be an operand."""
+    """Check that an argument which gets no gradient is a number, and no operand."""
     if trace.number(value) is None:
         raise TypeError(f"{name} must be a number: to learn it, write out the function's formula")
     return value
@@ -143,7 +149,7 @@ def _softplus(trace: Any, x: Any, /, beta: float = 1.0, threshold: float = 20.0)
 
 
 def _hardtanh(trace: Any, x: Any, /, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:
-    """Unlike `clip`, it has a slope of 0 at its bounds."""
+    """Clip x, but with a slope of 0 at the bounds."""
     capped = trace.apply("where", (x >= max_val, max_val, x))
     return trace.apply("where", (x <= min_val, min_val, capped))
 
@@ -164,7 +170,7 @@ FUNCTIONS: dict[str, Spelling] = {
     "subtract": _subtract,
     "divide": _divide,
     "pow": _pow,
-    "positive": lambda trace, x, /: +trace.value(x),
+    "positive": lambda trace, x, /: trace.value(x),
     "round": _round,
     "clip": _clip,
     "where": lambda trace, condition, yes, no, /: trace.apply("where", (condition, yes, no)),
@@ -225,19 +231,42 @@ METHODS: dict[str, Spelling] = {
     "where": lambda trace, x, /, condition, other: trace.apply("where", (condition, x, other)),
     "astype": _astype,
     "float": _astype,
+    "__getitem__": lambda trace, *_: trace.refuse("indexing"),
+    "__len__": lambda trace, *_: trace.refuse("len"),
 }
-"""Those of arrays and tensors."""
+"""The methods of arrays and tensors."""
 
 _REDUCTIONS = """sum mean var std prod max min amax amin argmax argmin any all cumsum norm median
 softmax log_softmax logsumexp dot matmul reduce accumulate equal""".split()  # noqa: SIM905
 
+REFUSALS = {
+    "branching": "a step's function runs once for all elements, so it cannot branch on a value: "
+    "write xp.where(v > 0, a, b) for `if`, & | ~ for `and`, `or` and `not`, and xp.maximum for "
+    "max, with xp = v.__array_namespace__()",
+    "reading": "a step's function gets stand-ins, which hold no number: in place of float(v) or "
+    "math.exp(v), write v or xp.exp(v), with xp = v.__array_namespace__()",
+    "indexing": "a step sees one element at a time, so it cannot index: index the array before "
+    "the call and pass the result as an operand, or write xp.where(mask, a, v) for v[mask] = a",
+    "writing": "a step may not write to its operands or to `out=`: write a = a + v",
+}
 
-def advice(name: str) -> str:
-    """What to write in place of a function that steps do not have."""
-    if name in _REDUCTIONS:
-        return (
-            f"{name} looks at other elements, and a step sees one at a time: compute it before the "
-            "call, and pass the result as an operand"
-        )
-    known = ", ".join(sorted(name for name in FUNCTIONS if name in OPERATIONS))
-    return f"a step has no {name}: write it with operators and {known}"
+
+class Dialect:
+    """The names that a traced function may use, and what they mean. This dialect is a step's."""
+
+    functions, numpy, torch, methods = FUNCTIONS, NUMPY, TORCH, METHODS
+    attributes, constants = Table(), Table()
+    """The attributes of a stand-in, such as `shape`, and of the namespace, such as `float32`."""
+    module: Any = None
+    """The library whose whole arrays the stand-ins imitate, if they do."""
+    returns_self_for_plus = False
+
+    def advice(self, action: str) -> str:
+        """Say what to write in place of a function that is not traced, or a key of `REFUSALS`."""
+        if action in _REDUCTIONS:
+            return (
+                f"{action} looks at other elements, and a step sees one at a time: compute it "
+                "before the call, and pass the result as an operand"
+            )
+        known = ", ".join(sorted(name for name in FUNCTIONS if name in OPERATIONS))
+        return REFUSALS.get(action, f"a step has no {action}: write it with operators and {known}")

@@ -9,9 +9,9 @@ from xnorm._graph.expressions import Expression
 from xnorm._graph.tracing import StandIn, Trace
 
 MAX_STEPS = 32
-"""In `pre` and `post` together."""
+"""The limit for `pre` and `post` together."""
 MAX_ARGUMENTS = 384
-"""Of all those steps. A CUDA kernel's parameters have 4 KiB."""
+"""The limit for all steps of a call, since a CUDA kernel's parameters have 4 KiB."""
 
 Side: TypeAlias = Literal["pre", "post"]
 
@@ -31,7 +31,7 @@ class Step:
     """A step of `pre` or `post` with its arguments, each a Python float or an array."""
 
     name: str
-    """Of the function that made it. A gate's has its activation too, as in `gate/silu`."""
+    """The function that made the step, with a gate's activation, as in `gate/silu`."""
     expression: Expression
     arguments: tuple[Any, ...]
     renewed: Callable[[], "Step"] | None = None

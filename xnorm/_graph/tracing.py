@@ -1,5 +1,6 @@
-"""Stand-ins for values, which write an expression as a function computes with them.
+"""Stand-ins for values, which write a line of text for each operation that is done with them.
 
+In a step a stand-in is one element. In an `ArrayTrace` it is a whole array.
 torch.compile follows this code, so it has no cache and nothing that PyTorch 2.7 cannot trace.
 """
 
@@ -9,9 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
-from xnorm._graph import expressions, spellings
+from xnorm._graph import expressions
 from xnorm._graph.expressions import MAX_OPERATIONS, Expression
-from xnorm._graph.spellings import FUNCTIONS, Spelling
+from xnorm._graph.spellings import FUNCTIONS, Dialect, Spelling
 
 _NAMES = tuple(f"t{i}" for i in range(MAX_OPERATIONS + 1))
 
@@ -22,6 +23,8 @@ class Trace:
     A value that is no stand-in is a number, and becomes part of the expression. That suits xnorm's
     own formulas, and `FunctionTrace` takes a user's.
     """
+
+    dialect = Dialect()
 
     def __init__(self) -> None:
         self._lines: dict[str, str] = {}
@@ -35,7 +38,7 @@ class Trace:
         return StandIn(self, self.line(operation, [self.word(one) for one in arguments]))
 
     def line(self, operation: str, words: list[str]) -> str:
-        """The name of the operation's result."""
+        """Record an operation, and return the name of its result."""
         count = len(self._lines)
         name = self._lines.setdefault(f"{operation} {' '.join(words)}", _NAMES[count])
         if count == MAX_OPERATIONS and len(self._lines) > count:
@@ -43,7 +46,7 @@ class Trace:
         return name
 
     def inline(self, expression: Expression, v: Any, arguments: Sequence[Any]) -> "StandIn":
-        """The result of another expression."""
+        """Record the operations of another expression, and return its result."""
         names, lines, result = expressions.parts(expression)
         words = {"v": self.word(v)}
         for i, name in enumerate(names):
@@ -56,7 +59,7 @@ class Trace:
         return expressions.spelled(self.parameters, self._lines, self.word(result))
 
     def word(self, value: Any) -> str:
-        """What a value is called in the expression."""
+        """Return the name that a stand-in, a number or an array has in the lines."""
         if type(value) is not StandIn:
             return self._outside(value)
         if value.trace is not self:
@@ -73,7 +76,7 @@ class Trace:
         return StandIn(self, self.word(value))
 
     def number(self, value: Any) -> float | None:
-        """The value, if it is a number and no stand-in."""
+        """Return the value if it is a number, and else None."""
         return value if type(value) is float or type(value) is int else None
 
     def depends_on_v(self, result: "StandIn") -> bool:
@@ -84,20 +87,28 @@ class Trace:
                 pending += texts[int(word[1:])].split()[:0:-1]
         return bool(pending)
 
+    def refuse(self, action: str) -> NoReturn:
+        """Raise the error for a function that is not traced, or for a key of `REFUSALS`."""
+        # PyTorch would answer a TypeError in `operand += v` by trying `operand + v`.
+        raise (ValueError if action == "writing" else TypeError)(self.dialect.advice(action))
+
+    def shown(self, name: str) -> str:
+        return f"<StandIn {name}>"
+
 
 def operation(name: str) -> Callable[..., Any]:
-    """One of `OPERATIONS`, as a function whose first argument is a stand-in."""
+    """Return one of `OPERATIONS` as a function, whose first argument is a stand-in."""
     return lambda *arguments: arguments[0].trace.apply(name, arguments)
 
 
 def traced(function: Callable[..., "StandIn"], parameters: Sequence[str]) -> Expression:
-    """The expression of `function(v, *parameters)`."""
+    """Return the expression of `function(v, *parameters)`."""
     trace = Trace()
     return trace.expression(function(StandIn(trace, "v"), *map(trace.parameter, parameters)))
 
 
 def _operators(name: str) -> tuple[Any, Any, Any]:
-    """An operator that is one operation, its reflection, and its form in place."""
+    """Return an operator that is one operation, its reflection, and its form in place."""
 
     def plain(self: "StandIn", other: Any) -> "StandIn":
         trace = self.trace
@@ -119,18 +130,19 @@ def _spelled_operators(name: str) -> tuple[Any, Any, Any]:
     )
 
 
-def _refusal(message: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise TypeError(message)
+def _refusal(action: str) -> Callable[..., Any]:
+    return lambda self, *_, **__: self.trace.refuse(action)
 
-    return refuse
+
+def _subscript(name: str) -> Callable[..., Any]:
+    return lambda self, *index: self.trace.dialect.methods[name](self.trace, self, *index)
 
 
 class StandIn:
-    """One element's value, while a step is traced."""
+    """A value of the function that is traced. `expose` adds its methods and attributes."""
 
     holds: Literal["array", "number"] | None = None
-    """What it stands for, if that is one of a function's operands."""
+    """What it stands for, if that is an operand, or memory that a view shares."""
 
     def __init__(self, trace: Trace, name: str) -> None:
         self.trace, self.name = trace, name
@@ -152,7 +164,7 @@ class StandIn:
     __floor__, __ceil__, __trunc__ = operation("floor"), operation("ceil"), operation("trunc")
 
     def __pos__(self) -> "StandIn":
-        return StandIn(self.trace, self.name)
+        return self if self.trace.dialect.returns_self_for_plus else StandIn(self.trace, self.name)
 
     def __invert__(self) -> Any:
         return FUNCTIONS["bitwise_invert"](self.trace, self)
@@ -163,43 +175,38 @@ class StandIn:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
-    __bool__ = _refusal(
-        "a step's function runs once for all elements, so it cannot branch on a value: write "
-        "xp.where(v > 0, a, b) for `if`, & | ~ for `and`, `or` and `not`, and xp.maximum for max, "
-        "with xp = v.__array_namespace__()"
-    )
-    __float__ = __int__ = __index__ = __complex__ = __array__ = item = _refusal(
-        "a step's function gets stand-ins, which hold no number: in place of float(v) or "
-        "math.exp(v), write v or xp.exp(v), with xp = v.__array_namespace__()"
-    )
-    __getitem__ = __setitem__ = __iter__ = _refusal(
-        "a step sees one element at a time, so it cannot index: index the array before the call "
-        "and pass the result as an operand, or write xp.where(mask, a, v) for v[mask] = a"
-    )
-    __matmul__ = __rmatmul__ = _refusal(spellings.advice("matmul"))
+    def __repr__(self) -> str:
+        return self.trace.shown(self.name)
+
+    __bool__ = _refusal("branching")
+    __float__ = __int__ = __index__ = __complex__ = __array__ = item = _refusal("reading")
+    __setitem__ = __iter__ = _refusal("indexing")
+    __getitem__, __len__ = _subscript("__getitem__"), _subscript("__len__")
+    __matmul__ = __rmatmul__ = _refusal("matmul")
 
     def overwritten(self, result: "StandIn") -> "StandIn":
-        """As an array is by an operation in place, which each name for it then sees."""
-        if not self.holds:
-            self.name = result.name
-            return self
+        """Take the result of an operation in place, which each name for this value then sees."""
         if self.holds == "array":
-            _refuse_writing()
-        return result
+            self.trace.refuse("writing")
+        if self.holds:
+            return result
+        is_array = self.trace.dialect.module is not None  # An array keeps its dtype and its shape.
+        self.name = self.trace.line("like[]", [result.name, self.name]) if is_array else result.name
+        return self
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return Namespace(self.trace)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else method
-        return self._call(spellings.NUMPY, name, args, keywords)
+        return self._call(self.trace.dialect.numpy, name, args, keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
-        return self._call(spellings.NUMPY, function.__name__, args, keywords)
+        return self._call(self.trace.dialect.numpy, function.__name__, args, keywords)
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **keywords: Any) -> Any:
         name = kernel.name.removeprefix("cupyx_scipy_special_").removeprefix("cupy_")
-        return self._call(spellings.NUMPY, name, args, keywords)
+        return self._call(self.trace.dialect.numpy, name, args, keywords)
 
     @classmethod
     def __torch_function__(
@@ -213,13 +220,13 @@ class StandIn:
         is_method = name == "where" and "Tensor" in str(function.__qualname__)
         for value in (*args, *keywords.values()):
             if type(value) is StandIn:
-                table = spellings.METHODS if is_method else spellings.TORCH
+                table = value.trace.dialect.methods if is_method else value.trace.dialect.torch
                 return value._call(table, name, args, keywords)
-        raise TypeError(spellings.advice(name))
+        raise TypeError(Trace.dialect.advice(name))
 
     def _call(self, table: dict[str, Spelling], name: str, args: Any, keywords: Any) -> Any:
         if keywords and keywords.pop("out", None) is not None:
-            _refuse_writing()
+            self.trace.refuse("writing")
         if name in table:
             try:
                 return table[name](self.trace, *args, **keywords)
@@ -228,48 +235,68 @@ class StandIn:
                 raise TypeError(f"{name}: {re.sub(r'^[^ ]+[(][)] ', '', str(error))}") from None
         if name[-1] == "_" and name[:-1] in table:
             if type(args[0]) is not StandIn:
-                _refuse_writing()
+                self.trace.refuse("writing")
             return args[0].overwritten(self._call(table, name[:-1], args, keywords))
         # PyTorch passes some operators on under Python's names for them.
         if len(args) == 2 and hasattr(StandIn, operator := f"__{name.strip('_')}__"):
             if type(args[0]) is StandIn:
                 return getattr(args[0], operator)(args[1])
             if operator.startswith("__i"):
-                _refuse_writing()
+                self.trace.refuse("writing")
             return getattr(self.trace.value(args[0]), operator)(args[1])
-        raise TypeError(spellings.advice(name))
+        return self.trace.refuse(name)
 
     __pandas_priority__ = 10_000
 
 
-def _refuse_writing() -> NoReturn:
-    # PyTorch would answer a TypeError in `operand += v` by trying `operand + v`.
-    raise ValueError("a step may not write to its operands or to `out=`: write a = a + v")
-
-
 @dataclass(frozen=True)
 class Namespace:
-    """What `__array_namespace__` gives: `FUNCTIONS`, and the array API's constants."""
+    """The array API's namespace for the stand-ins of one trace. `expose` adds its functions."""
 
     trace: Trace
 
     __name__ = "xnorm.post.function"
-    e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
+    e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
+
+
+def expose(dialect: Dialect) -> None:
+    """Give stand-ins and namespaces a dialect's names. Each trace then answers from its own."""
+    for name in dialect.methods:
+        if not name.startswith("_"):
+            setattr(StandIn, name, _method(name))
+            setattr(StandIn, f"{name}_", _method(f"{name}_"))
+    for name in dialect.functions:
+        setattr(Namespace, name, _function(name))
+    for owner, names in ((StandIn, dialect.attributes), (Namespace, dialect.constants)):
+        for name in names:
+            setattr(owner, name, _attribute(name))
 
 
 def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **keywords: self._call(
-        spellings.METHODS, name, (self, *args), keywords
+        self.trace.dialect.methods, name, (self, *args), keywords
     )
 
 
-def _function(spelling: Spelling) -> Callable[..., Any]:
-    return lambda self, *args, **keywords: spelling(self.trace, *args, **keywords)
+def _function(name: str) -> Callable[..., Any]:
+    def function(self: Namespace, *args: Any, **keywords: Any) -> Any:
+        if name not in (table := self.trace.dialect.functions):
+            self.trace.refuse(name)
+        return table[name](self.trace, *args, **keywords)
+
+    return function
 
 
-for _name in spellings.METHODS:
-    if not _name.startswith("_"):
-        setattr(StandIn, _name, _method(_name))
-        setattr(StandIn, f"{_name}_", _method(f"{_name}_"))
-for _name, _spelling in FUNCTIONS.items():
-    setattr(Namespace, _name, _function(_spelling))
+def _attribute(name: str) -> property:
+    def attribute(self: StandIn | Namespace) -> Any:
+        dialect = self.trace.dialect
+        if name not in (
+            table := dialect.attributes if type(self) is StandIn else dialect.constants
+        ):
+            raise AttributeError(name)
+        return table[name](self.trace, self)
+
+    return property(attribute)
+
+
+expose(Trace.dialect)

@@ -8,7 +8,7 @@ import array_api_compat as compat
 import numpy as np
 
 from xnorm import _plugins
-from xnorm._graph import promotion, reach, snapshots, spellings
+from xnorm._graph import promotion, reach, snapshots
 from xnorm._graph.expressions import OUTSIDE
 from xnorm._graph.operations import OPERATIONS
 from xnorm._graph.promotion import FLOAT, Kind
@@ -24,7 +24,7 @@ _KEEP_FLOATS = frozenset(
 def step_of(
     f: Callable[..., Any], operands: Sequence[Any], checked: Callable[[Any], Any], is_kept: bool
 ) -> Step:
-    """`checked` gives a float for a number, and an array as it is.
+    """Trace f to a step. `checked` gives a float for a number, and an array as it is.
 
     A step that `is_kept` may serve many calls, each of which reads its arrays anew.
     """
@@ -35,7 +35,7 @@ def step_of(
     except AttributeError as error:
         if not isinstance(error.obj, (StandIn, Namespace)):
             raise
-        raise TypeError(spellings.advice(str(error.name))) from error
+        raise TypeError(trace.dialect.advice(str(error.name))) from error
     except TypeError as error:
         if "StandIn" not in str(error):
             raise
@@ -60,7 +60,7 @@ class FunctionTrace(Trace):
         self._numbers: dict[str, Any] = {}
         """Each number as the function has it, which a float may round."""
         self._kinds: dict[str, Kind] = {}
-        """Those of the arrays, and of the results that are no `FLOAT`."""
+        """The kinds of the arrays, and of the results that are no `FLOAT`."""
         self._watched: dict[str, Snapshot | None] = {}
         """The arrays that the function could change, each as it was when it was first used."""
         self._read: list[Any] = []
@@ -124,7 +124,7 @@ class FunctionTrace(Trace):
         return bool(changed)
 
     def can_go_stale(self) -> bool:
-        """Whether the function found an argument in a way that could give another the next time."""
+        """Say whether the function found an argument in a way that could later give another."""
         if not self._read or self._observer.is_compiling():
             return False
         held = {id(value) for value in reach.held(self._f)}
@@ -162,7 +162,7 @@ class FunctionTrace(Trace):
         return name
 
     def _can_change(self, array: Any, is_operand: bool) -> bool:
-        """Where the function's code rules a change out, no copy of the array is needed."""
+        """Say whether the function could change an array. If not, that needs no copy."""
         if self._observer.is_compiling() or type(array) in (Drawn, StandIn):
             return False
         if self._observer.counts_changes(array):
@@ -189,11 +189,11 @@ class FunctionTrace(Trace):
         return promotion.of_number(self._value(word))
 
     def _value(self, word: str) -> Any:
-        """A number, which a step of xnorm's own may have spelled out."""
+        """Return a word's number, which a step of xnorm's own may have spelled out."""
         return self._numbers[word] if word in self._numbers else float(word)
 
     def _computed(self, operation: str, words: list[str]) -> str | None:
-        """The result as a new number. The kernel gives the NaN where Python has an error."""
+        """Compute with numbers at once. Where Python has an error, the kernel gives a NaN."""
         if operation not in promotion.ON_NUMBERS:
             return None
         try:
@@ -208,9 +208,9 @@ class FunctionTrace(Trace):
 
 
 def _is_array(value: Any) -> bool:
-    return hasattr(type(value), "shape") and not isinstance(value, np.generic)
+    return hasattr(type(value), "shape") and not isinstance(value, (np.generic, StandIn))
 
 
 def _of_array(array: Any) -> Kind:
-    """An outer function's stand-in gets its kind when that function takes this one's step."""
+    """Return an array's kind. An outer function's stand-in gets its own in the outer trace."""
     return FLOAT if type(array) is StandIn else promotion.of_array(array)

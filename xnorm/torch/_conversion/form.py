@@ -26,7 +26,7 @@ class Form(NamedTuple):
     axes: tuple[int, ...]
     """The last few, or (1,) for the channels."""
     groups: int | None = None
-    """`group_norm`'s."""
+    """The number of groups, for `group_norm`."""
     split: tuple[int, int] | None = None
     """The shape to which the last axis is unflattened first, if its groups are the slices."""
     tensors: tuple[tuple[str, str], ...] = ()
@@ -52,15 +52,15 @@ class Finding(NamedTuple):
 
     form: Form
     sizes: Shape | None
-    """x's along the tensors, or None if any width will do that the tensors have."""
+    """The sizes of x along the tensors, or None if any width that the tensors have will do."""
     shapes: tuple[Shape | None, ...]
-    """Each tensor's, or None for a vector."""
+    """Each tensor's shape, or None for a vector."""
     results: tuple[tuple[Signature, torch.dtype | None], ...]
     """Each kind of call, with its result's dtype, or None if it computes something else."""
     under_autocast: tuple[tuple[Signature, torch.dtype | None], ...]
     """The same where autocast makes a difference, after the device."""
     order: str
-    """The result's memory order, from `pytorch.ORDERS`."""
+    """The result's memory order, from `compatibility.ORDERS`."""
     settings: tuple[tuple[str, type, Any], ...]
     """The name, type and value of each other attribute that `forward` reads."""
     methods: tuple[str, ...]
@@ -70,7 +70,7 @@ class Finding(NamedTuple):
 
 
 def by_xnorm(form: Form) -> Callable[..., Tensor]:
-    """A function of x, and by keyword of the form's tensors, eps, dtype and perhaps a gate.
+    """Return a function of x, and by keyword of the form's tensors, eps, dtype and perhaps a gate.
 
     The usual form gets the public function itself, with no Python in between.
     """

@@ -18,9 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xnorm.torch._conversion.functional import ACTIVATIONS, STAND_INS
-from xnorm.torch._conversion.symbols import Number, Refusal, Unfit, Value
-from xnorm.torch._modules.patches import Bindings
+from xnorm._graph import spellings
+from xnorm._graph.steps import ACTIVATIONS
+from xnorm._graph.tracing import StandIn
+from xnorm.torch._conversion.symbols import OF_NORMS, Refusal, Symbol, Unfit
+from xnorm.torch._modules.patches import Bindings, unpatched
+from xnorm.torch._tracing.dialect import TensorDialect
 
 _ACCESSORS = ("__getattr__", "__getattribute__")
 
@@ -28,11 +31,38 @@ _PURE = (
     abs, all, any, bool, enumerate, float, list, max, min, range, reversed, sum, tuple, zip,
     math.prod, math.sqrt, AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError,
 )  # fmt: skip
+
+
+def _traced(function: Any) -> Callable[..., Any]:
+    """Return what records a function of PyTorch's, whose own code must not run."""
+
+    def traced(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(input) is not StandIn:
+            raise TypeError(f"{function.__name__} was given no tensor")
+        return input.__torch_function__(function, (), (input, *args), kwargs)
+
+    return traced
+
+
+_NAMES = TensorDialect.torch.keys() - spellings.TORCH.keys()
+_NAMES |= {*OF_NORMS, "sub", "mul", "div", "neg", "clamp", "clamp_min"} & spellings.TORCH.keys()
+"""PyTorch's functions of whole tensors, and the elementwise ones that a norm needs."""
+_OF_PYTORCH: dict[Any, Callable[..., Any]] = {
+    **{
+        function: _traced(function)
+        for holder in (torch, torch.linalg, nn.functional)
+        for function in list(vars(holder).values())
+        if type(function) in (FunctionType, type(len)) and function.__name__ in _NAMES
+    },
+    torch.jit.is_scripting: lambda: False,  # type: ignore[attr-defined]
+    torch.finfo: torch.finfo,
+    torch.promote_types: torch.promote_types,
+}
 _ADMITTED: dict[int, Any] = {
     **{id(function): function for function in _PURE},
-    **{id(function): stand_in for function, stand_in in STAND_INS.items()},
-    id(int): lambda number: number if isinstance(number, Number) else int(number),
-    id(len): lambda sized: sized.shape[0] if isinstance(sized, Value) else len(sized),
+    **{id(theirs): ours for theirs, ours in _OF_PYTORCH.items() if unpatched(theirs) is theirs},
+    id(int): lambda number: number if type(number) is Symbol else int(number),
+    id(len): lambda sized: sized.__len__() if type(sized) is StandIn else len(sized),
 }
 
 _FORBIDDEN = {
@@ -55,14 +85,14 @@ _FIXED_AT_IMPORT = "diffusers.utils.import_utils.is_torch_npu_available"
 
 
 def is_constant(value: Any) -> bool:
-    """Whether it cannot change but by being replaced."""
+    """Say whether a value cannot change but by being replaced."""
     if type(value) in (tuple, torch.Size):
         return all(map(is_constant, value))
     return value is None or type(value) in (bool, int, float, str, torch.dtype)
 
 
 def look_up(module: nn.Module, name: str) -> Any:
-    """An attribute as it is stored, so that no property runs. It is `...` if there is none."""
+    """Return an attribute as it is stored, so that no property runs, or `...` for none."""
     held = {**module._modules, **module._buffers, **module._parameters}
     return inspect.getattr_static(module, name, held.get(name, ...))
 
@@ -86,10 +116,10 @@ class Enclosure:
         """The names by which any call could reach code or a constant."""
         self.bindings.note(kind, "forward")
         self.names: set[str] = set()
-        """All in the code that any call has come near."""
+        """All names in the code that any call has come near."""
 
-    def forward(self, inputs: list[Value], attribute: Callable[[str, Any], Any]) -> Any:
-        """`attribute` gives the stand-in for a tensor or a constant, from its name and value."""
+    def forward(self, inputs: list[StandIn], attribute: Callable[[str, Any], Any]) -> Any:
+        """Call `forward`. `attribute` gives the stand-in for a named tensor or constant."""
 
         def read(name: str) -> Any:
             if name not in self.seen:
@@ -114,10 +144,12 @@ class Enclosure:
         except NameError as error:
             raise Refusal(f"its forward uses {error.name}, from outside the module") from None
         except Exception as error:
+            if type(error) is AttributeError and type(error.obj) is StandIn:
+                error.obj.trace.refuse(f"Tensor.{error.name}")
             raise Unfit(f"its forward fails on stand-in tensors with {error!r}") from None
 
     def _member(self, name: str, value: Any, me: Any) -> Any:
-        """What a class holds, as its instance gets it."""
+        """Return what a class holds, as its instance gets it."""
         if type(value) is FunctionType:
             return functools.partial(self._enclosed(value), me)
         if type(value) is staticmethod:
@@ -127,11 +159,11 @@ class Enclosure:
         raise Refusal(f"its forward uses {name}, which is no tensor, constant or plain method")
 
     def _admitted(self, name: str, value: Any, owner: str = "") -> Any:
-        """The stand-in for a global. Code is admitted, and data is not, since it may change."""
+        """Return the stand-in for a global. Code is admitted, but not data, which may change."""
         kind, of_pytorch = type(value), owner.partition(".")[0] in ("torch", "math")
         is_function = id(value) in _ADMITTED or (kind is FunctionType and not of_pytorch)
         # Under another name than its own, a function is a choice that may be made again.
-        if is_function and name.rpartition(".")[2] == value.__name__:
+        if is_function and name.rpartition(".")[2] == value.__name__.removeprefix("linalg_"):
             if _full_name(value) == _FIXED_AT_IMPORT:
                 return value
             return _ADMITTED.get(id(value)) or self._enclosed(value)
@@ -180,7 +212,7 @@ class Enclosure:
                 return _Attributes(inherited)
 
             def admitted(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-                """The rest is left out, and so raises a NameError if it is reached."""
+                """Yield the stand-ins. Any other name raises a NameError if it is reached."""
                 for name, value in values.items():
                     try:
                         stand_in = parent if value is super else self._admitted(name, value)
@@ -240,7 +272,7 @@ def _full_name(named: Any) -> str:
 
 @functools.lru_cache(256)
 def _global_names(code: CodeType, free: tuple[str, ...] | None = None) -> set[str]:
-    """Those that it and its inner functions load. Code that may store anything is refused."""
+    """Return the globals that code and its inner functions load, unless it may store anything."""
     names, free = set(), code.co_freevars if free is None else free
     for last, instruction in itertools.pairwise(dis.get_instructions(code)):
         operation, name = instruction.opname, instruction.argval

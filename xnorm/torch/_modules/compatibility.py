@@ -1,6 +1,5 @@
 """What a module must know of PyTorch: when to leave a call to it, and how its results look."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from xnorm._graph.steps import Drawn, Step
 from xnorm.torch._internals import jit_tracing_state
 from xnorm.torch._modules import dropout
 from xnorm.torch._tensors.routes import is_dtensor, takes_operator
+from xnorm.torch._tracing.dialect import widened_by_autocast
 
 _PLAIN = (torch.nn.Parameter, type(None), Tensor)
 
@@ -66,22 +66,8 @@ def _is_known_subclass(x: Any) -> bool:
     return takes_operator(x) or is_dtensor(x)
 
 
-@functools.cache
-def widens(operation: str, device: str | None) -> bool:
-    """Whether autocast runs this operation in float32, which differs between PyTorch's versions."""
-    if device is None:
-        return False
-    name, _, overload = operation.partition(".")
-    operator = getattr(getattr(torch.ops.aten, name), overload or "default")
-    key = getattr(torch.DispatchKey, f"Autocast{device.upper()}")
-    return bool(operator.has_kernel_for_dispatch_key(key))
-
-
 _AUTOCAST_TO_FLOAT32 = frozenset(
-    (operation, device)
-    for operation in ("layer_norm", "rms_norm", "group_norm")
-    for device in ("cpu", "cuda")
-    if widens(operation, device)
+    (operation, device) for device in ("cpu", "cuda") for operation in widened_by_autocast(device)
 )
 
 
@@ -127,18 +113,18 @@ def _hardsigmoid(v: Tensor, alpha: float, beta: float) -> Tensor:
 
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(functional, name) for name in ("elu", "gelu", "mish", "softplus")},
     **{
-        name: getattr(torch, name)
-        for name in ("abs", "clip", "exp", "log", "pow", "round", "sigmoid", "sqrt", "square")
+        name: getattr(torch, name, None) or getattr(functional, name)
+        for name in (*post.ACTIVATIONS, "clip", "pow")
+        if name != "gelu_tanh"
     },
+    # PyTorch lacks these, or gives them other arguments.
     "gelu_tanh": lambda v: functional.gelu(v, approximate="tanh"),
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda v, alpha, beta: v * _hardsigmoid(v, alpha, beta),
     "linear": lambda v, alpha, beta: alpha * v + beta,
     "relu": lambda v, slope: functional.leaky_relu(v, slope) if slope else functional.relu(v),
     "silu": lambda v, beta: functional.silu(v) if beta == 1 else v * torch.sigmoid(beta * v),
-    "tanh": torch.tanh,
 }
 """PyTorch's own operator for each activation of `xnorm.post`, which is quicker than its formula,
 takes nested tensors, and has a name in ONNX.

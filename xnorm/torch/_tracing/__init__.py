@@ -1,0 +1,1 @@
+"""What stand-ins need to imitate whole tensors."""
