@@ -53,6 +53,7 @@ def gradients():
 
     assert_alike(trained)
     assert_alike(second)
+    assert_alike(lambda f: torch.autograd.functional.jacobian(f, X, vectorize=True))
 
 
 def transforms():
@@ -120,6 +121,16 @@ def compiled():
     assert_close(trained(whole(lambda x: norm(ours(x)))), expected)
 
 
+def scaled():
+    def quantized(x):
+        return xnorm.elementwise(x, None, dtype=torch.int8, dynamic_scale=True)
+
+    y, scale = whole(quantized)(X.clone().requires_grad_())
+    assert_close((y * scale).double(), X, rtol=0, atol=X.abs().max().item() / 250)
+    with pytest.raises(RuntimeError, match="no derivative"):
+        scale.sum().backward()
+
+
 def dropout():
     x = torch.ones(1000, requires_grad=True)
     with config.patch(activation_memory_budget=0):
@@ -142,4 +153,4 @@ def exported():
 
 
 ALL = [call, gradients, transforms, out_under_vmap, dispatch_mode, modules, steps]
-ALL += [compiled, dropout, function, exported]
+ALL += [compiled, scaled, dropout, function, exported]

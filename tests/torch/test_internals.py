@@ -3,7 +3,10 @@
 import ast
 import pkgutil
 import re
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -14,13 +17,7 @@ torch = pytest.importorskip("torch")
 
 ROOT = Path(xnorm.__file__).parent
 HOME = ROOT / "torch/_internals.py"
-NAMES = [
-    *re.findall(r'(?:_find|_required)\(\s*"([\w.]+)"', HOME.read_text("utf-8")),
-    *(
-        f"torch.ops._c10d_functional.{name}"
-        for name in ("all_reduce", "all_gather_into_tensor", "wait_tensor")
-    ),
-]
+NAMES = re.findall(r'(?:_find|_required)\(\s*"([\w.]+)"', HOME.read_text("utf-8"))
 
 OF_SUBCLASSES = {
     *("_parameters", "_buffers", "_modules", "_metadata", "_load_from_state_dict"),
@@ -103,7 +100,7 @@ def test_this_pytorch_has(name):
 
 
 REFUSED = {
-    "_dispatch_tls_is_dispatch_key_excluded": "compiled dropout function exported",
+    "_dispatch_tls_is_dispatch_key_excluded": "compiled scaled dropout function exported",
     "is_batchedtensor": "out_under_vmap",
     "call_apply": "function",
 }
@@ -111,7 +108,7 @@ REFUSED = {
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if not re.search("cuda|destroy", name)])
 def test_without(name):
     """PyTorch's own code needs its names, so this one is hidden where xnorm looks them up."""
     output = run(f"""
@@ -129,7 +126,23 @@ def test_without(name):
     assert output.split() == REFUSED.get(name.rpartition(".")[2], "").split()
 
 
-@pytest.mark.parametrize("name", ["all_reduce_gone"])
-def test_a_missing_collective_is_refused(name):
-    with pytest.raises(RuntimeError, match=f"needs torch.ops._c10d_functional.{name}, which"):
-        xnorm.torch._internals.collective(name)()
+@pytest.fixture
+def with_none(monkeypatch):
+    """The file's contents where PyTorch has none of the names, and a GPU 3 with a stream 30."""
+    monkeypatch.setattr(pkgutil, "resolve_name", lambda name: torch.gone)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda i: SimpleNamespace(cuda_stream=10 * i))
+    return SimpleNamespace(**runpy.run_path(str(HOME)))
+
+
+def test_without_the_names_for_cuda(with_none):
+    assert with_none.current_stream(with_none.current_device()) == 30
+    with mock.patch.object(torch, "empty_strided") as empty:
+        with_none.empty_on_cuda((2, 3), (1, 2), torch.half)
+    empty.assert_called_once_with((2, 3), (1, 2), dtype=torch.half, device="cuda")
+
+
+def test_a_collective_and_a_second_import_are_refused_without_theirs(with_none):
+    for function in (with_none.collective("all_reduce"), with_none.destroy_library):
+        with pytest.raises(RuntimeError, match=r"needs torch\.[\w.]+, which PyTorch .* lacks"):
+            function(None)

@@ -24,7 +24,7 @@ def is_needed(step: Step, x: Array) -> bool:
 
 
 def computed(step: Step, x: Array) -> Step:
-    """The step with those values as further arguments. Their formulas stay, for the gradients."""
+    """Return the step with those values as further arguments. The gradients keep the formulas."""
     names, lines, result = expressions.parts(step.expression)
     given = {name: step.arguments[i] for i, name in enumerate(names)}
     integers = {name: int(v) if _is_whole(v) else v for name, v in given.items()}
@@ -61,7 +61,7 @@ def _integer(word: str, lines: list[list[str]], known: dict[str, Any]) -> Any:
 
 @np.errstate(all="ignore")
 def _double(expression: str, word: str, given: dict[str, Any]) -> Array | None:
-    """None if one of JAX's arrays has a part in it, as the function itself would narrow there."""
+    """Compute a value in float64. Return None if it reads a JAX array, which would narrow it."""
     part = expressions.graph(expressions.only(expression, word))
     if any(compat.is_jax_array(given[name]) for name in part.parameters):
         return None

@@ -63,7 +63,7 @@ NUMBERS = {
 
 
 def is_array(name: str, value: Any) -> bool:
-    """Whether a number comes as an array, so that its device need not tell the host its value."""
+    """Whether a number was passed as an array, whose value may then stay on its device."""
     return name == "momentum" and hasattr(value, "shape") and not isinstance(value, np.generic)
 
 
@@ -96,12 +96,12 @@ TUPLES = {
     "using": (("count", "mean", "var"), "be a Summary(count, mean, var) of arrays"),
     "running": (("running_mean", "running_var"), "be a pair (mean, var) of arrays"),
 }
-"""Several arrays in one argument: their roles, and what the argument must be."""
+"""The arguments that are tuples of arrays, each with its roles and its error's wording."""
 _CONFUSABLE = {"using": Stats, "stats": Summary}
 
 
 def entries(function: Function, name: str, value: Any) -> list[tuple[str, Array]]:
-    """The arrays of a tuple, each with its role."""
+    """Return the arrays of a tuple, each with its role."""
     roles, need = TUPLES[name]
     # Stats and a Summary are both three arrays.
     if not isinstance(value, (tuple, list)) or isinstance(value, _CONFUSABLE.get(name, ())):
@@ -139,7 +139,7 @@ def _axis(function: Function, name: str, value: Any) -> Axis | None:
 
 
 def _one_axis(function: Function, name: str, value: Any, need: str = "be an int") -> int | str:
-    """A name is left for x's labels to resolve."""
+    """Check one axis. A name is left for x's labels to resolve."""
     return str(value) if isinstance(value, str) else _integer(function, name, value, need)
 
 
@@ -179,7 +179,7 @@ OPTIONS: dict[str, Callable[[Function, str, Any], Any]] = {
 def chains(
     function: Function, keywords: dict[str, Any], arrays: list[Array], scalars: list[float]
 ) -> Options:
-    """The options `pre` and `post`. Their steps' arrays and numbers are appended, in order."""
+    """Return the options `pre` and `post`, and append their steps' arrays and numbers in order."""
     options: Options = ()
     before = operations = 0
     own = len(arrays) + len(scalars)

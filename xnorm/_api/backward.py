@@ -53,7 +53,7 @@ def layer_norm_backward(
     return_operand_grads : bool
         Also return the gradients of the steps' arrays.
     dtype, out : optional
-        For dx. `out` may be dy.
+        dx's dtype and buffer. `out` may be dy.
     grads_out : (dweight, dbias) of arrays or None, optional
         Buffers of any float dtype and strides, which are written and returned.
     accumulate : bool
@@ -221,7 +221,7 @@ def l2_normalize_backward(
     dtype: Any = None,
     out: Array | None = None,
 ) -> Any:
-    """dx of `l2_normalize`. Where the norm is below eps, it is dy / eps.
+    """The gradient dx of `l2_normalize`. Where the norm is below eps, it is dy / eps.
 
     The arguments are those of `layer_norm_backward`.
 

@@ -23,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class _Meaning(NamedTuple):
     kind: Literal["slot", "number", "option", "steps", "array", "tuple"]
     place: Any
-    """The index of its slot or number, or else the name of its option, chain or role."""
+    """The index of the argument's slot or number, or else the name of its option, chain or role."""
     default: Any
 
 
@@ -47,7 +47,7 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
     slots = {role: i for i, role in enumerate(function.standing_slots)}
     required = [set(positional[n:fewest]) for n in range(fewest)]
     absent: Arrays = (None,) * len(slots)
-    usual_options, usual_scalars = _usual(function, meanings, fixed)
+    default_options, default_scalars = _defaults(function, meanings, fixed)
 
     # For each number of positional arguments: the arrays' slots, the others, and what may follow.
     forms = [
@@ -67,14 +67,14 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
         for i, slot in places:
             arrays[index(slot)] = args[i]
         if not (keywords or others):
-            return dispatch(function, usual_options, tuple(arrays), usual_scalars)
+            return dispatch(function, default_options, tuple(arrays), default_scalars)
         for keyword in keywords:
             if keyword not in allowed:
                 _refuse(declared, args, keywords)
         for i, keyword in others:
             keywords[keyword] = args[i]
 
-        options, scalars, steps = usual_options, [*usual_scalars], {}
+        options, scalars, steps = default_options, [*default_scalars], {}
         further: tuple[str, ...] = ()
         for keyword in keywords:
             value, (kind, place, default) = keywords[keyword], meanings[keyword]
@@ -130,10 +130,10 @@ def _meaning(function: Function, parameter: inspect.Parameter) -> _Meaning:
     return _Meaning("tuple" if name in TUPLES else "array", name, default)
 
 
-def _usual(
+def _defaults(
     function: Function, meanings: dict[str, _Meaning], options: Options
 ) -> tuple[Options, Scalars]:
-    """These options, and what the signature's defaults say. A number that it lacks is 0."""
+    """Return the options and numbers of a call that leaves all at their defaults, or at 0."""
     for keyword, (kind, name, default) in meanings.items():
         if kind == "option" and isinstance(default, int):
             value = OPTIONS[keyword](function, keyword, default) if keyword in OPTIONS else default

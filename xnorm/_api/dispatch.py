@@ -15,7 +15,7 @@ from xnorm._libraries import BY_TYPE
 
 
 def dispatch(function: Function, options: Options, arrays: Arrays, scalars: Scalars) -> Any:
-    """The function's result. The arrays and numbers follow their names in `Request`."""
+    """Compute a public function. The arrays and numbers are in the order that `Request` gives."""
     x = arrays[0]
     kind = type(x)
     # torch.compile would watch `BY_TYPE` and `sys.modules` for changes, so a tensor leaves first,
@@ -28,11 +28,11 @@ def dispatch(function: Function, options: Options, arrays: Arrays, scalars: Scal
     if process.imported("xnorm._libraries.identify").has_labels(x):
         labels = process.imported("xnorm._api.labels.calls")
         return labels.run(dispatch, function, options, arrays, scalars)
-    return _run_foreign(request, arrays, scalars)
+    return _identify_and_run(request, arrays, scalars)
 
 
-def _run_foreign(request: Request, values: Arrays, scalars: Scalars) -> Any:
-    """Run a call whose arrays are not known to be ones that the kernels take as they are."""
+def _identify_and_run(request: Request, values: Arrays, scalars: Scalars) -> Any:
+    """Compute a call whose arrays must first be identified, and perhaps converted."""
     identify = process.imported("xnorm._libraries.identify")
     library, given = identify.gather(request.function, request.slots(), values)
     if _libraries.has_kernels(library):

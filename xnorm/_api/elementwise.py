@@ -25,11 +25,10 @@ def elementwise(
     Parameters
     ----------
     x : array
-        Of any shape and layout.
     steps : step, str, callable, or a sequence of them
         What `post` takes in `layer_norm`. With None, x is only converted or quantized.
     dtype : optional
-        Of y. A float8 or integer result is rounded to nearest even, and saturates.
+        y's dtype. A float8 or integer result is rounded to nearest even, and saturates.
     dynamic_scale : bool or int
         Divide y by a scale that fits it to `dtype`. True gives one scale to each row of the last
         axis, and an int one to each block of so many elements.
@@ -72,7 +71,7 @@ def elementwise_backward(
     return_operand_grads : bool
         Also return the gradients of the steps' arrays.
     dtype, out : optional
-        For dx. `out` may be dy.
+        dx's dtype and buffer. `out` may be dy.
 
     Returns
     -------

@@ -300,7 +300,7 @@ def add_layer_norm(
     Parameters
     ----------
     residual : array or None
-        Of x's shape. None is zero.
+        It has x's shape. None is zero.
     pre : step, function, name or sequence of them, optional
         It runs on x alone, before the add.
     residual_out : array, optional

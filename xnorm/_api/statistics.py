@@ -40,7 +40,7 @@ def moments(
     keepdims : bool
         Keep the slice's axes, with a size of 1.
     dtype : dtype, optional
-        Of the results, by default the arithmetic dtype. With float64 the sums are in float64 too.
+        The results' dtype, by default the arithmetic's. With float64 the sums are in float64 too.
 
     Returns
     -------

@@ -43,7 +43,6 @@ def _as_array(field: Any) -> Any:
 
 @np.errstate(all="ignore")
 def _merged(given: list[Any]) -> Summary[Any]:
-    """The merged summary, from the fields of both."""
     fields = [_as_array(v) for v in given]
     if lazy := [v for v in fields if compat.is_dask_array(v)]:
         fields = [compat.array_namespace(*lazy).asarray(v) for v in fields]

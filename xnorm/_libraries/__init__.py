@@ -14,12 +14,12 @@ _HOST_MACHINES = ("x86_64", "amd64", "aarch64", "arm64")
 _MODULES = {"numpy": "xnorm._libraries.numpy", "cupy": "xnorm._libraries.cupy"}
 
 BY_TYPE: dict[type, Library] = {}
-"""Filled as each plain array type is first met."""
+"""The library of each type of array that a call has met."""
 
 
 @functools.cache
 def has_kernels(library_name: str) -> bool:
-    """Whether `planned` serves the library here. Tensors come by a way of their own.
+    """Whether the kernels can run on NumPy's or on CuPy's arrays on this machine.
 
     The host's code is for two architectures, and reads the structs of a 64-bit CPython.
     """
@@ -30,7 +30,7 @@ def has_kernels(library_name: str) -> bool:
 
 
 def checked(request: Request, arrays: Mapping[str, Array]) -> Call:
-    """The call with these arrays of any library."""
+    """Check a request against arrays of any library, and return the call."""
     specs = {name: Spec(tuple(a.shape), dtypes.name_of(a.dtype)) for name, a in arrays.items()}
     return checks.check(request, specs)
 
@@ -38,7 +38,7 @@ def checked(request: Request, arrays: Mapping[str, Array]) -> Call:
 def planned(
     library_name: str, request: Request, given: Mapping[str, Array]
 ) -> tuple[plan.Plan, Arrays]:
-    """The plan of a call with any of a library's arrays, and the plain ones that it runs on."""
+    """Return the plan for any of a library's arrays, and the plain arrays that it runs on."""
     if any(dtypes.name_of(array.dtype) not in dtypes.READABLE for array in given.values()):
         checked(request, given)
     library = process.imported(_MODULES[library_name])

@@ -22,7 +22,7 @@ def refuse_annotated(function: Function, name: str, value: Any) -> None:
             raise TypeError(
                 complaint(function, name, "be a dense array with no mask", kind.__name__)
             )
-        for attribute in _places_of_units(kind):
+        for attribute in _unit_attributes(kind):
             # A name alone, as in a file's metadata, takes no part in arithmetic.
             if not isinstance(unit := getattr(one, attribute, None), str | None):
                 need = "have no units (convert all arrays to one unit, and pass their magnitudes)"
@@ -36,7 +36,7 @@ def _is_masked_or_sparse(kind: type) -> bool:
 
 
 @functools.lru_cache
-def _places_of_units(kind: type) -> list[str]:
-    """The attributes in which a value may have units. A table's could be columns of those names."""
+def _unit_attributes(kind: type) -> list[str]:
+    """Return the attributes that may hold units. In a table, they could be columns' names."""
     is_subclass = issubclass(kind, np.ndarray) and kind is not np.ndarray
     return [name for name in ("units", "unit") if is_subclass or hasattr(kind, name)]

@@ -16,7 +16,7 @@ from xnorm._cuda import runtime
 
 
 def describe(arrays: Arrays) -> tuple[Any, ...]:
-    """Small calls spend their time here. What the kernels cannot take is described as False."""
+    """Return the key of the arrays' plan. It holds False if the kernels cannot take one."""
     described: list[Any] = []
     for a in arrays:
         if a is None:
@@ -43,7 +43,7 @@ def _is_readable(dtype: np.dtype[Any]) -> bool:
 
 @functools.cache
 def _check_holds(dtype: np.dtype[Any]) -> None:
-    """No CuPy up to 14.3 holds float8 or float4. A later one may, so it is asked."""
+    """Refuse a dtype that this CuPy lacks. None up to 14.3 has float8 or float4."""
     try:
         runtime.ndarray((0,), dtype)  # given memory, it would not look at the dtype
     except ValueError as error:
@@ -53,7 +53,7 @@ def _check_holds(dtype: np.dtype[Any]) -> None:
 
 
 def adopt(values: Any, like: Array) -> Array:
-    """A NumPy array, or a CuPy array of any subclass, as a plain one beside `like`."""
+    """Return a NumPy array, or one of a subclass of CuPy's, as a plain one on `like`'s device."""
     if type(values) is runtime.ndarray:
         return values
     if isinstance(values, runtime.ndarray):
@@ -115,7 +115,7 @@ def fill(array: Array, value: float) -> None:
 
 
 def _is_misaligned(array: Array) -> bool:
-    """CuPy's own kernels would fault on such an array, but not on its bytes."""
+    """Whether CuPy's own kernels would fault on the array. They can still copy its bytes."""
     return bool(math.gcd(array.data.ptr, *array.strides) % array.itemsize)
 
 

@@ -19,7 +19,7 @@ from xnorm._libraries.annotated import refuse_annotated
 from xnorm._libraries.tables import is_of
 
 PLAIN = "plain"
-"""Lists, numbers and labelled objects, which join the library of x."""
+"""The library of lists, numbers and labelled objects, which join that of x."""
 _FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)
 """Sequences that can hold no array."""
 _INDEXED = (Sequence, ctypes.Array, mmap.mmap)
@@ -27,7 +27,7 @@ _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 
 
 def library_of(function: Function, name: str, value: Any) -> str:
-    """numpy, cupy, torch, dask, `PLAIN`, or the name of another array-API namespace."""
+    """Return "numpy", "cupy", "torch", "dask", `PLAIN`, or an array-API namespace's name."""
     refuse_annotated(function, name, value)
     if isinstance(value, np.ndarray):
         return "numpy"
@@ -45,7 +45,7 @@ def library_of(function: Function, name: str, value: Any) -> str:
 def gather(
     function: Function, names: Sequence[str], values: Sequence[Any]
 ) -> tuple[str, dict[str, Array]]:
-    """The library of x, and the arguments by name. Plain ones have become NumPy arrays."""
+    """Return x's library, and the arguments by name, with the plain ones as NumPy arrays."""
     given = {name: v for name, v in zip(names, values, strict=True) if v is not None}
     for name in ("x", "dy"):
         if name in names and name not in given:
@@ -84,12 +84,12 @@ def has_labels(value: Any) -> bool:
 
 
 def unwrapped(value: Any) -> Any:
-    """The array within an xarray object."""
+    """Return the array within an xarray object."""
     return getattr(value, "data", value) if is_of("xarray", value) else value
 
 
 def from_plain(function: Function, name: str, value: Any) -> Array:
-    """A NumPy array of real numbers."""
+    """Convert a list, a number or a table to a NumPy array of real numbers."""
     if tables.is_table(value):
         return tables.to_array(function, name, value)
     ready = for_numpy(function, name, value)
@@ -107,7 +107,7 @@ def from_plain(function: Function, name: str, value: Any) -> Array:
 
 
 def for_numpy(function: Function, name: str, value: Any) -> Any:
-    """The value, once it is known that NumPy will read it at once and lose nothing of its meaning.
+    """Return the value, or refuse it if NumPy would read it slowly or lose part of its meaning.
 
     This holds for all that a list holds too, at any depth.
     """
@@ -151,7 +151,7 @@ def _nests(kind: type) -> bool:
 
 
 def refuse_shape(function: Function, weight: Any, shape: Sequence[int]) -> None:
-    """PyTorch takes the slices' shape where these functions take the weight."""
+    """Refuse a weight that looks like the `normalized_shape` which PyTorch takes in its place."""
     sizes = weight if isinstance(weight, Sequence) else (weight,)
     if function.slices != "axes" or not 0 < len(sizes) <= len(shape):
         return

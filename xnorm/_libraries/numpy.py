@@ -16,7 +16,7 @@ describe, layouts_of = numpy_structs.describe, numpy_structs.layouts_of
 
 
 def adopt(values: Any, like: Array) -> Array:
-    """An array of any subclass and real dtype, as one that the kernels read."""
+    """Return an array of any subclass and real dtype as one that the kernels read."""
     return np.asarray(values, None if values.dtype.name in dtypes.READABLE else np.float64)
 
 

@@ -13,9 +13,9 @@ from xnorm._core.functions import Function
 from xnorm._libraries.annotated import refuse_annotated
 
 _NUMBERS = (numbers.Real, decimal.Decimal, np.bool)
-"""What a column of objects may hold. A database's numbers arrive as decimals."""
+"""The types that a column of objects may hold. A database's numbers arrive as decimals."""
 _MARKS = ("columns", "to_frame", "__arrow_c_stream__")
-"""A class with one of these is a table or a column. So narwhals is imported for nothing else."""
+"""The attributes that mark a table or a column, so that narwhals is imported for nothing else."""
 
 
 @functools.lru_cache
@@ -47,7 +47,7 @@ def narwhals() -> Any:
 
 
 def opened(function: Function, name: str, value: Any) -> Any:
-    """A table or a column that is not pandas' own, as narwhals' DataFrame or Series."""
+    """Return a table or a column that is not pandas' own as narwhals' DataFrame or Series."""
     nw = narwhals()
     found = nw.from_native(value, pass_through=True, eager_only=True, allow_series=True)
     # The index of a table that only resembles pandas' would be lost.
@@ -78,7 +78,7 @@ def check(function: Function, name: str, value: Any) -> None:
 
 
 def to_array(function: Function, name: str, value: Any) -> Array:
-    """A table's values, in a dtype that holds every column. Missing ones become NaN."""
+    """Return a table's values, in a dtype that holds every column. Missing ones become NaN."""
     if is_of("pandas", value):
         array = _from_pandas(function, name, value)
         # Columns that share one array are of one kind, and a table may have very many.

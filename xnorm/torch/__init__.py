@@ -82,7 +82,7 @@ def replace_norms(
 
 
 def survey_norms(model: nn.Module) -> Survey:
-    """A `Record` for each module that looks like a norm, by its name or its behaviour.
+    """Return a `Record` for each module that looks like a norm, by its name or its behaviour.
 
     Nothing is changed. `replace_norms(model, detect=True)` converts those that are "convertible".
 

@@ -19,7 +19,7 @@ from xnorm._graph.steps import joined
 from xnorm._libraries import identify, tables
 
 _NEED_AXIS = ("moments", "standardize", "summarize")
-"""A table's own statistics run down the columns by default, and these along the rows."""
+"""The functions whose default axis is the opposite of what a table's own methods take."""
 
 
 def run(
@@ -29,7 +29,7 @@ def run(
     values: Arrays,
     scalars: Scalars,
 ) -> Any:
-    """The function's result, with labels. `dispatch` computes it for plain arrays."""
+    """Return the function's result with labels. `dispatch` computes it for plain arrays."""
     x = container(function, "x", values[0])
     options = _with_numbered_axes(x, options)
     request = known_request(function, options)
@@ -83,7 +83,7 @@ class _Labels:
             match.own.store(match.restored(self.arrays[name]) if match.takes_copy else buffer)
 
     def labelled(self, name: str, array: Array) -> Any:
-        """An output, as the caller gets it."""
+        """Return an output with the labels that the caller expects."""
         role = ROLES[name]
         if name in self._given:
             return self._given[name]
@@ -97,7 +97,7 @@ class _Labels:
         return array
 
     def _matched(self, own: Container) -> tuple[Match, tuple[int, ...]]:
-        """An argument's match, and the axes of x that its plain array has."""
+        """Return an argument's match with x, and the axes of x that its plain array has."""
         role, x, slicing = ROLES[own.name], self._x, self._slicing
         if role.span is Span.PARAMETER:
             match = Match(own, x, slicing.parameter_axes)
@@ -112,14 +112,14 @@ class _Labels:
         return Match(own, x, self._every), self._every
 
     def _check_order_is_known(self, buffer: str) -> None:
-        """A plain buffer for a gradient could be in x's order, or in its parameter's."""
+        """Refuse a plain buffer for a gradient that could be in x's order or in its parameter's."""
         match = self._matches.get(ROLES[buffer].gradient_of or "")
         if match and match.moves_values and buffer not in self._matches:
             need = f"have labels, as {label(self._function, match.own.name)} is not in x's order"
             raise ValueError(complaint(self._function, buffer, need, "a plain array"))
 
     def _compute(self, names: list[str]) -> None:
-        """Lazy arguments of an x that is in memory, together, as they may share their work."""
+        """Compute these arguments if they are Dask's. They go together, as they may share work."""
         if lazy := {n: self.arrays[n] for n in names if compat.is_dask_array(self.arrays[n])}:
             self.arrays |= process.imported("dask").compute(lazy)[0]
 

@@ -22,22 +22,22 @@ class Pandas:
         self.function, self.name, self.value = function, name, value
         self.shape: Shape = value.shape
         self.dims: tuple[Hashable, ...] = _TABLE_DIMS[: value.ndim]
-        """What `axis=` calls the axes."""
+        """The names by which `axis=` knows the axes."""
 
     @property
     def names(self) -> tuple[Hashable, ...]:
-        """What xarray would call them."""
+        """The names that xarray would give the axes."""
         return tuple(index.name for index in self.value.axes)
 
     def indexes(self, axis: int) -> dict[Hashable, Index]:
-        """The labels along an axis, by the name of their index. The first are the main ones."""
+        """Return the labels along an axis, by their index's name. The first are the main ones."""
         return {self.value.axes[axis].name: self.value.axes[axis]}
 
     def array(self) -> Array:
         return tables.to_array(self.function, self.name, self.value)
 
     def buffer(self) -> Array:
-        """A copy, as pandas may share its memory with objects that must not change."""
+        """Return a copy to write to, as pandas may share memory among its objects."""
         kinds = tables.dtypes_of_pandas(self.value)
         if len(kinds) > 1 or not all(isinstance(kind, np.dtype) and kind != "O" for kind in kinds):
             need, got = "have one NumPy dtype, to be written", ", ".join(sorted(map(str, kinds)))
@@ -48,12 +48,12 @@ class Pandas:
         self.value.iloc[(slice(None),) * array.ndim] = array
 
     def like(self, array: Array) -> Any:
-        """An array of this shape, with these labels."""
+        """Give this container's labels to an array of its shape."""
         every = range(len(self.shape))
         return self.along(array, every, every)
 
     def along(self, array: Array, axes: Sequence[int], labelled: Sequence[int]) -> Any:
-        """An array that has these of the axes, of which some keep their labels."""
+        """Wrap an array that has some of this container's axes. Those `labelled` keep labels."""
         pandas = sys.modules["pandas"]
         # Views, so that renaming a result's index leaves x's alone.
         indexes = [self.value.axes[axis].view() if axis in labelled else None for axis in axes]
@@ -90,7 +90,7 @@ class Narwhals:
         return self.along(array, every, every)
 
     def along(self, array: Array, axes: Sequence[int], labelled: Sequence[int]) -> Any:
-        """A value for each column makes a table of one row, and one for each row a series."""
+        """Wrap values for the columns as a table of one row, and those for the rows as a series."""
         nw, backend = tables.narwhals(), self._table.implementation
         if not axes:
             return array
@@ -161,7 +161,7 @@ Container: TypeAlias = Pandas | Narwhals | Xarray
 
 
 def container(function: Function, name: str, value: Any) -> Container:
-    """The container of a value for which `identify.has_labels` holds."""
+    """Wrap a value for which `identify.has_labels` holds."""
     if tables.is_of("xarray", value):
         return Xarray(function, name, value)
     return (Pandas if tables.is_of("pandas", value) else Narwhals)(function, name, value)

@@ -22,13 +22,14 @@ class Match:
         reduced: Collection[int] = (),
         coarse: int | None = None,
     ) -> None:
-        """`usual` has the axes of x that an argument in this role lies along, unless it names
-        others. It has one value along the `reduced` axes. Along the `coarse` one it may have a
-        value for each group or pair of x's, and then goes by position, under any name.
+        """Match an argument that lies along the `usual` axes of x, unless it names others.
+
+        It has one value along the `reduced` axes. Along the `coarse` one it may have a value for
+        each group or pair of x's, and then goes by position, under any name.
         """
         self.own, self._x = own, x
         self.axes = self._axes(usual, coarse)
-        """For each of its axes, x's."""
+        """The axis of x along which each axis of the argument lies."""
         self._order = sorted(range(len(self.axes)), key=self.axes.__getitem__)
         self._taken: dict[int, Array] = {}
         for i, (axis, size) in enumerate(zip(self.axes, own.shape, strict=True)):
@@ -53,7 +54,7 @@ class Match:
                 self.refuse(need, f"{self.own.shape[i]} labels for {len(positions)}")
 
     def aligned(self, array: Array, axes: Sequence[int]) -> Array:
-        """The argument's values in x's order, with these axes of x. Any other has a size of 1."""
+        """Return the values in x's order, with these axes of x. Any other has a size of 1."""
         for i, positions in self._taken.items():
             array = array[(slice(None),) * i + (positions,)]
         array = _transposed(array, self._order)
@@ -97,7 +98,7 @@ class Match:
         return (0 if is_column else self._axis_with_its_labels(usual),)
 
     def _labels(self, i: int, axis: int) -> list[tuple[Index, Index]]:
-        """The argument's labels and x's, for each index by which they are matched."""
+        """Return the argument's labels and x's, for each index by which they are matched."""
         own, wanted = self.own.indexes(i), self._x.indexes(axis)
         pairs = [(own[name], wanted[name]) for name in own if name in wanted]
         # As in xarray's own arithmetic, its indexes of different names have nothing in common.
@@ -121,7 +122,7 @@ class Match:
         return best[0]
 
     def _positions(self, i: int, axis: int) -> Array | None:
-        """Where each of x's labels is among the argument's, or None if all are in place."""
+        """Return where each of x's labels is among the argument's, or None if all are in place."""
         found: list[Any] = [self._positions_in(i, *pair) for pair in self._labels(i, axis)]
         if not found:
             # A table without an index has its statistics in one row, which stands for every row.
@@ -158,7 +159,7 @@ class Match:
 
 
 def _comparable(own: Index, wanted: Index) -> tuple[Index, Index]:
-    """Two lists, which need no pandas, or two indexes.
+    """Return both sets of labels as lists, which need no pandas, or else as indexes.
 
     Levels that have names are matched by them, and an argument may lack some of x's.
     """

@@ -26,7 +26,7 @@ MARK = "_xnorm_conversion"
 class Conversion(NamedTuple):
     original: type[nn.Module]
     finding: Finding | None
-    """None while the module is being unpickled."""
+    """What the module computes, or None while it is being unpickled."""
 
 
 def runs_own_forward(module: nn.Module) -> bool:
@@ -52,14 +52,14 @@ def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
 
 
 def _bound_forwards(module: nn.Module) -> list[str]:
-    """The attributes that hold its class's `forward`, bound to it."""
+    """Return the module's attributes that hold its class's `forward` as a bound method."""
     own = (inspect.getattr_static(type(module), "forward"), module)
     methods = {name: v for name, v in vars(module).items() if isinstance(v, MethodType)}
     return [name for name, v in methods.items() if (v.__func__, v.__self__) == own]
 
 
 def unconverted(kind: type[nn.Module]) -> type[nn.Module]:
-    """The class that this one would be, had its module not been converted."""
+    """Return the class that a module of this class would have if it had not been converted."""
     if MARK in vars(kind):
         original: type[nn.Module] = vars(kind)[MARK].original
         return original

@@ -70,7 +70,7 @@ def _is_xnorms(module: nn.Module) -> bool:
 
 
 def _was_converted(module: nn.Module) -> bool:
-    """One that has options of its own was built as xnorm's, and has no class to go back to."""
+    """Whether the module has a class to go back to. One with options was built as xnorm's."""
     options = {"post", "channel_axis", "weight_offset", "result_dtype"}
     is_plain = options.isdisjoint(vars(module)) and "drop" not in module._modules
     return hasattr(type(module), MARK) or (_is_xnorms(module) and is_plain)

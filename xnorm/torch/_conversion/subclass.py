@@ -25,15 +25,15 @@ _NUMBERS = (float, int)
 
 
 class _Converted(nn.Module):
-    """The first base of each subclass."""
+    """The first base of each generated subclass."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """The original's may keep a registry of classes, in which a conversion has no place."""
+        # The original class may keep a registry of subclasses, in which a conversion has no place.
         if MARK not in vars(cls):
             super().__init_subclass__(**options)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        """A pickle names the original class, whose code may differ when it is opened."""
+        """Pickle the module by its original class, whose code may differ when it is opened."""
         if MARK not in vars(type(self)):
             return object.__reduce_ex__(self, protocol)
         return _reopen, (getattr(self, MARK).original, _VERDICTS), self.__getstate__()
@@ -55,7 +55,7 @@ def subclass(original: Any, finding: Finding | None) -> type[nn.Module]:
 
 
 def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
-    """One function, since each further call or attribute would show in the time of a small one."""
+    """Return the subclass's `forward`. It is one function, as a small call would feel more."""
     form, sizes, shapes, _, _, order, settings, methods, bindings, code = finding
     bound = tuple(bindings.found.values())
     inputs, compute = _binder(code, gated=form.gate is not None), by_xnorm(form)
@@ -124,7 +124,7 @@ def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
 
 
 def _binder(forward: Callable[..., Any], gated: bool) -> Callable[..., tuple[Any, Any]]:
-    """A function that finds x and the gate among a call's arguments.
+    """Return a function that finds x and the gate among a call's arguments.
 
     It gives None for both if the call has any other argument, unless that is a default of None.
     """
@@ -146,7 +146,7 @@ def _binder(forward: Callable[..., Any], gated: bool) -> Callable[..., tuple[Any
 
 
 def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """A copy runs the same code, so it keeps the subclass."""
+    """Copy a module with its generated subclass, since the copy runs the same code."""
     twin = memo[id(module)] = object.__new__(type(module))
     state = getattr(module, MARK).original.__getstate__(module)
     twin.__setstate__(copy.deepcopy(state, memo))  # type: ignore[no-untyped-call]
@@ -154,7 +154,7 @@ def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 
 class _Verdicts:
-    """Opens as one empty dict, in which the modules of a pickle share their verdicts."""
+    """A marker that unpickles as one dict, in which a pickle's modules share their verdicts."""
 
     def __reduce__(self) -> Any:
         return dict, ()
@@ -170,7 +170,7 @@ def _reopen(original: Any, known: Known | _Verdicts) -> nn.Module:
 
 
 def _blank(original: Any, *_: object) -> nn.Module:
-    """Stored format 2 opens a converted module by this, with a finding that is of no use now."""
+    """Open a converted module of stored format 2, whose finding is of no use now."""
     return _reopen(original, {})
 
 

@@ -10,12 +10,12 @@ class Record(NamedTuple):
     """One module that looks like a norm."""
 
     path: str
-    """Its name in `named_modules`."""
+    """The module's name in `named_modules`."""
     kind: type[nn.Module]
-    """Its class, before any conversion."""
+    """The module's class, before any conversion."""
     action: Literal["converted", "convertible", "skipped"]
     reason: str
-    """What it computes, or why it is skipped."""
+    """What the module computes, or why it is skipped."""
 
 
 class Survey(tuple[Record, ...]):

@@ -36,7 +36,7 @@ def local(tensor: DTensor, parts: Parts) -> Tensor:
 
 
 def whole(shard: Tensor, parts: Parts, like: Tensor | None, placements: Placements) -> Tensor:
-    """With these placements, and the memory order of `like`, or else C's."""
+    """Join the ranks' shards into a DTensor, in the memory order of `like`, or else in C's."""
     order = list(range(len(parts.shape)))
     if like is not None and not like.is_contiguous():
         order = geometry.memory_order(parts.shape, like.stride())
@@ -48,7 +48,7 @@ def whole(shard: Tensor, parts: Parts, like: Tensor | None, placements: Placemen
 
 
 def moved_back(given: Placements, found: Placements) -> Placements:
-    """Where a tensor was moved, its gradient moves back. Elsewhere it may stay a partial sum."""
+    """Return a gradient's placements: those `given`, but a replica's may stay a partial sum."""
     return tuple(
         Replicate() if own.is_partial() else now if own.is_replicate() and now.is_partial() else own
         for own, now in zip(given, found, strict=True)

@@ -30,7 +30,7 @@ def refuse(function: Function, *gradients: Tensor | None) -> Tensor | None:
 
 
 def refuse_nonzero(gradients: list[Tensor], name: str) -> Tensor:
-    """A compiled backward pass gets zeros for the results that the loss did not reach."""
+    """Raise unless all are zeros, which a compiled backward pass gets for unused results."""
     # Small floats go by their bits: e8m0 has no zero, and float4 no conversion.
     if any((g.view(torch.uint8) if g.itemsize == 1 else g).any() for g in gradients):
         _fail(name)
@@ -49,7 +49,7 @@ def _fail(name: str) -> NoReturn:
 
 
 def guarded(function: Function, result: Tensor, inputs: Tensors) -> Tensor:
-    """A constant of the generic path, tied to the inputs so that a gradient reaches a refusal.
+    """Tie a result of the generic path to the inputs, so that its gradient reaches a refusal.
 
     Forward mode asks for a tangent whether it is used or not, so that one is NaN. An
     `autograd.Function` would say all this more plainly, but cannot run in an operator under vmap.

@@ -28,7 +28,7 @@ class _Batch(WithSteps, AnyBatchNorm):
         post: Post = None,
         **newer: Any,
     ) -> None:
-        """`newer` holds what only some versions of PyTorch take, such as `bias`."""
+        # `newer` holds what only some versions of PyTorch take, such as `bias`.
         usual = num_features, eps, momentum, affine, track_running_stats
         super().__init__(*usual, device=device, dtype=dtype, **newer)
         self.post = post
@@ -45,7 +45,7 @@ class _Batch(WithSteps, AnyBatchNorm):
             NormWithSteps.take_over(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """In format 3 a BatchNorm had its steps itself. A user's subclass keeps them there."""
+        """Open stored format 3, where a BatchNorm held its steps, as a subclass still does."""
         super().__setstate__(state)
         if type(self) is SyncBatchNorm and "post" not in state:
             object.__setattr__(self, "__class__", _ConvertedSyncBatchNorm)
@@ -55,9 +55,9 @@ class _Batch(WithSteps, AnyBatchNorm):
     def forward(self, input: Tensor, shortcut: Tensor | None = None) -> Tensor:
         """Return norm(input) + shortcut, in the input's dtype."""
         y = on_kernels(self, self._original, self, input, shortcut)
-        if y is None and (y := self._as_node(input, shortcut)) is None:
+        if y is None and (y := self._as_fx_node(input, shortcut)) is None:
             y = self._original.forward(self, compatibility.unquantized(self, input))
-            y = compatibility.after(self._steps(), _plus(y, shortcut))
+            y = compatibility.apply_steps(self._steps(), _plus(y, shortcut))
         return y
 
 
@@ -186,12 +186,12 @@ class NormWithSteps(Holder):
         has_hooks = has_hooks or norm._backward_hooks or norm._backward_pre_hooks
         if is_known and not has_hooks:
             y = on_kernels(norm, original, self, input, shortcut)
-        if y is None and (y := self._as_node(input, shortcut)) is None:
-            y = compatibility.after(self._steps(), _plus(norm(input), shortcut))
+        if y is None and (y := self._as_fx_node(input, shortcut)) is None:
+            y = compatibility.apply_steps(self._steps(), _plus(norm(input), shortcut))
         return y
 
     def extra_repr(self) -> str:
-        return self._shown().removeprefix(", ")
+        return self._repr_of_options().removeprefix(", ")
 
 
 # Pickles and reprs name the public module.

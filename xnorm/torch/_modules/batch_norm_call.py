@@ -79,7 +79,7 @@ def _add(count: Tensor | None, batches: int) -> None:
 
 
 def _group(norm: Any, x: Tensor) -> Any:
-    """None unless other ranks hold more of the batch. A DTensor is the whole batch."""
+    """Return the process group that holds more of the batch, or None. A DTensor is all of it."""
     if not (norm.training and distributed.is_available() and distributed.is_initialized()):
         return None
     group = distributed.group.WORLD if norm.process_group is None else norm.process_group

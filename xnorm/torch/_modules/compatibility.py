@@ -1,4 +1,4 @@
-"""What a module must know of PyTorch: when to leave a call to it, and how its results look."""
+"""How a module acts as PyTorch's would: when it defers, how results lie, and unfused steps."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,7 +54,7 @@ def unquantized(module: torch.nn.Module, x: Any) -> Any:
 
 
 def weight_and_bias(module: torch.nn.Module) -> tuple[Any, Any]:
-    """Without the exception that Python raises on the way to `Module.__getattr__`."""
+    """Return both, sooner than by `Module.__getattr__`, which follows an exception."""
     try:
         parameters = module._parameters
         return parameters["weight"], parameters["bias"]
@@ -72,7 +72,7 @@ _AUTOCAST_TO_FLOAT32 = frozenset(
 
 
 def autocast_dtype(operation: str, x: Tensor) -> torch.dtype | None:
-    """The dtype that autocast gives to the result of PyTorch's operation, if it is not x's."""
+    """Return the dtype that autocast gives PyTorch's operation, or None if that is x's."""
     if x.dtype != torch.float16 and x.dtype != torch.bfloat16:
         return None
     device = x.device.type
@@ -81,14 +81,14 @@ def autocast_dtype(operation: str, x: Tensor) -> torch.dtype | None:
 
 
 def in_standard_order(y: Tensor) -> Tensor:
-    """Contiguous or channels last, as PyTorch's results are. Models count on it to call `view`."""
+    """Return y contiguous or channels last, as PyTorch does. Models count on it for `view`."""
     if y.is_contiguous() or (y.ndim in (4, 5) and y.movedim(1, -1).is_contiguous()):
         return y
     return y.contiguous()
 
 
 def as_group_norm(y: Tensor) -> Tensor:
-    """PyTorch's GroupNorm keeps channels last only on the CPU."""
+    """Return y in the order of PyTorch's GroupNorm, which keeps channels last only on the CPU."""
     return in_standard_order(y) if y.is_cpu else y.contiguous()
 
 
@@ -105,7 +105,7 @@ ORDERS: dict[str, Callable[[Tensor], Tensor]] = {
     "group norm": as_group_norm,
     "channels last": _channels_last,
 }
-"""From a result in its input's memory order, to one in each order that modules give."""
+"""The memory orders that modules give, each with the function that puts a result in it."""
 
 
 def _hardsigmoid(v: Tensor, alpha: float, beta: float) -> Tensor:
@@ -131,18 +131,18 @@ takes nested tensors, and has a name in ONNX.
 """
 
 
-def is_pytorchs(step: Any) -> bool:
+def is_torch_module(step: Any) -> bool:
     """Whether a step is a module of `torch.nn`, and holds only such."""
     if not isinstance(step, torch.nn.Module):
         return False
     return all(type(one).__module__.startswith("torch.nn.") for one in step.modules())
 
 
-def after(steps: Sequence[Any], v: Tensor) -> Tensor:
-    """The result of a module's steps."""
+def apply_steps(steps: Sequence[Any], v: Tensor) -> Tensor:
+    """Apply a module's steps to v, in PyTorch's own operations."""
     for item in steps:
         step = post.ACTIVATIONS[item] if isinstance(item, str) else item
-        v = step(v).type_as(v) if is_pytorchs(step) else _applied(dropout.as_step(step), v)
+        v = step(v).type_as(v) if is_torch_module(step) else _applied(dropout.as_step(step), v)
     return v
 
 

@@ -22,7 +22,7 @@ def rate(child: nn.Module | None) -> float:
     raise TypeError(f"a {type(child).__name__} cannot replace the nn.Dropout of xnorm's module")
 
 
-def governed(item: Any, child: Any) -> Any:
+def as_set_by_child(item: Any, child: Any) -> Any:
     """Return a step as its `nn.Dropout` now has it, or None if nothing is left of it."""
     p = rate(child)
     if item is child:

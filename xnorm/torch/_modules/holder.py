@@ -68,7 +68,7 @@ class Holder(WithSteps):
         return destination
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        """PyTorch passes a copy of the caller's dict, from which it then loads the children."""
+        """Pass the norm's keys on to the child, which PyTorch loads from this copy of the dict."""
         for name in _TENSORS:
             if prefix + name in state:
                 state[f"{prefix}{CHILD}.{name}"] = state.pop(prefix + name)

@@ -64,8 +64,8 @@ class _WithResidual(WithSteps):
         p = rate(self._modules["drop"]) if "drop" in self._modules else 0.0
         return steps.dropout(p) if p else None
 
-    def _shown(self, **options: object) -> str:
-        return super()._shown(**options, dropout=self.dropout or None)
+    def _repr_of_options(self, **options: object) -> str:
+        return super()._repr_of_options(**options, dropout=self.dropout or None)
 
 
 class LayerNorm(_WithResidual, nn.LayerNorm):
@@ -120,7 +120,7 @@ class LayerNorm(_WithResidual, nn.LayerNorm):
     def forward(
         self, input: Tensor, residual: Tensor | None = None, gate: Tensor | None = None
     ) -> Any:
-        """y, or with a residual (y, input + residual). A gate multiplies y by silu(gate)."""
+        """Return y, or with a residual (y, input + residual). A gate multiplies y by silu(gate)."""
         weight, bias = weight_and_bias(self)
         is_own = nn.LayerNorm.forward is _LAYER_FORWARD and functional.layer_norm is _LAYER_NORM
         if not (is_own and suits_kernels(input, weight, bias)):
@@ -153,7 +153,7 @@ class LayerNorm(_WithResidual, nn.LayerNorm):
         self._guard_options()
 
     def _guard_options(self) -> None:
-        """In inference `TransformerEncoderLayer` does not call its norms, unless it holds a hook.
+        """Add a hook, without which `TransformerEncoderLayer` skips its norms in inference.
 
         A hook on this module would slow each call, so it is on a child that is never called.
         """
@@ -174,7 +174,7 @@ class LayerNorm(_WithResidual, nn.LayerNorm):
         return super().forward(x.transpose(axis, -1)).transpose(axis, -1)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + self._shown(channel_axis=self.channel_axis)
+        return super().extra_repr() + self._repr_of_options(channel_axis=self.channel_axis)
 
 
 class RMSNorm(_WithResidual, nn.RMSNorm):
@@ -194,7 +194,7 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
 
     weight_offset: float = 0.0
     result_dtype: str | None = None
-    """Set only in stored formats 1 and 2, where it keeps the dtype of the module's former class."""
+    """The former class's rule for the result's dtype. Only stored formats 1 and 2 have one."""
 
     def __init__(
         self,
@@ -224,7 +224,7 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
         self, x: Tensor, residual: Tensor, gate: Tensor | None = None
     ) -> tuple[Tensor, Tensor]: ...
     def forward(self, x: Tensor, residual: Tensor | None = None, gate: Tensor | None = None) -> Any:
-        """y, or with a residual (y, x + residual). A gate multiplies y by silu(gate)."""
+        """Return y, or with a residual (y, x + residual). A gate multiplies y by silu(gate)."""
         # `getattr` reaches a parameter only by way of an exception, which is slow.
         weight = self._parameters.get("weight")
         weight = self.weight if weight is None and "weight" not in self._parameters else weight
@@ -276,7 +276,7 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
 
     def extra_repr(self) -> str:
         offset = self.weight_offset or None
-        return super().extra_repr() + self._shown(weight_offset=offset)
+        return super().extra_repr() + self._repr_of_options(weight_offset=offset)
 
 
 class GroupNorm(WithSteps, nn.GroupNorm):
@@ -302,12 +302,12 @@ class GroupNorm(WithSteps, nn.GroupNorm):
         post: Post = None,
         **newer: Any,
     ) -> None:
-        """`newer` holds what only some versions of PyTorch take, such as `bias`."""
+        # `newer` holds what only some versions of PyTorch take, such as `bias`.
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **newer)
         self.post = post
 
     def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
-        """A gate multiplies the result by silu(gate)."""
+        """Return y. A gate multiplies it by silu(gate)."""
         weight, bias = weight_and_bias(self)
         is_own = nn.GroupNorm.forward is _GROUP_FORWARD and functional.group_norm is _GROUP_NORM
         if not (is_own and suits_kernels(input, weight, bias)):
@@ -324,7 +324,7 @@ class GroupNorm(WithSteps, nn.GroupNorm):
         return as_group_norm(y) if is_converted and not y.is_cpu else in_standard_order(y)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + self._shown()
+        return super().extra_repr() + self._repr_of_options()
 
 
 def _ignore(*_: object) -> None:
@@ -357,16 +357,16 @@ def _unfused(
     residual: Tensor | None,
     gate: Tensor | None,
 ) -> Any:
-    """A module's call in PyTorch's own operations."""
+    """Make a module's call in PyTorch's own operations."""
     drop = None if residual is None else module._modules.get("drop")
     if isinstance(x, torch.fx.Proxy):
         is_bare = x.tracer.root is module and (residual is not None or gate is not None)
         if is_bare or drop is not None or getattr(module.post, "dropouts", None):
             inputs = (x, residual, gate) if isinstance(module, _WithResidual) else (x, gate)
-            return module._as_node(*inputs)
+            return module._as_fx_node(*inputs)
     x = functional.dropout(x, p) if (p := rate(drop)) else compatibility.unquantized(module, x)
     total = x if residual is None else x + residual
-    y = compatibility.after(module._steps(), norm(total))
+    y = compatibility.apply_steps(module._steps(), norm(total))
     if gate is not None:
         y = (y * functional.silu(gate)).type_as(y)
     return y if residual is None else (y.type_as(x), total)

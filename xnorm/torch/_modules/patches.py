@@ -44,7 +44,7 @@ class _Entries:
 
 
 class _Cell:
-    """Reads a variable of a closure by a function, which is how torch.compile can follow it."""
+    """A closure's variable, read by a function so that torch.compile can follow it."""
 
     def __init__(self, cell: CellType) -> None:
         self.read = FunctionType((lambda: cell).__code__, globals(), closure=(cell,))

@@ -12,20 +12,22 @@ from torch import Tensor, nn
 from xnorm._graph import expressions
 from xnorm._graph.steps import ACTIVATIONS, Drawn, Step
 from xnorm.torch._modules import dropout
-from xnorm.torch._modules.compatibility import is_pytorchs
+from xnorm.torch._modules.compatibility import is_torch_module
 
 Item: TypeAlias = Callable[[Any], Any] | str
 Post: TypeAlias = Item | Sequence[Item] | None
 
 
 class _Steps(nn.Module):
-    """Holds the tensors and modules among some steps, so that they move and are saved."""
+    """A child that holds the tensors and modules of some steps, so that they move and are saved."""
 
     def __init__(self, owner: str, post: Post) -> None:
         super().__init__()
         several = isinstance(post, Sequence) and not isinstance(post, str)
         items: tuple[Any, ...] = tuple(post) if several else (post,)  # type: ignore[arg-type]
-        self.items = tuple(self._held(_checked(owner, one), i) for i, one in enumerate(items))
+        self.items = tuple(
+            self._register_parts(_checked(owner, one), i) for i, one in enumerate(items)
+        )
         """Each step, with the names of the attributes that hold its parts."""
         self._add_dropouts()
         self.ties = [_Tie(owner, name) for item in items for name in _tied_modules(item)]
@@ -55,7 +57,7 @@ class _Steps(nn.Module):
                 self.add_module(name, nn.Dropout(p).train(self.training))
                 self.dropouts[i] = name
 
-    def _held(self, item: Any, position: int) -> tuple[Any, tuple[str, ...]]:
+    def _register_parts(self, item: Any, position: int) -> tuple[Any, tuple[str, ...]]:
         if isinstance(item, nn.Module):
             self.add_module(f"step{position}", item)
             return None, (f"step{position}",)
@@ -84,7 +86,7 @@ class _Steps(nn.Module):
                 values = [parts.pop(0) if value is None else value for value in item.arguments]
                 item = Step(item.name, item.expression, tuple(values))
             if i in self.dropouts:
-                item = dropout.governed(item, self._modules[self.dropouts[i]])
+                item = dropout.as_set_by_child(item, self._modules[self.dropouts[i]])
             if item is not None:
                 found.append(item)
         return found
@@ -102,7 +104,7 @@ _Steps.__module__ = "xnorm.torch"
 
 
 class _Tie:
-    """Stops a deep copy, which would share a function and so the module that it reads."""
+    """A guard against a deep copy, which would share a function and the module that it reads."""
 
     def __init__(self, owner: str, name: str) -> None:
         self.owner, self.name = owner, name
@@ -118,7 +120,7 @@ _Tie.__module__ = "xnorm.torch"
 
 
 def _tied_modules(item: Any) -> list[str]:
-    """The names of the modules that a function holds from where it was made."""
+    """Return the names of the modules that a function holds from where it was made."""
     if not inspect.isfunction(item):
         return []
     held = [name for name, one in _captured(item).items() if isinstance(one, nn.Module)]
@@ -130,12 +132,12 @@ def _is_array(argument: Any) -> bool:
 
 
 def _is_plain(item: Any) -> bool:
-    """Whether it is a name, or a module of PyTorch's, whose dropout follows the mode by itself."""
-    return isinstance(item, str) or is_pytorchs(item)
+    """Whether a step is a name or PyTorch's module, whose dropout follows the mode by itself."""
+    return isinstance(item, str) or is_torch_module(item)
 
 
 def _checked(owner: str, item: Any) -> Any:
-    """A function is not called yet, since it may read what its model has still to make."""
+    """Check a step. A function is not called yet, as it may read what its model has to make."""
     if isinstance(item, str) and item not in ACTIVATIONS:
         need = f"be an activation of xnorm.post ({', '.join(ACTIVATIONS)})"
         raise ValueError(f"{owner}: a name in post must {need}, got {item!r}")
@@ -163,7 +165,7 @@ def _checked(owner: str, item: Any) -> Any:
 
 
 def _captured(function: Any) -> dict[str, Any]:
-    """The values that a function holds, by name."""
+    """Return the values that a function holds, by name."""
     if not (inspect.isfunction(function) or isinstance(function, functools.partial)):
         return {}
     found = {}
@@ -177,10 +179,10 @@ def _captured(function: Any) -> dict[str, Any]:
 
 
 class WithSteps(nn.Module):
-    """The first base of each of xnorm's modules."""
+    """The first base of each of xnorm's modules, which keeps its `post`."""
 
     post: Any = None
-    """As it was given, or else the child `steps`, if it has tensors, modules, ties or dropout."""
+    """The steps as given, or the child `steps` if they have tensors, modules, ties or dropout."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "post" and not isinstance(value, _Steps):
@@ -206,7 +208,7 @@ class WithSteps(nn.Module):
         )
 
     def _steps(self, before: Step | None = None, after: Step | None = None) -> list[Item]:
-        """Those of one call."""
+        """Return the steps of one call, between `before` and `after`."""
         post = self.post
         if isinstance(post, _Steps):
             steps = post.current()
@@ -218,8 +220,8 @@ class WithSteps(nn.Module):
             steps.append(after)
         return steps
 
-    def _as_node(self, *inputs: Any) -> Any:
-        """Under `torch.fx`, this call as one node, which follows the mode. Else None."""
+    def _as_fx_node(self, *inputs: Any) -> Any:
+        """Record this call as one node of `torch.fx`, which follows the mode. Else return None."""
         x = inputs[0]
         if not isinstance(x, torch.fx.Proxy):
             return None
@@ -230,7 +232,7 @@ class WithSteps(nn.Module):
             )
         return x.tracer.create_proxy("call_module", path, inputs, {})
 
-    def _shown(self, **options: object) -> str:
-        """What `extra_repr` adds. A child shows itself."""
+    def _repr_of_options(self, **options: object) -> str:
+        """Return the options as `extra_repr` shows them. A child shows itself."""
         options = {"post": None if isinstance(self.post, _Steps) else self.post, **options}
         return "".join(f", {name}={v!r}" for name, v in options.items() if v is not None)

@@ -27,7 +27,7 @@ def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
 
 
 def _kernel_with_autograd(keys: DispatchKeySet, tensors: Tensors, *arguments: Any) -> Any:
-    """A graph that was recorded below autograd may be replayed above it."""
+    """Run the kernel, with derivatives if a graph from below autograd is replayed above it."""
     if routes.wants_gradient(tensors) or routes.transforming() or routes.any_tangent(tensors):
         return _call(tensors, *arguments)
     below = _internals.keys_after_autograd(keys)
@@ -71,7 +71,7 @@ def _fake_kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
 
 
 def _new_output(call: Call, name: str, x: Tensor) -> Tensor:
-    """With the strides that a plan gives it. A contiguous x has no symbolic size compared."""
+    """Allocate an output as a plan would. A contiguous x has no symbolic size compared."""
     shape, dtype = call.outputs[name].shape, library.dtype_named(call.outputs[name].dtype)
     if not call.lies_as_x(name) or x.is_contiguous():
         return x.new_empty(shape, dtype=dtype)

@@ -19,7 +19,7 @@ from xnorm.torch._tensors.routes import TENSORS, describe, watched
 
 
 def run(function: Function, options: Options, values: Arrays, scalars: Scalars) -> Any:
-    """The function's result. `values` follows `Request.slots`."""
+    """Compute a public function on tensors. `values` follows `Request.slots`."""
     if is_dynamo_compiling() or watched():
         return slow_path.run(request_with(function, options), values, scalars)
     request, described = known_request(function, options), describe(values)
@@ -28,17 +28,17 @@ def run(function: Function, options: Options, values: Arrays, scalars: Scalars) 
         plan = wiring and find(TENSORS, wiring.saving, described)
         if wiring and plan:
             if plan.written:
-                _claim(function, plan.blueprint.given, plan.written, values)
+                _mark_written(function, plan.blueprint.given, plan.written, values)
             job = wiring, plan.run, plan.blueprint.outputs, values, scalars
             return wiring.result(autograd.apply_directly(job, *wiring.pick_trained(values)))
     elif plan := find(TENSORS, request, described):
         if plan.written:
-            _claim(function, plan.blueprint.given, plan.written, values)
+            _mark_written(function, plan.blueprint.given, plan.written, values)
         return plan.result(plan.run(values, scalars))
     return slow_path.run(request, values, scalars)
 
 
-def _claim(
+def _mark_written(
     function: Function, slots: dict[str, int], written: tuple[str, ...], tensors: Arrays
 ) -> None:
     """Tell autograd that these tensors change, as an in-place operation would."""

@@ -8,7 +8,7 @@ from xnorm.torch._tensors import routes
 
 
 def drawn_seed(x: Tensor) -> Tensor:
-    """A tensor, so that a graph draws anew at each run, and the host need not wait for a device."""
+    """Draw a seed as a tensor, so that a graph draws anew and the host waits for no device."""
     seed = torch.randint(2**63 - 1, (), device=x.device)
     if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
         from xnorm.torch._tensors.compile_time import has_memory_budget

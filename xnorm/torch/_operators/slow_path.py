@@ -43,11 +43,11 @@ def run(request: Request, values: Arrays, scalars: Scalars) -> Any:
 
 
 def compute(request: Request, tensors: Tensors, scalars: Scalars) -> Sequence[Tensor]:
-    """A call's outputs, as new tensors with their derivatives."""
+    """Return a call's outputs, as new tensors with their derivatives."""
     if any(map(routes.is_dtensor, tensors)):
-        sharded = process.imported(
+        dtensor = process.imported(
             "xnorm.torch._distributed.dtensor"
         )  # importing DTensor takes a second
-        outputs: Sequence[Tensor] = sharded.compute(request, tensors, scalars)
+        outputs: Sequence[Tensor] = dtensor.compute(request, tensors, scalars)
         return outputs
     return autograd.compute(request, tensors, scalars, routes.indirect(tensors))

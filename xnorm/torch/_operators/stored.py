@@ -70,6 +70,6 @@ def call(
 
 
 def _chain(spelled: str) -> Chain:
-    """A step is like `add:10`, with 1 for an array and 0 for a number."""
+    """Parse steps such as `add:10`, where 1 stands for an array and 0 for a number."""
     steps = (step.split(":") for step in spelled.split())
     return tuple((_BUILT_IN[name], tuple(kind == "1" for kind in kinds)) for name, kinds in steps)

@@ -24,7 +24,7 @@ _PLAIN = (list, tuple, int, float, bool)
 
 
 def ready(request: Request, values: Arrays) -> Tensors:
-    """The arguments as dense tensors of readable dtypes on one device, or the reason why not."""
+    """Return the arguments as dense tensors of readable dtypes on one device, or refuse them."""
     if _are_ready(values):
         return values
     function, device = request.function, values[0].device
@@ -62,7 +62,7 @@ def ready(request: Request, values: Arrays) -> Tensors:
 
 
 def _holds_tensor(nest: Sequence[Any], depth: int = 64) -> bool:
-    """Past PyTorch's most dimensions, as in a list that holds itself, it is refused anyway."""
+    """Whether nested lists hold a tensor. Deeper ones, or circular ones, are refused anyway."""
     for item in nest if depth else ():
         if type(item) is not float and (
             _holds_tensor(item, depth - 1)
@@ -93,17 +93,17 @@ def _is_dense(tensor: Tensor) -> bool:
 def check_no_derivative(
     function: Function, written: Mapping[str, Tensor], tensors: Tensors
 ) -> None:
-    """Running statistics are no result, so they alone may be written beside autograd."""
-    wanted = any(_is_followed(tensor) for tensor in tensors if tensor is not None)
+    """Refuse to write to a tensor while a derivative is taken, unless it is a running statistic."""
+    wanted = any(_has_derivative(tensor) for tensor in tensors if tensor is not None)
     for name, tensor in written.items():
-        if wanted and (name not in RUNNING or _is_followed(tensor)):
+        if wanted and (name not in RUNNING or _has_derivative(tensor)):
             need = "be None while an argument requires grad or has a tangent, as in PyTorch"
             got = "a tensor (write to it under torch.no_grad(), or detach the arguments)"
             raise ValueError(complaint(function, name, need, got))
 
 
-def _is_followed(tensor: Tensor) -> bool:
-    """Whether a derivative is being taken through it, at any level of torch.func."""
+def _has_derivative(tensor: Tensor) -> bool:
+    """Whether a derivative is being taken through the tensor, at any level of torch.func."""
     if torch.compiler.is_dynamo_compiling() or not routes.transforming():
         return tensor.requires_grad and torch.is_grad_enabled()
     levels = [level for level in routes.levels(tensor) if not _internals.is_batched(level)]

@@ -8,9 +8,9 @@ import mmap
 import sys
 
 _SMALLEST = 4 << 20
-"""Bytes, as in NumPy. A smaller result would waste too much of its pages."""
+"""The smallest result to advise on, in bytes, as in NumPy. Less would waste its pages."""
 _MADV_HUGEPAGE = 14
-"""Linux's number, which the `mmap` of a Python that was built on an old system lacks."""
+"""Linux's number for the advice, which `mmap` lacks in a Python built on an old system."""
 
 
 def would_help(nbytes: int) -> bool:

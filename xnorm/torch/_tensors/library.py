@@ -26,14 +26,14 @@ DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     for name in dtypes.READABLE
     if hasattr(torch, name)
 }
-"""What the kernels read, and NumPy's dtype for each."""
+"""The dtypes that the kernels read, each with NumPy's."""
 _OWN_DTYPES = {dtypes.name_of(theirs): own for own, theirs in DTYPES.items()}
 
 DEVICES = ("cpu",) * has_kernels("numpy") + ("cuda",) * (torch.version.hip is None)
 """The types of device that have kernels here."""
 
 num_threads = torch.get_num_threads
-"""What the host kernels follow, unless xnorm's own count was set."""
+"""The thread count that the host kernels follow, unless xnorm's own was set."""
 
 
 _NO_MEMORY = -1
@@ -82,16 +82,12 @@ def layouts_of(description: Description) -> list[Layout | None] | None:
 def _layout(
     shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, place: int
 ) -> Layout | Literal[False]:
-    if dtype not in DTYPES or not _has_kernels(device) or (place == _NO_MEMORY and 0 not in shape):
+    lacks_memory = place == _NO_MEMORY and 0 not in shape
+    if dtype not in DTYPES or device.type not in DEVICES or lacks_memory:
         return False
     itemsize, alignment = dtype.itemsize, math.gcd(MOST_ALIGNMENT, place)
     strides = tuple([stride * itemsize for stride in strides])
     return Layout(tuple(shape), strides, DTYPES[dtype], device.index, alignment)
-
-
-@functools.cache
-def _has_kernels(device: torch.device) -> bool:
-    return device.type in DEVICES
 
 
 def backend(device: Device) -> Backend:
@@ -115,7 +111,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 @functools.cache
 def _own_dtype(dtype: np.dtype[Any]) -> torch.dtype:
-    """NumPy takes microseconds to name a dtype, and each new batch asks."""
+    """Return PyTorch's dtype. It is cached, since NumPy takes microseconds to name one."""
     return dtype_named(dtypes.name_of(dtype))
 
 
@@ -153,7 +149,7 @@ def _allocator_on(
 def addresser(
     function: Function, slots: Mapping[str, int], layouts: Mapping[str, Layout]
 ) -> Callable[[Arrays], Sequence[int]]:
-    """A tensor keeps its shape when its storage is freed or shrunk, as FSDP does between calls."""
+    """Return what gives the tensors' addresses. It refuses one that FSDP has freed or shrunk."""
     reaches = [
         (slots[name], name, dtype.itemsize, overlap.extent(shape, strides, dtype.itemsize)[1])
         for name, (shape, strides, dtype, *_) in layouts.items()

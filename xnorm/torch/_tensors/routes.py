@@ -23,12 +23,12 @@ from xnorm.torch._tensors import library
 from xnorm.torch._tensors.schema import Tensors, spelled
 
 Route: TypeAlias = Callable[[Request, Tensors, Scalars], Sequence[Tensor]]
-"""Gives a call's outputs as new tensors, and writes to none of the caller's."""
+"""A function that gives a call's outputs as new tensors, and writes to none of the caller's."""
 
 TENSORS, describe = cast(Library, library), library.describe
 
 REGISTRATIONS: list[torch.library.Library] = []
-"""What keeps the operators defined. It outlives an interrupted import of `operators`."""
+"""The libraries that keep the operators defined. They outlive an interrupted `definitions`."""
 
 _TRACEABLE = library.ORDINARY | _internals.TRACED_TYPES
 
@@ -57,7 +57,7 @@ def wants_gradient(tensors: Tensors) -> bool:
 
 
 def levels(tensor: Tensor) -> list[Tensor]:
-    """The tensor as each transform of torch.func sees it, from the innermost to none."""
+    """Return the tensor as each transform of torch.func sees it, from the innermost to none."""
     found = [tensor]
     while (inner := torch.func.debug_unwrap(found[-1], recurse=False)) is not found[-1]:
         found.append(inner)
@@ -65,7 +65,7 @@ def levels(tensor: Tensor) -> list[Tensor]:
 
 
 def any_tangent(tensors: Tensors) -> bool:
-    """A compiled graph enters a dual level without telling Python, so only its tensors know."""
+    """Whether a tensor has a tangent. A compiled graph enters a dual level unknown to Python."""
     # PyTorch forbids the question below autograd, as where a tracer decomposes an operator.
     is_below = _internals.is_key_excluded(DispatchKey.AutogradFunctionality)
     if is_below or not _internals.is_forward_grad_enabled():
@@ -78,7 +78,7 @@ def any_tangent(tensors: Tensors) -> bool:
 
 
 def takes_operator(tensor: Any) -> bool:
-    """Whether its type passes an operator on to the kernel. A collective's result waits first."""
+    """Whether the tensor's type passes an operator on to the kernel."""
     return type(tensor) in _TRACEABLE or type(tensor).__name__ == _internals.COLLECTIVE_RESULT
 
 
@@ -95,7 +95,7 @@ def indirect(tensors: Tensors) -> Route:
 
 
 def on_piece(request: Request, named: Mapping[str, Tensor], scalars: Scalars) -> dict[str, Tensor]:
-    """A stage on this rank. No kernel runs on an empty x, whose rank must still give statistics."""
+    """Run a stage on this rank. An empty x must still give statistics, which no kernel does."""
     tensors = request.by_slot(named)
     route = indirect(tensors) if named["x"].numel() else generic
     return dict(zip(request.outputs(named), route(request, tensors, scalars), strict=True))
@@ -104,7 +104,7 @@ def on_piece(request: Request, named: Mapping[str, Tensor], scalars: Scalars) ->
 def generic(
     request: Request, tensors: Tensors, scalars: Scalars, followed: bool = False
 ) -> list[Tensor]:
-    """In PyTorch's own operations, which have every derivative and run on every device."""
+    """Compute a call in PyTorch's own operations, which have every derivative and device."""
     named = request.by_name(tensors)
     call, device = checked(request, named), named["x"].device.type
     # A subclass may hide that what it wraps requires grad.
@@ -122,7 +122,7 @@ def generic(
 
 
 def opaque(request: Request, tensors: Tensors, scalars: Scalars) -> list[Tensor]:
-    """As one operator, which tracers and dispatch modes can record."""
+    """Compute a call as one operator, which tracers and dispatch modes can record."""
     arguments = list(tensors), spelled(request), list(scalars)
     with _internals.below_autograd():  # The caller has seen to the derivatives.
         outputs: list[Tensor] = torch.ops.xnorm.norm_kernel.default(*arguments)

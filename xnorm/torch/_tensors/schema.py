@@ -23,7 +23,7 @@ _OPTIONS = tuple(Request._field_defaults.items())
 
 
 def spelled(request: Request) -> str:
-    """As a literal, like `('layer_norm', ('axis', 1))`."""
+    """Write a request as a literal, such as `('layer_norm', ('axis', 1))`."""
     options = []
     for i, (name, usual) in enumerate(_OPTIONS, 1):
         value: Any = request[i]
@@ -44,7 +44,7 @@ def parsed(text: str, scalars: Sequence[float]) -> tuple[Request, Scalars]:
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
 def _parsed(text: str) -> tuple[Request, tuple[str, ...]]:
-    """The request, and the names of its numbers. A compiled graph asks at every call."""
+    """Return the request and its numbers' names, cached as a compiled graph asks at each call."""
     try:
         name, *options = ast.literal_eval(text)
         request = Request(FUNCTIONS[name], **dict(options))
