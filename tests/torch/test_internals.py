@@ -100,7 +100,9 @@ def test_this_pytorch_has(name):
 
 
 REFUSED = {
-    "_dispatch_tls_is_dispatch_key_excluded": "compiled scaled dropout function exported",
+    "_dispatch_tls_is_dispatch_key_excluded": (
+        "out_under_vmap compiled scaled dropout function exported"
+    ),
     "is_batchedtensor": "out_under_vmap",
     "call_apply": "function",
 }
