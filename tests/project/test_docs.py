@@ -30,7 +30,8 @@ def with_examples(paths):
 
 
 def names_for(path):
-    for peer in PEERS.get(path.stem, ()):
+    name = path.parent.name if path.stem == "__init__" else path.stem
+    for peer in PEERS.get(name, ()):
         pytest.importorskip(peer)
     return {"np": np, "xnorm": xnorm}
 
