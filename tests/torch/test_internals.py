@@ -91,11 +91,11 @@ def test_the_search_finds(code):
     assert list(private_names(ast.parse(code), {"_own"}))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.gpu] * ("_cuda_get" in n)) for n in NAMES]
+)
 def test_this_pytorch_has(name):
     """A stand-in would hide that calls had become slow."""
-    if "_cuda_get" in name and torch.version.cuda is None:
-        pytest.skip("this PyTorch was built without CUDA")
     pkgutil.resolve_name(name)
 
 
