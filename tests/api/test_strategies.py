@@ -12,6 +12,8 @@ from xnorm._core import plan
 from xnorm._host.kernel.variant import Family, Stage
 from xnorm._host.planning.schedule import Scheduler
 
+STAGES = [Stage.ADD, Stage.APPLY, Stage.MERGE_GRADIENTS]
+STAGES += [stage(number) for number in (0, 1) for stage in (Stage.summarize, Stage.settle)]
 CASES = [
     Case("layer_norm", (300, 136)),
     Case("layer_norm", (2, 24, 40), {"axis": 1}),
@@ -40,15 +42,15 @@ def test_the_host_s(rng, set_threads, monkeypatch):
     def noted(self, tiling, *others):
         found = schedule(self, tiling, *others)
         stages = [memoryview(launch.counts).cast("q")[0] for launch in found.launches]
-        taken.add((tiling.variant.family, Stage.MEASURE in stages))
-        taken.update(stage for each in stages for stage in Stage(each))
+        taken.add((tiling.variant.family, Stage.summarize(0) in stages))
+        taken.update(stage for each in stages for stage in STAGES if each & stage)
         return found
 
     monkeypatch.setattr(Scheduler, "schedule", noted)
     plan.forget_all()
     set_threads(2)
     check_all(backends.get("host"), rng)
-    assert taken == {*Stage, *((family, split) for family in Family for split in (False, True))}
+    assert taken == {*STAGES, *((family, split) for family in Family for split in (False, True))}
 
 
 def test_cuda_s(rng, monkeypatch):

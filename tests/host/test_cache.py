@@ -17,11 +17,10 @@ from tests.support import cpus
 from tests.support.processes import run
 from xnorm import post
 from xnorm._core import process
-from xnorm._graph.recipe import Recipe
+from xnorm._graph.norm_recipe import NormRecipe
 from xnorm._graph.tracing import operation
 from xnorm._host.llvm import keys, store
 from xnorm._math import special
-from xnorm._math.formulas import Norm
 
 pytestmark = pytest.mark.thorough
 
@@ -161,8 +160,8 @@ def test_all_that_differs_has_a_key_of_its_own(key):
         *map(np.dtype, ("<f4", ">f4", "f2", "u2", "bfloat16", "V2")),
         np.dtype("bfloat16").newbyteorder(),
         *cpus.TARGETS.values(),
-        *(Recipe(Norm.RMS, "float32", frozenset(), (), post=step) for step in steps),
-        *(Recipe(Norm.RMS, "float32", frozenset(), (), pre=step) for step in steps),
+        *(NormRecipe("float32", frozenset(), (), post=step) for step in steps),
+        *(NormRecipe("float32", frozenset(), (), pre=step) for step in steps),
         *(special.relu, special.silu),
     ]
     found = [key(value) for value in values]

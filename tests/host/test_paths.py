@@ -93,14 +93,14 @@ KEPT = {
 def test_dy_goes_back_through_post_once(case, variants, rng):
     x, dy = normal(rng, (2, *case.shape))
     check(HOST, case.backward, dy, x, post=[("silu",)], out=dy, **case.options(rng))
-    assert variants[-1].keeps_upstream
+    assert variants[-1].kept
 
 
 def test_no_dy_is_kept_where_threads_may_share_a_slice(variants, set_threads, rng):
     set_threads(2)
     x, dy = normal(rng, (2, 2, 70_001))
     check(HOST, "layer_norm_backward", dy, x, x[0], post=[("silu",)])
-    assert not variants[-1].keeps_upstream
+    assert not variants[-1].kept
 
 
 @pytest.mark.parametrize("start", [0, 16])

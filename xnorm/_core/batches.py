@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from xnorm._core import geometry, overlap
 from xnorm._core.blueprint import Blueprint
 from xnorm._core.call import Shape
+from xnorm._core.call_blueprint import CallBlueprint
 from xnorm._core.interfaces import Layout
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
@@ -43,7 +44,7 @@ def split(
     return None
 
 
-def is_outermost(blueprint: Blueprint, rank: int) -> bool:
+def is_outermost(blueprint: CallBlueprint, rank: int) -> bool:
     """Whether the batch lies outside all else in memory, so that its size decides nothing more."""
     for name in ("x", *blueprint.written):
         shape, strides, dtype, *_ = blueprint.layouts[name]
@@ -56,6 +57,7 @@ def is_outermost(blueprint: Blueprint, rank: int) -> bool:
 
 
 def follows_batch(blueprint: Blueprint, name: str, rank: int) -> bool:
+    assert isinstance(blueprint, CallBlueprint)
     return blueprint.call.aligned[name][rank - 1] > 1
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from xnorm._core.functions import Function
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES
-from xnorm._graph.recipe import Recipe
+from xnorm._graph.norm_recipe import NormRecipe
 
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
@@ -29,7 +29,7 @@ class Call:
     """A valid call, apart from its arrays' contents and memory layout."""
 
     request: Request
-    recipe: Recipe
+    recipe: NormRecipe
     shape: Shape
     """x's shape. Where slices are groups, the channel axis is two: groups, and their channels."""
     reduced: tuple[int, ...]

@@ -11,7 +11,7 @@ from xnorm._core.positional_steps import Places
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
-from xnorm._graph.recipe import Recipe
+from xnorm._graph.norm_recipe import NormRecipe
 from xnorm._graph.steps import joined
 
 
@@ -33,11 +33,11 @@ def check(request: Request, specs: Mapping[str, Spec]) -> Call:
     aligned = {n: shape for n, shape in (inputs | outputs.aligned).items() if n not in unused}
     index = ["index"] if placed.is_random or (form and form.tiled) else []
     summed = tuple(name for name in outputs.specs if _is_summed(name, aligned[name], slicing))
-    recipe = Recipe(
-        function.norm,
+    recipe = NormRecipe(
         arithmetic,
         frozenset([*aligned, *index]),
         request.scalars(),
+        norm=function.norm,
         post=post,
         pre=None if function.adds else pre,
         before_add=pre if "total" in outputs.specs else None,

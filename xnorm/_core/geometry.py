@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xnorm._core.call import Shape
+from xnorm._graph.norm_recipe import NormRecipe
 from xnorm._graph.recipe import Recipe
 
 MOST_ALIGNMENT = 16
@@ -34,6 +35,13 @@ class Argument(NamedTuple):
     dtype: np.dtype[Any]
     alignment: int
     """A power of two that divides its address, up to `MOST_ALIGNMENT`."""
+
+
+class View(NamedTuple):
+    """An array as one kernel sees it."""
+
+    argument: Argument
+    strides: Shape
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,7 @@ class Problem:
 
     def after_add(self) -> "Problem":
         """What is left once `total` is stored: the plain function, with that as its x."""
+        assert isinstance(self.recipe, NormRecipe)
         recipe = replace(self.recipe, before_add=None)
         recipe = replace(recipe, arrays=recipe.arrays - {"residual", "total"})
         arguments = {n: self.arguments["total" if n == "x" else n] for n in sorted(recipe.arrays)}

@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 
 from xnorm._core.call import Shape
+from xnorm._graph.norm_recipe import NormRecipe
 from xnorm._graph.recipe import Recipe
-from xnorm._math.formulas import Norm
 
 
 def summed_to(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -48,18 +48,11 @@ def over_x(
 def zeroing(recipe: Recipe) -> Recipe:
     """Stores 0 in `out`, whatever x holds."""
     arrays = frozenset({"x", "out"})
-    return Recipe(Norm.NONE, "float32", arrays, recipe.scalars, post="|less v v|t0")
+    return NormRecipe("float32", arrays, recipe.scalars, post="|less v v|t0")
 
 
 def folding(recipe: Recipe, gradient: str) -> Recipe:
     """With no steps, the gradient of a bias is the sum of dy."""
     accumulated = ("dbias",) if gradient in recipe.accumulated else ()
     arrays = frozenset({"x", "dy", "dbias"})
-    return Recipe(
-        Norm.NONE,
-        recipe.arithmetic,
-        arrays,
-        recipe.scalars,
-        summed=("dbias",),
-        accumulated=accumulated,
-    )
+    return NormRecipe(recipe.arithmetic, arrays, recipe.scalars, ("dbias",), accumulated)

@@ -2,18 +2,18 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from xnorm._core import batches, memory, overlap
-from xnorm._core.blueprint import Blueprint, checked
+from xnorm._core.blueprint import Blueprint
 from xnorm._core.call import Scalars, Shape
+from xnorm._core.call_blueprint import CallBlueprint, checked
 from xnorm._core.geometry import MOST_ALIGNMENT
 from xnorm._core.interfaces import Arrays, Layout, Library
 from xnorm._core.request import Request
-from xnorm._core.roles import ROLES
 
 MOST_PLANS = 8192
 MOST_BLUEPRINTS = 1024
@@ -25,18 +25,27 @@ class Plan:
     """A blueprint at one size of batch. A repeated call is `run`, and nothing more."""
 
     __slots__ = (
-        "_addresses", "_allocators", "_gaps", "_runs", "_stream", "blueprint", "result", "written"
+        "_addresses", "_allocators", "_find", "_gaps", "_runs", "_stream",
+        "blueprint", "result", "written",
     )  # fmt: skip
 
     def __init__(
-        self, blueprint: Blueprint, by_slot: Sequence[Layout | None], batch: Shape
+        self,
+        blueprint: Blueprint,
+        by_slot: Sequence[Layout | None],
+        batch: Shape,
+        find: Callable[[Hashable], "Plan | None"],
     ) -> None:
-        """`batch` replaces the blueprint's stand-in, unless it has no axes."""
+        """`batch` replaces the blueprint's stand-in, unless it has no axes.
+
+        `find` gives the same call's plan for another description of its arrays.
+        """
+        self._find = find
         library, slots = blueprint.library, blueprint.slots
         self.blueprint, self._stream = blueprint, blueprint.stream
         self.result, self.written = blueprint.result, blueprint.written
         layouts = {name: one for name, one in zip(blueprint.names, by_slot, strict=True) if one}
-        self._addresses = library.addresser(blueprint.call.function, slots, layouts)
+        self._addresses = library.addresser(blueprint.function, slots, layouts)
 
         self._allocators = []
         for name in blueprint.new:
@@ -104,26 +113,22 @@ class Plan:
             near = low < gap < high and (gap or not hazard.may_coincide)
             if near and overlap.overlap(footprint(a), footprint(b)):
                 if hazard.other in blueprint.written:
-                    memory.refuse_overlap(blueprint.call.function, hazard.written, hazard.other)
+                    memory.refuse_overlap(blueprint.function, hazard.written, hazard.other)
                 spoiled.add(b)
         return spoiled
 
     def _run_on_copies(self, given: Arrays, spoiled: set[int], scalars: Scalars) -> Arrays:
-        blueprint, library = self.blueprint, self.blueprint.library
+        library = self.blueprint.library
         arrays = tuple(library.copy(a) if slot in spoiled else a for slot, a in enumerate(given))
-        plan = find(library, blueprint.request, library.describe(arrays))
+        plan = self._find(library.describe(arrays))
         assert plan is not None
         return plan.run(arrays, scalars)
 
     def _fill(self, arrays: Arrays) -> None:
         """x is empty, but its statistics and sums may not be."""
         blueprint = self.blueprint
-        for name, (shape, _) in blueprint.call.outputs.items():
-            stays = name in blueprint.call.recipe.accumulated or ROLES[name].updates
-            if 0 not in shape and not stays:
-                blueprint.library.fill(
-                    arrays[blueprint.slots[name]], blueprint.call.when_empty(name)
-                )
+        for name, value in blueprint.filled.items():
+            blueprint.library.fill(arrays[blueprint.slots[name]], value)
 
 
 @functools.lru_cache(maxsize=MOST_PLANS)
@@ -135,26 +140,30 @@ def find(library: Library, request: Request, description: Hashable) -> Plan | No
     layouts = library.layouts_of(description)
     if layouts is None or not layouts[0] or (request.function.backward and not layouts[1]):
         return None
+    again = functools.partial(find, library, request)
     if found := batches.split(request, layouts):
         batch, with_stand_in = found
         if shared := _shared_blueprint(library, request, with_stand_in, len(batch)):
-            return Plan(shared, layouts, batch)
-    return Plan(Blueprint(library, checked(request, layouts), layouts), layouts, ())
+            return Plan(shared, layouts, batch, again)
+    return Plan(CallBlueprint(library, checked(request, layouts), layouts), layouts, (), again)
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
 def _shared_blueprint(
     library: Library, request: Request, layouts: tuple[Layout | None, ...], rank: int
-) -> Blueprint | None:
+) -> CallBlueprint | None:
     try:
         call = checked(request, layouts)
     except (TypeError, ValueError):
         return None  # The caller is to be told of its own shapes, and not of the stand-in's.
-    blueprint = Blueprint(library, call, layouts)
+    blueprint = CallBlueprint(library, call, layouts)
     return blueprint if batches.is_outermost(blueprint, rank) else None
+
+
+CACHES: list[Any] = [find, _shared_blueprint]
 
 
 def forget_all() -> None:
     """For whoever changes a backend's settings, which plans read as they are made."""
-    find.cache_clear()
-    _shared_blueprint.cache_clear()
+    for cache in CACHES:
+        cache.cache_clear()

@@ -77,10 +77,27 @@ _FIXED = (
 )
 
 
+_OF_GRAPHS = {
+    role.name: role
+    for role in (
+        Role("operand", "", Span.OPERAND),
+        Role("given", "", Span.SLICES, broadcasts=True),
+        Role("whole", "", Span.SLICES, broadcasts=True),
+        Role("result", "", Span.ELEMENTS, True),
+        Role("summed", "", Span.OPERAND, True),
+        Role("statistic", "", Span.SLICES, True),
+        Role("piece", "", Span.SLICES, True),
+    )
+}
+"""The arrays of a `GraphRecipe` beside x and `out`. A number follows each of these names."""
+
+
 class _Roles(dict[str, Role]):
-    """A step's argument, or its gradient, joins the table when it is first asked for."""
+    """A numbered array of a graph or of a step joins the table when it is first asked for."""
 
     def __missing__(self, name: str) -> Role:
+        if (kind := _OF_GRAPHS.get(name.rstrip("0123456789_"))) and name[-1].isdigit():
+            return self.setdefault(name, kind._replace(name=name, label=name))
         if not (found := re.fullmatch(r"(d?)((pre|post)(\d+)_(\w+))", name)):
             raise KeyError(name)
         is_gradient, argument, side, position, parameter = found.groups()

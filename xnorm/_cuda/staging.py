@@ -13,8 +13,8 @@ from xnorm._core.call import Scalars
 from xnorm._core.geometry import MOST_ALIGNMENT, Argument, Problem
 from xnorm._core.interfaces import Program, Stream
 from xnorm._cuda.launches import padded
+from xnorm._graph.norm_recipe import NormRecipe
 from xnorm._graph.recipe import Recipe
-from xnorm._math.formulas import Norm
 
 _SLOT = -2
 """Of the values, whose address goes before that of the two problems' own scratch."""
@@ -40,7 +40,7 @@ def prepare(
 
     rotating = dataclasses.replace(recipe, format=None, arrays=recipe.arrays - {"scale_out"})
     arrays = frozenset({"x", "out", "scale_out", "index"} & recipe.arrays)
-    scaling = Recipe(Norm.NONE, recipe.arithmetic, arrays, recipe.scalars, format=recipe.format)
+    scaling = NormRecipe(recipe.arithmetic, arrays, recipe.scalars, format=recipe.format)
     stages = prepare_each(with_values("out", rotating)), prepare_each(with_values("x", scaling))
 
     def program(size: int) -> Program:

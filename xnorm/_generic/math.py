@@ -45,6 +45,9 @@ class ArrayMath:
     def narrow(self, v: Value) -> Value:
         return self.value(self.xp.astype(v, self._narrow, copy=False))
 
+    def rounded_to(self, v: Value, dtype: str) -> Value:
+        return self.value(self.xp.astype(v, dtype_of(self.xp, dtype), copy=False))
+
     def where(self, condition: Value, yes: Value, no: Value) -> Value:
         return self.xp.where(condition, self.value(yes), self.value(no))
 

@@ -93,7 +93,7 @@ class Screen(NamedTuple):
     result: Value = None
 
 
-class _Gradient(NamedTuple):
+class Gradient(NamedTuple):
     value: Value
     condition: Value = None
     """Where it passes, if not everywhere. A choice, as 0 times the NaN of a branch is not 0."""
@@ -103,16 +103,16 @@ class _Gradient(NamedTuple):
     def settled(self, m: Math) -> Value:
         return self.value if self.condition is None else m.where(self.condition, self.value, 0.0)
 
-    def times(self, m: Math, slope: Value, is_steep: bool) -> "_Gradient":
+    def times(self, m: Math, slope: Value, is_steep: bool) -> "Gradient":
         """0 times infinity is 0 here: a flat part passes no gradient, whatever lies beside it."""
         value, condition, was_steep = self
         if isinstance(slope, Through):
-            return _Gradient(slope.carried(self.settled(m)), None, was_steep)
+            return Gradient(slope.carried(self.settled(m)), None, was_steep)
         if isinstance(slope, Only):
             condition = slope.condition if condition is None else condition & slope.condition
             slope = slope.slope
         if type(slope) is float:
-            return _Gradient(value if slope == 1 else value * slope, condition, was_steep)
+            return Gradient(value if slope == 1 else value * slope, condition, was_steep)
         product = value * slope
         zeros = [v == 0.0 for v, meets in ((value, is_steep), (slope, was_steep)) if meets]
         if zeros:
@@ -120,14 +120,14 @@ class _Gradient(NamedTuple):
             if hasattr(m, "screened"):
                 product = _screened(m, counts, value) * _screened(m, counts, slope)
             product = m.where(counts, product, 0.0)
-        return _Gradient(product, condition, was_steep or is_steep)
+        return Gradient(product, condition, was_steep or is_steep)
 
-    def plus(self, m: Math, other: "_Gradient") -> "_Gradient":
+    def plus(self, m: Math, other: "Gradient") -> "Gradient":
         is_steep = self.is_steep or other.is_steep
         if self.condition is other.condition:
-            return _Gradient(self.value + other.value, self.condition, is_steep)
+            return Gradient(self.value + other.value, self.condition, is_steep)
         either = either_of(self.condition, other.condition)
-        return _Gradient(self.settled(m) + other.settled(m), either, is_steep)
+        return Gradient(self.settled(m) + other.settled(m), either, is_steep)
 
 
 def either_of(p: Value, q: Value) -> Value:
@@ -204,12 +204,12 @@ class Graph:
         gradient: Value,
         wanted: Collection[str],
     ) -> dict[str, Value]:
-        leading, found = self.computed_from(wanted), {self.result: _Gradient(gradient)}
+        leading, found = self.computed_from(wanted), {self.result: Gradient(gradient)}
         for node in reversed(self.nodes):
             if node.name not in found:
                 continue
             value, condition, is_steep = found[node.name]
-            arriving = _Gradient(_screened(m, condition, value), condition, is_steep)
+            arriving = Gradient(_screened(m, condition, value), condition, is_steep)
             for name, slope in zip(node.arguments, node.operation.slopes, strict=True):
                 if slope and name in leading:
                     by = slope(m, values[node.name], *inputs[node.name])
@@ -217,7 +217,7 @@ class Graph:
                     found[name] = found[name].plus(m, part) if name in found else part
         # A gradient that passes nowhere is 0, but still has its place in a library's graph.
         return {
-            name: (found.get(name) or _Gradient(gradient, gradient > math.inf)).settled(m)
+            name: (found.get(name) or Gradient(gradient, gradient > math.inf)).settled(m)
             for name in wanted
         }
 
@@ -281,11 +281,11 @@ class Graph:
             self._unbounded.add(name)
         is_steep = words[0] in UNBOUNDED or (is_product and takes_large)
         if self._calls_costly and words[0] in COSTLY:
-            operation = _in_subroutines(operation)
+            operation = in_subroutines(operation)
         return Node(name, operation, arguments, words[0] in _CHOICES, is_steep)
 
 
-def _in_subroutines(operation: Operation) -> Operation:
+def in_subroutines(operation: Operation) -> Operation:
     def called(formula: Any) -> Any:
         return formula and (lambda m, *arguments: m.subroutine(formula, *arguments))
 

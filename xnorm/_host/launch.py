@@ -13,7 +13,7 @@ from xnorm._host.kernel import build
 from xnorm._host.kernel.variant import CachePolicy, Stage
 from xnorm._host.llvm import compiler
 from xnorm._host.planning import caching, tasks
-from xnorm._host.planning.schedule import Schedule, Scheduler
+from xnorm._host.planning.schedule import Schedule, Scheduler, Stages
 from xnorm._host.planning.tiling import Tiling, tile
 
 Runner = Callable[[Sequence[int], Scalars, Stream], None]
@@ -44,7 +44,7 @@ def _parts(problem: Problem) -> list["_Part"]:
         # The layouts of x and the residual must not decide the order in which total is summed.
         if plain_tiling.variant.family is not tiling.variant.family:
             return [
-                _Part(problem, tiling, Stage.ADD, problem.outer_size),
+                _Part(problem, tiling, {Stage.ADD: "all"}, problem.outer_size),
                 _Part(plain, plain_tiling, plain_tiling.variant.stages, problem.outer_size),
             ]
     return [_Part(problem, tiling, tiling.variant.stages, problem.outer_size)]
@@ -53,7 +53,7 @@ def _parts(problem: Problem) -> list["_Part"]:
 class _Part:
     """Some stages of one kernel."""
 
-    def __init__(self, problem: Problem, tiling: Tiling, stages: Stage, outer_size: int) -> None:
+    def __init__(self, problem: Problem, tiling: Tiling, stages: Stages, outer_size: int) -> None:
         slots = {name: argument.slot for name, argument in problem.arguments.items()}
         self.tiling, self.outer_size = tiling, outer_size
         self.num_threads = problem.num_threads

@@ -15,9 +15,9 @@ from xnorm._core import passes
 from xnorm._core.call import Scalars
 from xnorm._core.geometry import Argument, Dim, Problem, continues
 from xnorm._core.interfaces import Program, Stream
+from xnorm._graph.norm_recipe import NormRecipe
 from xnorm._graph.recipe import Recipe
 from xnorm._host import launch
-from xnorm._math.formulas import Norm
 
 LONGEST_ROW = 128
 LINE = 512
@@ -45,7 +45,7 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
 
 def _can_join(problem: Problem) -> bool:
     recipe = problem.recipe
-    if recipe.norm is not Norm.NONE or recipe.by_rows or recipe.integers or len(problem.dims) != 2:
+    if recipe.rounds or recipe.by_rows or recipe.integers or len(problem.dims) != 2:
         return False
     outer, (width, _, strides) = problem.dims
     varying = [name for name in problem.arguments if outer.strides[name]]
@@ -78,7 +78,7 @@ class _Joined:
         recipe, own, scratch = self.problem.recipe, self.own, self.scratch
         rows, width = self.rows, self.width
         lines, left_over = divmod(size, rows)
-        copying = Recipe(Norm.NONE, recipe.arithmetic, frozenset({"x", "out"}), recipe.scalars)
+        copying = NormRecipe(recipe.arithmetic, frozenset({"x", "out"}), recipe.scalars)
         parts = [
             self._part(copying, rows, width, {"x": own[name], "out": place})
             for name, place in scratch.items()

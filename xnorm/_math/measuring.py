@@ -89,8 +89,10 @@ class Measuring:
         found = formulas.moments(m, self.norm, divisor, scale, pivot, sum_d, sum_dd)
         return found._replace(count=count)
 
-    def merge(self, m: Math, a: Moments, b: Moments) -> Moments:
-        return merge(m, self, a, b) if self.masked else formulas.merge(m, self.norm, a, b)
+    def merge(self, m: Math, a: Moments, b: Moments, may_be_empty: bool = True) -> Moments:
+        if self.masked or may_be_empty:
+            return merge(m, self, a, b)
+        return formulas.merge(m, self.norm, a, b)
 
     def normalizer(self, m: Math, slice_: Moments, eps: Value, correction: Value) -> Normalizer:
         """`correction` is read only if `corrected`."""

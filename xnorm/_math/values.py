@@ -59,6 +59,9 @@ class Math(Protocol):
     def narrow(self, v: Value) -> Value:
         """v rounded to the arithmetic dtype, in its own dtype."""
 
+    def rounded_to(self, v: Value, dtype: str) -> Value:
+        """v rounded to float16, bfloat16 or float32, in its own dtype."""
+
     def where(self, condition: Value, yes: Value, no: Value) -> Value:
         """A choice by element. Between two Python floats, it has the dtype that was compared."""
 

@@ -70,4 +70,4 @@ def _kernel(request: Request, arrays: Arrays, scalars: Scalars) -> dict[str, Arr
         return _generic.evaluate(call, arrays, scalars, followed=False)
     plan, adopted = _libraries.planned(library, request, arrays)
     with threads.limited_to(1):
-        return dict(zip(plan.blueprint.call.outputs, plan.outputs(adopted, scalars), strict=True))
+        return dict(zip(request.outputs(arrays), plan.outputs(adopted, scalars), strict=True))

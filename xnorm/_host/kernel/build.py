@@ -48,7 +48,7 @@ def compiled(variant: Variant, target: Target) -> tuple[int, TableLayout]:
 def name_of(variant: Variant) -> str:
     recipe = variant.recipe
     direction = "backward" if recipe.backward else "forward"
-    return f"xnorm_{recipe.norm.value}_{direction}_{variant.family.value}"
+    return f"xnorm_{recipe.name}_{direction}_{variant.family.value}"
 
 
 def generate(variant: Variant, target: Target) -> tuple[str, TableLayout]:
@@ -88,7 +88,7 @@ def _claimed_tasks(table: Table, claims: Vector, thread: Vector) -> Iterator[Vec
 
         with code.repeat(claim):
             # A last pass of its own starts with what the pass before it has left in the cache.
-            backwards = table.counts.stages == Stage.APPLY.value
+            backwards = table.counts.stages == Stage.APPLY
             yield select(backwards, first + stop - 1 - task.get(), task.get())
 
 

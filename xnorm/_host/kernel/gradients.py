@@ -40,7 +40,7 @@ class Accumulators:
         """Walk a line, and add its elements' terms to their accumulators."""
         code, sums = self.code, self.scratch.accumulators(site.position["accumulator"])
         if self.one_per_line:
-            for total, v in zip(sums.totals, line.sums(len(sums.totals), terms), strict=True):
+            for total, v in zip(sums.totals, line.totals(sums.ways, terms), strict=True):
                 total.store(0, total.load(0, 1, "double") + v)
             return
         sums.add(line, terms, alignment)

@@ -1,5 +1,6 @@
 """The innermost loops: several arrays, walked together along the vector axis."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -10,9 +11,10 @@ import numpy as np
 
 from xnorm._host.llvm import conversions
 from xnorm._host.llvm.code import Variable
-from xnorm._host.llvm.math import absolute, fma, from_bits, to_bits
+from xnorm._host.llvm.floats import absolute, fma, from_bits, to_bits
 from xnorm._host.llvm.vector import Vector, VectorLike, gathered, maximum, minimum, select, totals
-from xnorm._math.measuring import Term, plus
+from xnorm._math.measuring import Term, plus, product
+from xnorm._math.reductions import START, Combining
 
 WIDTHS = (32, 8, 1)
 """A line is covered by vectors of each width in turn, so nothing past its end is touched.
@@ -35,6 +37,21 @@ ALIGNED_BYTES = 2560
 """From this length, it pays to go by small steps until a line's stores are aligned."""
 
 Terms: TypeAlias = Callable[["Elements"], Sequence[Term]]
+
+
+def larger(a: Vector, b: Vector) -> Vector:
+    """Return the maximum, which is NaN if either is."""
+    return select(b != b, b, maximum(b, a))
+
+
+COMBINE: Mapping[Combining, Callable[[Vector, Vector], Vector]] = {
+    "sum": operator.add,
+    "max": larger,
+}
+
+
+def with_term(how: Combining, total: Vector, term: Term) -> Vector:
+    return plus(fma, total, term) if how == "sum" else larger(total, product(term))
 
 
 class Access(Enum):
@@ -246,24 +263,24 @@ class Line:
             ):
                 yield at
 
-    def sums(self, count: int, terms: Terms) -> list[Vector]:
-        """The `count` sums of the elements' terms, in float64."""
+    def totals(self, ways: Sequence[Combining], terms: Terms) -> list[Vector]:
+        """Return the sums and maxima of the elements' terms, in float64."""
         code, block = self.code, TERMS * WIDTHS[0]
-        wide = [code.variable(code.constant("double", 0.0)) for _ in range(count)]
+        wide = [code.variable(code.constant("double", START[how])) for how in ways]
         with code.loop(0, self.length, block) as start:
             position, stop = code.variable(start), minimum(start + block, self.length)
-            sums = [code.constant(self.kind, 0.0, WIDTHS[0])] * count
+            found = [code.constant(self.kind, START[how], WIDTHS[0]) for how in ways]
             for lanes, step in self._sum_steps(position, stop):
-                running = [code.variable(v.folded(lanes)) for v in sums]
+                running = folded(ways, found, lanes)
                 with step as at:
-                    for variable, term in zip(running, terms(at), strict=True):
-                        v = plus(fma, variable.get(), term)
+                    for how, variable, term in zip(ways, running, terms(at), strict=True):
+                        v = with_term(how, variable.get(), term)
                         if at.count is not None:
                             v = select(code.first(at.count, lanes), v, variable.get())
                         variable.set(v)
-                sums = [variable.get() for variable in running]
-            for total, v in zip(wide, sums, strict=True):
-                total.add(v.folded(1).to("double"))
+                found = [variable.get() for variable in running]
+            for how, total, v in zip(ways, wide, found, strict=True):
+                total.set(COMBINE[how](total.get(), v.folded(1, COMBINE[how]).to("double")))
         return [total.get() for total in wide]
 
     def biggest(self, value: Callable[[Elements], Vector]) -> Vector:
@@ -333,28 +350,39 @@ class Band(Line):
             yield at
 
 
-def sums_side_by_side(lines: Sequence[Line], count: int, terms: Terms) -> list[Vector]:
-    """`Line.sums`, with a lane for each line. All have one length, a small multiple of 8."""
+def folded(ways: Sequence[Combining], totals: Sequence[Vector], lanes: int) -> list[Variable]:
+    """Return running totals of so many lanes, which start from wider ones."""
+    pairs = zip(ways, totals, strict=True)
+    return [v.code.variable(v.folded(lanes, COMBINE[how])) for how, v in pairs]
+
+
+def totals_side_by_side(
+    lines: Sequence[Line], ways: Sequence[Combining], terms: Terms
+) -> list[Vector]:
+    """`Line.totals`, with a lane for each line. All have one length, a small multiple of 8."""
     first, code = lines[0], lines[0].code
     widths = (16, 8) if code.target.has_masks else (8,)
     position = code.variable(0)
-    sums = [[code.constant(first.kind, 0.0, widths[0])] * count for _ in lines]
+    found = [[code.constant(first.kind, START[how], widths[0]) for how in ways] for _ in lines]
     for lanes in widths:
-        running = [[code.variable(v.folded(lanes)) for v in own] for own in sums]
+        running = [folded(ways, own, lanes) for own in found]
         with Line(first.length, first.kind, {}, {}).loop(position, first.length, lanes) as step:
             for line, own in zip(lines, running, strict=True):
                 at = Elements(line, step.index, lanes)
                 at.prefetch()
-                for variable, term in zip(own, terms(at), strict=True):
-                    variable.set(plus(fma, variable.get(), term))
-        sums = [[variable.get() for variable in own] for own in running]
-    return [totals(*each).to("double") for each in zip(*sums, strict=True)]
+                for how, variable, term in zip(ways, own, terms(at), strict=True):
+                    variable.set(with_term(how, variable.get(), term))
+        found = [[variable.get() for variable in own] for own in running]
+    return [
+        totals(each, COMBINE[how]).to("double") for how, *each in zip(ways, *found, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
-class CrossSums:
-    """Sums across lines, one for each element of a line. `flush` them every `TERMS` lines."""
+class CrossTotals:
+    """Totals across lines, one for each element of a line. `flush` them every `TERMS` lines."""
 
+    ways: Sequence[Combining]
     recent: Sequence[View]
     """In the arithmetic dtype."""
     totals: Sequence[View]
@@ -364,24 +392,26 @@ class CrossSums:
         for strip in line.strips(alignment=alignment):
             running = [line.code.variable(strip.load(recent)) for recent in self.recent]
             for at in line.down(strip):
-                for variable, term in zip(running, terms(at), strict=True):
-                    variable.set(plus(fma, variable.get(), term))
+                for how, variable, term in zip(self.ways, running, terms(at), strict=True):
+                    variable.set(with_term(how, variable.get(), term))
             for recent, variable in zip(self.recent, running, strict=True):
                 strip.store(recent, variable.get())
 
     def values(self, at: Elements) -> list[Vector]:
-        return [at.load(a) + at.load(b) for a, b in zip(self.totals, self.recent, strict=True)]
+        own = zip(self.ways, self.totals, self.recent, strict=True)
+        return [COMBINE[how](at.load(total), at.load(recent)) for how, total, recent in own]
 
     def clear(self, length: Vector) -> None:
         for at in plain_steps(length):
-            for view in (*self.recent, *self.totals):
-                at.store(view, 0.0)
+            for how, view in zip([*self.ways] * 2, (*self.recent, *self.totals), strict=True):
+                at.store(view, START[how])
 
     def flush(self, length: Vector) -> None:
         for at in plain_steps(length):
-            for recent, total in zip(self.recent, self.totals, strict=True):
-                at.store(total, at.load(total) + at.load(recent))
-                at.store(recent, 0.0)
+            for total, v in zip(self.totals, self.values(at), strict=True):
+                at.store(total, v)
+            for how, recent in zip(self.ways, self.recent, strict=True):
+                at.store(recent, START[how])
 
 
 def plain_steps(length: Vector, widths: Sequence[int] = (8, 1)) -> Iterator[Elements]:

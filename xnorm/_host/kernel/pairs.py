@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from xnorm._host.kernel.lines import Alignment, Elements, Line, Terms, View
 from xnorm._host.llvm.vector import Vector, VectorLike, gathered, select
 from xnorm._math.measuring import product
+from xnorm._math.reductions import Combining
 from xnorm._math.rotation import PASSING, Rotation
 
 PAIRS = (16, 4, 1)
@@ -33,8 +34,9 @@ class RotatedLine(Line):
                 at["turn"] = lambda v: code.constant(v.kind, -0.0, v.lanes)  # type: ignore[assignment]
                 yield at
 
-    def sums(self, count: int, terms: Terms) -> list[Vector]:
-        totals = [self.code.variable(self.code.constant("double", 0.0, 8)) for _ in range(count)]
+    def totals(self, ways: Sequence[Combining], terms: Terms) -> list[Vector]:
+        """Only a projection is rotated, and its totals are all sums."""
+        totals = [self.code.variable(self.code.constant("double", 0.0, 8)) for _ in ways]
         for at in self.steps():
             for total, term in zip(totals, terms(at), strict=True):
                 v = product(term)

@@ -9,7 +9,8 @@ from xnorm._host.kernel.scratch import BLOCKS_AT_ONCE, KEPT_VALUES, SMALL_BLOCK,
 from xnorm._host.kernel.tiles import Piece, Site, Tile
 from xnorm._host.kernel.variant import Family
 from xnorm._host.llvm import conversions
-from xnorm._host.llvm.math import VectorMath, absolute, from_bits, to_bits
+from xnorm._host.llvm.floats import absolute, from_bits, to_bits
+from xnorm._host.llvm.math import VectorMath
 from xnorm._host.llvm.vector import Vector, VectorLike, maximum, minimum, select
 from xnorm._math.formats import tiled_place
 

@@ -14,16 +14,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from xnorm._host.kernel.lines import CACHE_LINE, SIDE_BY_SIDE, CrossSums, View
+from xnorm._host.kernel.lines import CACHE_LINE, SIDE_BY_SIDE, CrossTotals, View
 from xnorm._host.kernel.table import Table
 from xnorm._host.kernel.variant import Variant
 from xnorm._host.llvm.vector import Vector, VectorLike
-from xnorm._math.formulas import Moments, Normalizer, Projection
 
 FLOAT64 = np.dtype(np.float64)
 
-MOST_SUMS = 3
-"""Over a slice, in one pass."""
 KEPT_VALUES = 16384
 """The most that wait in the scratch for their dynamic scale, unless they are a rotated row."""
 SMALL_BLOCK = 256
@@ -56,14 +53,15 @@ def sizes(
     summed, itemsize = variant.recipe.summed, variant.arithmetic.itemsize
     most_kept = values if variant.recipe.rotation else min(values, KEPT_VALUES)
     kept = most_kept + BLOCKS_AT_ONCE * SMALL_BLOCK if variant.recipe.format else 0
-    kept = values if variant.keeps_upstream else kept
+    kept = values if variant.kept else kept
     accumulators = _padded(accumulators) if summed else 0
     summary = (tile_size + -tile_size % SIDE_BY_SIDE) * FLOAT64.itemsize
-    state = _padded(_settled(variant).size + pieces * len(Moments._fields) * summary)
+    state = _padded(_settled(variant).size + pieces * _summary_width(variant) * summary)
     thread = _laid_out(
         {
             "working": _working(variant).size,
-            "kept": kept and _padded(kept * itemsize),
+            "kept": _padded(kept * itemsize) if variant.recipe.format else 0,
+            **{f"kept.{name}": _padded(kept * itemsize) for name in variant.kept},
             "prepared": kept and _padded((most_kept // 16 + variant.family.capacity) * itemsize),
             "counters": accumulators,
             **{f"totals.{name}": accumulators * FLOAT64.itemsize for name in summed},
@@ -116,7 +114,7 @@ class Scratch:
     def accumulator_count(self) -> Vector:
         return self._entry("accumulators")
 
-    def accumulators(self, first: VectorLike) -> CrossSums:
+    def accumulators(self, first: VectorLike) -> CrossTotals:
         """The sums of each summed gradient, from this accumulator on."""
         summed = self._variant.recipe.summed
 
@@ -124,7 +122,8 @@ class Scratch:
             start = self._own + first * dtype.itemsize
             return [View(start + self._entry(f"{kind}.{name}"), dtype) for name in summed]
 
-        return CrossSums(views("recent", self._variant.arithmetic), views("totals", FLOAT64))
+        recent, totals = views("recent", self._variant.arithmetic), views("totals", FLOAT64)
+        return CrossTotals(["sum"] * len(summed), recent, totals)
 
     def counter(self, accumulator: VectorLike) -> Vector:
         """The address of a byte that counts the lines that have started at this accumulator."""
@@ -150,10 +149,11 @@ class TileState:
             name: View(address + at, variant.arithmetic) for name, at in offsets.items()
         }
         self._summaries, self._summary_bytes = address + size, summary_bytes
+        self._width = _summary_width(variant)
 
     def summary(self, piece: VectorLike) -> list[View]:
-        """The fields in which a piece leaves its moments or sums."""
-        count = len(Moments._fields)
+        """The fields in which a piece leaves its totals, and then its summary."""
+        count = self._width
         return [
             View(self._summaries + (piece * count + i) * self._summary_bytes, FLOAT64)
             for i in range(count)
@@ -171,14 +171,15 @@ def _laid_out(parts: Mapping[str, int]) -> _Layout:
 
 
 def _working_fields(variant: Variant) -> dict[str, dict[str, np.dtype[Any]]]:
-    sums = [f"sum{i}" for i in range(MOST_SUMS)]
+    reductions = [one.reduction for one in variant.recipe.rounds]
+    sums = [f"sum{i}" for i in range(max([len(one.totals) for one in reductions], default=0))]
+    trial = [f"trial{i}" for i in range(max([len(one.trial) for one in reductions], default=0))]
     return {
-        # The scale and pivot that a piece is being measured with.
-        "trial": dict.fromkeys(("scale", "pivot"), variant.arithmetic),
+        "trial": dict.fromkeys(trial, variant.arithmetic),
         # Sums across lines. A group's have a number for each column, as its spread fields do.
         "recent": dict.fromkeys(sums, variant.arithmetic),
         "by_column": dict.fromkeys(sums, FLOAT64),
-        "spread": dict.fromkeys(_settled_fields(variant), variant.arithmetic),
+        "spread": dict.fromkeys([*variant.recipe.fields, *trial], variant.arithmetic),
     }
 
 
@@ -192,14 +193,14 @@ def _working(variant: Variant) -> _Layout:
     )
 
 
-def _settled_fields(variant: Variant) -> tuple[str, ...]:
-    """What is known of a slice when its elements are computed."""
-    return (*Normalizer._fields, *Projection._fields, *variant.slice_parameters)
+def _summary_width(variant: Variant) -> int:
+    reductions = [one.reduction for one in variant.recipe.rounds]
+    return max([max(len(one.totals), len(one.empty)) for one in reductions], default=0)
 
 
 def _settled(variant: Variant) -> _Layout:
     size = _field_bytes(variant, variant.arithmetic)
-    return _laid_out(dict.fromkeys(_settled_fields(variant), size))
+    return _laid_out(dict.fromkeys(variant.recipe.fields, size))
 
 
 def _field_bytes(variant: Variant, dtype: np.dtype[Any]) -> int:

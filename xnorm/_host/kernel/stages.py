@@ -1,25 +1,21 @@
-"""The work on one tile, stage by stage, for any family."""
+"""The work on one tile, stage by stage, for any family and any recipe."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from xnorm._core import dtypes
+from xnorm._graph.recipe import Round
 from xnorm._host.kernel.gradients import Accumulators
 from xnorm._host.kernel.lines import Elements, View
 from xnorm._host.kernel.scales import Scales
 from xnorm._host.kernel.scratch import TileState
-from xnorm._host.kernel.tiles import Piece, Tile
+from xnorm._host.kernel.tiles import Piece, Tile, Totals
 from xnorm._host.kernel.variant import Stage
 from xnorm._host.llvm.math import VectorMath
 from xnorm._host.llvm.vector import Vector, select
-from xnorm._math import formulas
-from xnorm._math.formulas import Moments, Normalizer, Projection
 from xnorm._math.measuring import Term, product
-
-_XHAT_FIELDS = ("scale", "pivot", "gain", "shift")
-_FIRST = {"scale": 1.0, "pivot": 0.0}
-"""What a slice is first measured with."""
+from xnorm._math.reductions import Values
 
 
 class TileStages:
@@ -28,24 +24,24 @@ class TileStages:
         self.recipe = tile.variant.recipe
         self.m = VectorMath(self.recipe.arithmetic)
         self.first_pieces, self.state, self.settled = first_pieces, state, state.settled
-        self.parameters = tile.variant.slice_parameters
-        self.y_fields = {name: self.settled[name] for name in (*_XHAT_FIELDS, *self.parameters)}
-        if not self.recipe.backward:
-            self.settled = self.y_fields
         self.element_names = [name for name in tile.position if name not in tile.variant.by_slice]
+        self.kept: list[str] = []
+        """The values that the rounds so far have left in the scratch."""
 
     def run(self, accumulators: Accumulators | None) -> None:
-        work: dict[Stage, Callable[[], None]] = {
-            Stage.ADD: self.add,
-            Stage.MEASURE: self.measure,
-            Stage.MERGE_MOMENTS: self.merge_moments,
-            Stage.PROJECT: self.project,
-            Stage.MERGE_PROJECTIONS: self.merge_projections,
-            Stage.APPLY: lambda: self.apply(accumulators),
-        }
-        for stage in self.tile.variant.stages:
-            with self.code.when(self.table.runs(stage)):
-                work[stage]()
+        when, runs, stages = self.code.when, self.table.runs, self.tile.variant.stages
+        if Stage.ADD in stages:
+            with when(runs(Stage.ADD)):
+                self.add()
+        for number, one in enumerate(self.recipe.rounds):
+            if Stage.summarize(number) in stages:
+                with when(runs(Stage.summarize(number))):
+                    self.summarize(one)
+            with when(runs(Stage.settle(number))):
+                self.settle(one)
+        if Stage.APPLY in stages:
+            with when(runs(Stage.APPLY)):
+                self.apply(accumulators)
 
     def add(self) -> None:
         """Store pre(x) + residual."""
@@ -59,124 +55,71 @@ class TileStages:
             for at in self.tile.line(site, m.kind, "all.ahead").steps():
                 at.store("total", self.recipe.added(m, at))
 
-    def measure(self) -> None:
-        """Summarize each piece by its moments."""
+    def summarize(self, one: Round) -> None:
+        """Leave each piece's summary of a round."""
+        arrays = [name for name in one.reads if name in self.element_names]
+        keeps = [name for name in one.keeps if name in self.tile.variant.kept]
         with (
-            self._unless_restored(),
-            self._pieces("measured", self.recipe.measured_arrays) as (index, piece),
+            self._unless_restored(one),
+            self._pieces(self.tile.variant.partition(one), arrays) as (index, piece),
         ):
-            self._measure_piece(piece, self.state.summary(index))
+            self._summarize_piece(one, piece, self.state.summary(index), keeps)
+        self.kept += keeps
 
-    def merge_moments(self) -> None:
-        """Find each slice's normalizer, and store the statistics that the call returns."""
-        m, recipe, count = self.m, self.recipe, self._slice_length()
-        if self.parameters:
-            for at in self.tile.slices({}):
-                for name in self.parameters:
-                    at.store(self.settled[name], at[name])
-        with self._unless_restored():
+    def settle(self, one: Round) -> None:
+        """Merge the pieces' summaries, and store each slice's fields and outputs."""
+        code, usual = self.code, one.reduction.usual
+        with self._unless_restored(one):
             for at in self.tile.slices(self.settled):
-                if recipe.given:
-                    self._settle(at, None)
+                summary = self._merged(one, at)
+                unusual = [v != c for v, c in zip(summary, usual, strict=True) if c is not None]
+                if not unusual:
+                    self._settle(one, at, summary)
                     continue
-                slice_ = self._merged(at, count) if recipe.measures else recipe.whole_moments(at)
-                scaled = (slice_.scale != 1.0).any()
-                with self.code.when(scaled):
-                    self._settle(at, slice_)
+                with code.when(differs := _any(unusual)):
+                    self._settle(one, at, summary)
                 # The same bits, with most of the divisions folded away.
-                with self.code.when(~scaled):
-                    one = self.code.constant("double", 1.0, at.lanes)
-                    self._settle(at, slice_._replace(scale=one))
-        if recipe.saved:
+                with code.when(~differs):
+                    known = [
+                        c if c is None else code.constant("double", c, at.lanes) for c in usual
+                    ]
+                    pairs = zip(summary, known, strict=True)
+                    self._settle(one, at, [v if c is None else c for v, c in pairs])
+        if one.restored:
             for at in self.tile.slices(self.settled):
-                restorable = formulas.can_restore(m, at["saved_rstd"])
-                restored = recipe.restored_normalizer(m, at, count)
-                for name, v in restored._asdict().items():
+                restorable, fields = one.restored(self.m, at)
+                for name, v in fields.items():
                     at.store(name, select(restorable, v, at[name]))
 
-    def project(self) -> None:
-        """Summarize each piece by its sums of g * xhat, and as needed of g and xhat.
-
-        A weight that is constant within a slice is left out, and multiplies the finished sums.
-        """
-        unweighted = replace(self.recipe, arrays=self.recipe.arrays - {*self.parameters})
-
-        def terms(at: Elements) -> list[Term]:
-            xhat, upstream = self._backward_values(at)
-            if self.tile.variant.keeps_upstream:
-                at.store("upstream", upstream)
-            return unweighted.projection_terms(self.m, at, xhat, upstream)
-
-        names = [name for name in self.element_names if name not in self.recipe.stored]
-        with self._pieces("all", names) as (index, piece):
-            totals = self.state.summary(index)[: self.recipe.projection_sums]
-            self.tile.sum(piece, self.y_fields, terms, totals)
-
-    def merge_projections(self) -> None:
-        """Find each slice's projection."""
-        code, m, recipe = self.code, self.m, self.recipe
-        for at in self.tile.slices(self.settled):
-            zero = code.constant("double", 0.0, at.lanes)
-            totals = [code.variable(zero) for _ in range(recipe.projection_sums)]
-            with code.loop(0, self.table["all.pieces"]) as index:
-                for total, view in zip(totals, self.state.summary(index), strict=False):
-                    total.add(at.load(view))
-            sums = [total.get() for total in totals]
-            self._store_slice_gradients(at, sums)
-            if "weight" in self.parameters:
-                weight = m.narrow(at["weight"] + m.narrow(at["weight_offset"]))
-                of_g = 1 + recipe.norm.centered
-                # Where all is masked, the weight may be NaN.
-                sums[:of_g] = [select(v == 0.0, v, v * weight) for v in sums[:of_g]]
-            by, along = recipe.projection(at, _normalizer(at), self._slice_length(), sums)
-            if recipe.corrects_mean:
-                at.store("shift", by.shift)
-            for name, v in (along._asdict() | recipe.of_piece(along)).items():
-                if v is not None:
-                    at.store(name, v)
-
-    def _store_slice_gradients(self, at: Elements, sums: Sequence[Vector]) -> None:
-        """Where a slice has its own dweight and dbias, they are its unweighted sums."""
-        found = dict(zip(("dweight", "dbias"), sums, strict=False))
-        if self.recipe.corrects_mean and sums:
-            _, totals = formulas.corrected(_normalizer(at), Projection(sums[1], sums[0]), sums[2])
-            found["dweight"] = totals.mean_g_xhat
-        for name, v in found.items():
-            if name in self.tile.variant.by_slice:
-                at.store(name, at[name] + v if name in self.recipe.accumulated else v)
-
     def apply(self, accumulators: Accumulators | None) -> None:
-        """Store y or dx, and the operands' gradients, and add to the summed ones."""
+        """Store each element's outputs, and add to the summed ones."""
         m, recipe, tile = self.m, self.recipe, self.tile
 
-        def forward(at: Elements) -> Vector:
-            y: Vector = recipe.output(m, at, recipe.normalized(m, at, _normalizer(at)))
+        def out(at: Elements) -> Vector:
+            y: Vector = product(recipe.last_pass(m, self._recalled(at))["out"])
             return y
 
-        def backward(at: Elements) -> list[Term]:
-            xhat, upstream = self._backward_values(at)
-            upstream = at["upstream"] if tile.variant.keeps_upstream else upstream
-            along = Projection(at["mean_g"], at["mean_g_xhat"]) if recipe.projects else None
-            terms = recipe.gradients(m, at, xhat, upstream, along, _normalizer(at))
-            for name in recipe.stored:
-                at.store(name, product(terms[name]))
+        def outputs(at: Elements) -> list[Term]:
+            terms = recipe.last_pass(m, self._recalled(at))
+            for name, v in {name: product(terms[name]) for name in recipe.stored}.items():
+                at.store(name, v)
             return [terms[name] for name in recipe.summed]
 
         with self._pieces("all", self.element_names) as (_, piece):
             if recipe.format:
-                Scales(tile, forward).store(piece, self.settled)
+                Scales(tile, out).store(piece, self.settled)
                 return
-            if not recipe.backward:
-                tile.fill(piece, self.settled, forward)
+            if recipe.stored == ("out",) and not (recipe.summed or recipe.backward):
+                tile.fill(piece, self.settled, out)
                 return
             banded = accumulators is None or accumulators.suit_bands
             with tile.sites(piece, self.settled, banded) as site:
                 line = tile.line(site, ahead="all.ahead")
                 if accumulators is None:
                     for at in line.steps(alignment=tile.alignment(site)):
-                        backward(at)
+                        outputs(at)
                 else:
-                    accumulators.add(site, line, backward, tile.alignment(site))
+                    accumulators.add(site, line, outputs, tile.alignment(site))
 
     def store_gradients(self, accumulators: Accumulators) -> None:
         """Write out the accumulators that this tile meets, which are all its task's, each once."""
@@ -188,71 +131,76 @@ class TileStages:
         ):
             accumulators.store(tile, site)
 
-    def _measure_piece(self, piece: Piece, summary: Sequence[View]) -> None:
-        code, tile, m, norm = self.code, self.tile, self.m, self.recipe.norm
-        recipe, how = self.recipe, self.recipe.measuring
-        length, trial = tile.count(piece).to("double"), tile.scratch.working("trial")
-        totals = summary[: 1 + norm.centered + recipe.masked]
+    def _summarize_piece(
+        self, one: Round, piece: Piece, summary: Sequence[View], keeps: Sequence[str]
+    ) -> None:
+        code, tile, m, reduction = self.code, self.tile, self.m, one.reduction
+        fields = {name: view for name, view in self.settled.items() if name in one.reads}
+        totals = Totals(reduction.totals, summary[: len(reduction.totals)])
+        trial = dict([*tile.scratch.working("trial").items()][: len(reduction.trial)])
+        first = dict(zip(trial, reduction.trial, strict=True))
 
         def terms(at: Elements) -> list[Term]:
-            scale, pivot = (at[name] if name in at.line.views else v for name, v in _FIRST.items())
-            return recipe.moment_terms(m, at, scale, pivot)
+            element = one.element(m, self._recalled(at))
+            for name in keeps:
+                at.store(name, at[name])
+            tried = [at[name] if name in at.line.views else v for name, v in first.items()]
+            return reduction.terms(m, element, tried)
 
+        if not trial:
+            tile.reduce(piece, fields, terms, totals)
+            return
         for at in tile.slices(trial):
-            for name, v in _FIRST.items():
+            for name, v in first.items():
                 at.store(name, v)
+        length = tile.count(piece).to("double")
         tries, again = code.variable(0), code.variable(code.constant("i1", 1))
-        with code.repeat(lambda: again.get() & (tries.get() < 2 + formulas.PIVOT_MOVES)):
-            # Nearly every forward call ends with the first round, which so gets a leaner copy.
-            lean = (tries.get() == 0) & (not recipe.backward)
-            if not recipe.backward:
+        with code.repeat(lambda: again.get() & (tries.get() < reduction.tries)):
+            # Nearly every forward call ends with the first try, which so gets a leaner copy.
+            lean = (tries.get() == 0) & (not self.recipe.backward)
+            if not self.recipe.backward:
                 with code.when(lean):
-                    tile.sum(piece, {}, terms, totals)
+                    tile.reduce(piece, fields, terms, totals)
             with code.when(~lean):
-                tile.sum(piece, trial, terms, totals)
+                tile.reduce(piece, fields | trial, terms, totals)
             again.set(0)
             for at in tile.slices(trial):
-                count, sum_d, sum_dd = how.of_sums([*map(at.load, totals)], length)
-                found = how.moments(m, count, at["scale"], at["pivot"], sum_d, sum_dd)
-                for view, v in zip(summary, found, strict=True):
+                sums = [*map(at.load, totals.views)]
+                found = reduction.summary(m, sums, length, [at[name] for name in trial])
+                for view, v in zip(summary, found, strict=False):
                     at.store(view, v)
                 # A slice that needs no change repeats its sums exactly, whatever its neighbours do.
-                doubtful = formulas.may_need_scale(m, count, sum_dd)
-                far = formulas.pivot_is_far(found) if norm.centered else doubtful
-                with code.when((doubtful | far).any()):
-                    changes, scale, pivot = how.next_round(m, found, sum_dd, tries.get() == 0)
-                    at.store("scale", scale)
-                    at.store("pivot", pivot)
+                with code.when(reduction.is_doubtful(m, found, sums).any()):
+                    changes, values = reduction.next_try(m, found, sums, tries.get() == 0)
+                    for name, v in zip(trial, values, strict=True):
+                        at.store(name, v)
                     again.set(again.get() | changes.any())
             tries.add(1)
 
-    def _settle(self, at: Elements, slice_: Moments | None) -> None:
-        m, recipe = self.m, self.recipe
+    def _settle(self, one: Round, at: Elements, summary: Values) -> None:
         # What one branch loads, another lacks.
         at = Elements(at.line, at.index, at.lanes, at.count)
-        by = recipe.given_normalizer(m, at) if slice_ is None else recipe.normalizer(m, at, slice_)
-        settled = {name: v for name, v in by._asdict().items() if name in self.settled}
-        for name, v in {**settled, **recipe.statistics(m, at, slice_, by)}.items():
+        for name, v in one.settle(self.m, at, summary).items():
             at.store(name, v)
 
-    def _merged(self, at: Elements, count: Vector) -> Moments:
-        merged = [self.code.variable(at.load(view)) for view in self.state.summary(0)]
-        with self.code.loop(1, self.table["measured.pieces"]) as index:
-            so_far = Moments(*(variable.get() for variable in merged))
-            piece = Moments(*map(at.load, self.state.summary(index)))
-            both = self.recipe.measuring.merge(self.m, so_far, piece)
+    def _merged(self, one: Round, at: Elements) -> Values:
+        reduction, width = one.reduction, len(one.reduction.empty)
+        if not width:
+            return []
+        merged = [self.code.variable(at.load(view)) for view in self.state.summary(0)[:width]]
+        with self.code.loop(1, self.table[f"{self.tile.variant.partition(one)}.pieces"]) as index:
+            so_far = [variable.get() for variable in merged]
+            piece = [*map(at.load, self.state.summary(index)[:width])]
+            both = reduction.merged(self.m, so_far, piece, may_be_empty=False)
             for variable, v in zip(merged, both, strict=True):
                 variable.set(v)
-        found = Moments(*(variable.get() for variable in merged))
         # With one count for every slice, what depends on it alone is found once.
-        return found if self.recipe.masked else found._replace(count=count.splat(at.lanes))
+        return reduction.of_length([variable.get() for variable in merged], at["length"])
 
-    def _backward_values(self, at: Elements) -> tuple[Vector, Vector]:
-        xhat = self.recipe.normalized(self.m, at, _normalizer(at))
-        return xhat, self.recipe.upstream(self.m, at, xhat)
-
-    def _slice_length(self) -> Vector:
-        return self.table["slice_length"].to("double")
+    def _recalled(self, at: Elements) -> Elements:
+        for name in self.kept:
+            at[name] = at.load(at.line.views[name])
+        return at
 
     @contextmanager
     def _pieces(self, partition: str, names: Sequence[str]) -> Iterator[tuple[Vector, Piece]]:
@@ -262,15 +210,18 @@ class TileStages:
             yield index, self.tile.piece(partition, index, names)
 
     @contextmanager
-    def _unless_restored(self) -> Iterator[None]:
+    def _unless_restored(self, one: Round) -> Iterator[None]:
         """Skips its body if saved statistics serve every slice of the tile."""
-        needed = self.code.variable(self.code.constant("i1", not self.recipe.saved))
-        if self.recipe.saved:
+        needed = self.code.variable(self.code.constant("i1", not one.restored))
+        if one.restored:
             for at in self.tile.slices({}):
-                needed.set(needed.get() | (~formulas.can_restore(self.m, at["saved_rstd"])).any())
+                needed.set(needed.get() | (~one.restored(self.m, at)[0]).any())
         with self.code.when(needed.get()):
             yield
 
 
-def _normalizer(at: Elements) -> Normalizer:
-    return Normalizer(*(at[name] if name in at.line.views else None for name in Normalizer._fields))
+def _any(conditions: Sequence[Vector]) -> Vector:
+    first, *others = conditions
+    for other in others:
+        first |= other
+    return first.any()

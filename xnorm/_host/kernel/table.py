@@ -41,7 +41,7 @@ class Counts(NamedTuple):
 
     def merging(self, threads: int) -> "Counts":
         """For the launch that merges this one's gradients, with one iteration for each segment."""
-        stages = Stage.MERGE_GRADIENTS.value
+        stages = Stage.MERGE_GRADIENTS
         return Counts(stages, threads, self.segments, 1, 1, self.blocks, *self[6:])
 
     def packed(self) -> bytes:
@@ -72,9 +72,9 @@ class Table:
             entries.append(entry)
         return _read(self._address + 8 * entries.index(entry))
 
-    def runs(self, stages: Stage) -> Vector:
+    def runs(self, stages: int) -> Vector:
         """Whether the launch has any of these stages."""
-        wanted: Vector = self.counts.stages & stages.value
+        wanted: Vector = self.counts.stages & stages
         return wanted != 0
 
     def moved(self, position: Position, axis: str, distance: Vector) -> Position:

@@ -11,17 +11,19 @@ from xnorm._host.kernel.integers import IndexView, IntegerView
 from xnorm._host.kernel.lines import (
     BAND,
     CACHE_LINE,
+    COMBINE,
     SIDE_BY_SIDE,
     TERMS,
     Access,
     Alignment,
     Band,
-    CrossSums,
+    CrossTotals,
     Elements,
     Line,
     Terms,
     View,
-    sums_side_by_side,
+    folded,
+    totals_side_by_side,
 )
 from xnorm._host.kernel.pairs import RotatedLine
 from xnorm._host.kernel.scratch import Fields, Scratch
@@ -29,9 +31,17 @@ from xnorm._host.kernel.table import Position, Table
 from xnorm._host.kernel.variant import CachePolicy, Family, Variant
 from xnorm._host.llvm.math import VectorMath
 from xnorm._host.llvm.vector import Vector, VectorLike, minimum
+from xnorm._math.reductions import START, Combining
 
 SHORT_ROW = 128
 """Up to this length, to set up a row's loops would take about as long as to run them."""
+
+
+class Totals(NamedTuple):
+    """The fields that take a round's totals, and how each combines its terms."""
+
+    ways: Sequence[Combining]
+    views: Sequence[View]
 
 
 class Piece(NamedTuple):
@@ -81,7 +91,8 @@ class Tile(ABC):
             for name, dtype, access in self.variant.arrays
             if access is Access.BY_SLICE
         }
-        return Line(self.size, "double", {**views, **fields}, self.scalars).steps((4, 1))
+        scalars = {**self.scalars, "length": self.table["slice_length"]}
+        return Line(self.size, "double", {**views, **fields}, scalars).steps((4, 1))
 
     def piece(self, partition: str, index: Vector, names: Sequence[str]) -> Piece:
         """One piece of the slices, in the arrays of these names."""
@@ -167,8 +178,8 @@ class Tile(ABC):
         """
 
     @abstractmethod
-    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
-        """Store in `totals` each slice's sums of the elements' terms, over the piece."""
+    def reduce(self, piece: Piece, fields: Fields, terms: Terms, totals: Totals) -> None:
+        """Store in `totals` each slice's totals of the elements' terms, over the piece."""
 
 
 class Rows(Tile):
@@ -189,18 +200,18 @@ class Rows(Tile):
         with self.code.when(~short):
             super().fill(piece, fields, value)
 
-    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
+    def reduce(self, piece: Piece, fields: Fields, terms: Terms, totals: Totals) -> None:
         if self.variant.recipe.rotation and piece.partition == "all":
-            self._sum_in_turn(piece, fields, terms, totals)
+            self._reduce_in_turn(piece, fields, terms, totals)
             return
         short = self._is_short(piece)
         with self.code.when(short):
-            self._sum_side_by_side(piece, fields, terms, totals)
+            self._reduce_side_by_side(piece, fields, terms, totals)
         with self.code.when(~short):
-            self._sum_in_turn(piece, fields, terms, totals)
+            self._reduce_in_turn(piece, fields, terms, totals)
 
-    def _sum_side_by_side(
-        self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]
+    def _reduce_side_by_side(
+        self, piece: Piece, fields: Fields, terms: Terms, totals: Totals
     ) -> None:
         # The pass that writes the rows fetches the next ones, if there is such a pass.
         alone = not self.variant.recipe.stored
@@ -210,7 +221,8 @@ class Rows(Tile):
             for row in (minimum(first + i, self.size - 1) for i in range(SIDE_BY_SIDE)):
                 position = self.table.moved(piece.position, "slice", row)
                 lines.append(self._short_line(row, position, piece, fields, alone))
-            for total, v in zip(totals, sums_side_by_side(lines, len(totals), terms), strict=True):
+            found = totals_side_by_side(lines, totals.ways, terms)
+            for total, v in zip(totals.views, found, strict=True):
                 total.store(first, v)
 
     def _is_short(self, piece: Piece) -> Vector:
@@ -224,17 +236,15 @@ class Rows(Tile):
         line.prefetches = self.code.constant("i1", 1)  # To ask would cost as much.
         return line
 
-    def _sum_in_turn(
-        self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]
-    ) -> None:
-        code = self.code
+    def _reduce_in_turn(self, piece: Piece, fields: Fields, terms: Terms, totals: Totals) -> None:
+        code, (ways, views) = self.code, totals
         with code.loop(0, self.size) as row:
-            running = [code.variable(code.constant("double", 0.0)) for _ in totals]
+            running = [code.variable(code.constant("double", START[how])) for how in ways]
             with self._lines_of(row, piece, fields) as site:
                 line = self.line(site, ahead=f"{piece.partition}.ahead")
-                for variable, v in zip(running, line.sums(len(totals), terms), strict=True):
-                    variable.add(v)
-            for total, variable in zip(totals, running, strict=True):
+                for how, variable, v in zip(ways, running, line.totals(ways, terms), strict=True):
+                    variable.set(COMBINE[how](variable.get(), v))
+            for total, variable in zip(views, running, strict=True):
                 total.store(row, variable.get())
 
     @contextmanager
@@ -248,10 +258,10 @@ class Rows(Tile):
         self, row: Vector, line: VectorLike, position: Position, piece: Piece, fields: Fields
     ) -> Site:
         own = {name: view.fixed_at(row) for name, view in fields.items()}
-        if self.variant.keeps_upstream and piece.partition == "all":
-            kept = self.scratch.values("kept")
-            line += (piece.number * self.size + row) * self.table["all.outer_most"]
-            own["upstream"] = replace(kept, address=kept.at(line * self.table["all.inner_most"]))
+        line += (piece.number * self.size + row) * self.table["all.outer_most"]
+        for name in self.variant.kept:
+            kept = self.scratch.values(f"kept.{name}")
+            own[name] = replace(kept, address=kept.at(line * self.table["all.inner_most"]))
         return Site(position, piece.inner, f"{piece.partition}.inner", own)
 
 
@@ -271,9 +281,9 @@ class Columns(Tile):
                 position = self.table.moved(start, down, j)
                 yield Site(position, self.width, "column", fields, depth, down)
 
-    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
-        code = self.code
-        sums = CrossSums([*self.scratch.working("recent").values()][: len(totals)], totals)
+    def reduce(self, piece: Piece, fields: Fields, terms: Terms, totals: Totals) -> None:
+        code, (ways, views) = self.code, totals
+        sums = CrossTotals(ways, [*self.scratch.working("recent").values()][: len(ways)], views)
         sums.clear(self.width)
         recent, left = code.variable(0), code.variable(piece.outer * piece.inner)
         with self.sites(piece, fields, banded=True) as site:
@@ -311,21 +321,21 @@ class Groups(Columns):
         with super().sites(piece, spread, banded) as site:
             yield site
 
-    def sum(self, piece: Piece, fields: Fields, terms: Terms, totals: Sequence[View]) -> None:
-        code, group = self.code, self.table["group"]
-        by_column = [*self.scratch.working("by_column").values()][: len(totals)]
-        super().sum(piece, fields, terms, by_column)
+    def reduce(self, piece: Piece, fields: Fields, terms: Terms, totals: Totals) -> None:
+        code, group, (ways, views) = self.code, self.table["group"], totals
+        by_column = [*self.scratch.working("by_column").values()][: len(ways)]
+        super().reduce(piece, fields, terms, Totals(ways, by_column))
         with code.loop(0, self.size) as i:
             column, stop = i * group, (i + 1) * group
-            sums = [code.constant("double", 0.0, 8)] * len(totals)
+            found = [code.constant("double", START[how], 8) for how in ways]
             for lanes in (8, 1):
-                running = [code.variable(v.folded(lanes)) for v in sums]
+                running = folded(ways, found, lanes)
                 start, column = column, column + ((stop - column) & -lanes)
                 with code.loop(start, column, lanes) as j:
-                    for variable, view in zip(running, by_column, strict=True):
-                        variable.add(view.load(j, lanes, "double"))
-                sums = [variable.get() for variable in running]
-            for total, v in zip(totals, sums, strict=True):
+                    for how, variable, view in zip(ways, running, by_column, strict=True):
+                        variable.set(COMBINE[how](variable.get(), view.load(j, lanes, "double")))
+                found = [variable.get() for variable in running]
+            for total, v in zip(views, found, strict=True):
                 total.store(i, v)
 
 

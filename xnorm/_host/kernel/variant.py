@@ -1,15 +1,12 @@
 """What is fixed when a kernel is compiled."""
 
-from enum import Enum, IntEnum, IntFlag, auto
+from enum import Enum, IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from xnorm._graph.recipe import Recipe
+from xnorm._graph.recipe import Recipe, Round
 from xnorm._host.kernel.lines import Access
-from xnorm._math.formulas import Norm
-
-PARAMETERS = ("weight", "bias")
 
 
 class Family(Enum):
@@ -37,17 +34,20 @@ class CachePolicy(IntEnum):
     BYPASSING = 3
 
 
-class Stage(IntFlag):
-    """The work on a tile, in order. A launch does them all, or one for every tile."""
+class Stage:
+    """The bits of the work on a tile. A launch does them all, or one for every tile."""
 
-    ADD = auto()
-    MEASURE = auto()
-    MERGE_MOMENTS = auto()
-    PROJECT = auto()
-    MERGE_PROJECTIONS = auto()
-    APPLY = auto()
-    MERGE_GRADIENTS = auto()
+    ADD, APPLY = 1, 2
+    MERGE_GRADIENTS = 4
     """Always a launch of its own, and only where several tasks have shared a segment."""
+
+    @staticmethod
+    def summarize(round_number: int) -> int:
+        return 8 << 2 * round_number
+
+    @staticmethod
+    def settle(round_number: int) -> int:
+        return 16 << 2 * round_number
 
 
 class ArrayKind(NamedTuple):
@@ -62,8 +62,8 @@ class Variant(NamedTuple):
     arrays: tuple[ArrayKind, ...]
     descending: tuple[str, ...]
     """If lines come in bands, the arrays that differ from one of its lines to the next."""
-    keeps_upstream: bool = False
-    """Whether dy, once carried back through `post`, waits in the scratch for the last pass."""
+    kept: tuple[str, ...] = ()
+    """The values of `Round.keeps` that wait in the scratch for the later passes."""
 
     @property
     def arithmetic(self) -> np.dtype[Any]:
@@ -73,24 +73,18 @@ class Variant(NamedTuple):
     def by_slice(self) -> list[str]:
         return [name for name, _, access in self.arrays if access is Access.BY_SLICE]
 
-    @property
-    def slice_parameters(self) -> list[str]:
-        """Those that are constant within a slice, as BatchNorm's are. They become its fields."""
-        return [name for name in PARAMETERS if name in self.by_slice]
+    def partition(self, one: Round) -> str:
+        """Return the name of the partition whose pieces a round reads."""
+        others = self.recipe.arrays.difference(self.recipe.measured_arrays)
+        return "measured" if others.isdisjoint(one.reads) else "all"
 
     @property
-    def stages(self) -> Stage:
-        """Those that every tile goes through."""
+    def stages(self) -> dict[int, str | None]:
+        """Those that every tile goes through, in order, with the partition that each loops over."""
         recipe = self.recipe
-        stages = Stage(0) if recipe.norm is Norm.NONE else Stage.MERGE_MOMENTS
-        if recipe.stored or recipe.summed:
-            stages |= Stage.APPLY
-        if recipe.source == "total":
-            stages |= Stage.ADD
-        if recipe.measures:
-            stages |= Stage.MEASURE
-        if recipe.projection_sums:
-            stages |= Stage.PROJECT
-        if recipe.projects:
-            stages |= Stage.MERGE_PROJECTIONS
-        return stages
+        stages: dict[int, str | None] = {Stage.ADD: "all"} if recipe.source == "total" else {}
+        for number, one in enumerate(recipe.rounds):
+            if one.reduction.totals:
+                stages[Stage.summarize(number)] = self.partition(one)
+            stages[Stage.settle(number)] = None
+        return stages | ({Stage.APPLY: "all"} if recipe.stored or recipe.summed else {})

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from xnorm._host.llvm.math import absolute, fma, from_bits, round_to_even, to_bits
+from xnorm._host.llvm.floats import absolute, fma, from_bits, round_to_even, to_bits
 from xnorm._host.llvm.vector import Vector, maximum, minimum, select, type_name
 from xnorm._math.formats import LARGEST
 

@@ -2,41 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from xnorm._host.llvm import angles, elementary
+from xnorm._core import dtypes
+from xnorm._host.llvm import angles, conversions, elementary
+from xnorm._host.llvm.floats import FLOAT_OF_BITS, absolute, fma, from_bits, round_to_even, to_bits
 from xnorm._host.llvm.vector import BITS, Vector, VectorLike, matched, select
 from xnorm._math import standard, trigonometry
 from xnorm._math.values import Draw, Value
-
-FLOAT_OF_BITS = {32: "float", 64: "double"}
-
-
-def to_bits(v: Vector) -> Vector:
-    return v.cast("bitcast", f"i{BITS[v.kind]}")
-
-
-def from_bits(bits: Vector) -> Vector:
-    return bits.cast("bitcast", FLOAT_OF_BITS[BITS[bits.kind]])
-
-
-def absolute(v: Vector) -> Vector:
-    return v.intrinsic("fabs")
-
-
-def round_to_even(v: Vector) -> Vector:
-    if v.code.target.has("sse4.1"):
-        return v.intrinsic("roundeven")
-    # From here up every float is whole, so adding it rounds.
-    whole = 2.0 ** (23 if v.kind == "float" else 52)
-    size = absolute(v)
-    return select(size < whole, (size + whole - whole).intrinsic("copysign", v), v)
-
-
-def fma(a: Vector, b: VectorLike, c: VectorLike) -> Vector:
-    if not a.code.target.has("fma"):
-        return a * b + c
-    a, b, c = matched(a, b, c)
-    return a.intrinsic("fma", b, c)
 
 
 def remainder(a: Vector, b: Vector) -> Vector:
@@ -84,6 +57,11 @@ class VectorWords:
         return index.dealt(seed, draw)
 
 
+def _at_own_width(formula: Any) -> Callable[..., Value]:
+    """Return a formula that also serves a slice's values, which are always float64."""
+    return lambda m, v, *more: formula(m if v.kind == m.kind else VectorMath("float64"), v, *more)
+
+
 class VectorMath:
     """`Math`, and what `elementary` and `trigonometry` build on."""
 
@@ -95,10 +73,10 @@ class VectorMath:
     remainder = staticmethod(remainder)
     to_bits = staticmethod(to_bits)
     from_bits = staticmethod(from_bits)
-    exp, expm1, pow = elementary.exp, elementary.expm1, elementary.pow
-    log, log1p = elementary.log, elementary.log1p
-    log2, log10 = elementary.log2, elementary.log10
-    sin, cos, atan = trigonometry.sin, trigonometry.cos, elementary.atan
+    exp, expm1, pow = map(_at_own_width, (elementary.exp, elementary.expm1, elementary.pow))
+    log, log1p = map(_at_own_width, (elementary.log, elementary.log1p))
+    log2, log10 = map(_at_own_width, (elementary.log2, elementary.log10))
+    sin, cos, atan = map(_at_own_width, (trigonometry.sin, trigonometry.cos, elementary.atan))
     small_angle = staticmethod(angles.small_angle)
 
     def __init__(self, arithmetic: str) -> None:
@@ -116,11 +94,15 @@ class VectorMath:
     def narrow(self, v: Vector) -> Vector:
         return v.to(self.kind).to(v.kind)
 
+    def rounded_to(self, v: Vector, dtype: str) -> Vector:
+        narrow = dtypes.numpy_dtype(dtype)
+        return conversions.decode(conversions.encode(v, narrow), narrow, v.kind)
+
     def power_below(self, v: Vector) -> Vector:
         return from_bits(to_bits(v) & to_bits(v.code.constant(v.kind, math.inf, v.lanes)))
 
     def quick_exp(self, v: Vector) -> Value:
-        return elementary.exp(self, v, may_overflow=False)
+        return elementary.exp(self, v, may_overflow=False) if v.kind == self.kind else self.exp(v)
 
     def quick_divide(self, a: VectorLike, b: Vector) -> Vector:
         # The divider works beside the multipliers, which a refined reciprocal would add to.

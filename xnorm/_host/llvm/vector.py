@@ -187,15 +187,16 @@ def maximum(a: Vector, b: VectorLike) -> Vector:
     return select(a > b, a, b)
 
 
-def totals(a: Vector, b: Vector, c: Vector, d: Vector) -> Vector:
-    """The vector of the sums of four vectors of 8 lanes. All are summed in the same order."""
+def totals(vectors: Sequence[Vector], combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """The vector of the totals of four vectors of 8 lanes. All are combined in the same order."""
+    a, b, c, d = vectors
 
     def added(u: Vector, v: Vector, lanes: Sequence[int], distance: int) -> Vector:
-        return u.shuffled(v, lanes) + u.shuffled(v, [lane + distance for lane in lanes])
+        return combine(u.shuffled(v, lanes), u.shuffled(v, [lane + distance for lane in lanes]))
 
     # x86's quickest shuffles, which stay within each half of a vector.
     singles, pairs = (0, 8, 1, 9, 4, 12, 5, 13), (0, 1, 8, 9, 4, 5, 12, 13)
-    return added(added(a, b, singles, 2), added(c, d, singles, 2), pairs, 2).folded(4)
+    return added(added(a, b, singles, 2), added(c, d, singles, 2), pairs, 2).folded(4, combine)
 
 
 def gathered(scalars: Sequence[Vector]) -> Vector:

@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from xnorm._host.kernel.table import Counts, TableLayout
 from xnorm._host.kernel.variant import CachePolicy, Stage
 from xnorm._host.planning import tasks
-from xnorm._host.planning.tables import BY_PIECE, Tables
+from xnorm._host.planning.tables import Tables
 from xnorm._host.planning.tiling import Tiling
+
+Stages: TypeAlias = Mapping[int, str | None]
+"""Some of `Variant.stages`."""
 
 
 class Launch(NamedTuple):
@@ -37,10 +40,11 @@ class _Step(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, tiling: Tiling, stages: Stage, layout: TableLayout, slots: Mapping[str, int]
+        self, tiling: Tiling, stages: Stages, layout: TableLayout, slots: Mapping[str, int]
     ) -> None:
         self._tiling, self._stages, self._layout, self._slots = tiling, stages, layout, slots
-        self._has_pieces = tiling.partitions["all"].pieces > 1
+        # Kept values lie in a thread's own scratch, which does not outlast a launch.
+        self._has_pieces = tiling.partitions["all"].pieces > 1 and not tiling.variant.kept
         self._steps = functools.cache(self._find_steps)
 
     def schedule(self, tiling: Tiling, threads: int, policy: CachePolicy) -> Schedule:
@@ -66,8 +70,7 @@ class Scheduler:
 
     def _find_steps(self, split: bool) -> tuple[Tables, list[_Step]]:
         tables, steps = Tables(self._tiling, self._layout, self._slots, split), []
-        for stages in self._stages if split else [self._stages]:
-            by_piece = BY_PIECE.get(stages) if split else None
-            sums = Stage.APPLY in stages and bool(self._tiling.variant.recipe.summed)
-            steps.append(_Step(stages.value, by_piece, sums, tables.packed(by_piece, sums)))
+        for stages, by_piece in self._stages.items() if split else [(sum(self._stages), None)]:
+            sums = bool(stages & Stage.APPLY and self._tiling.variant.recipe.summed)
+            steps.append(_Step(stages, by_piece, sums, tables.packed(by_piece, sums)))
         return tables, steps

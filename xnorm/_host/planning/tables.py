@@ -6,12 +6,8 @@ from collections.abc import Mapping, Sequence
 from xnorm._core.geometry import Dim
 from xnorm._host.kernel import scratch
 from xnorm._host.kernel.table import ENDLESS, Level, TableLayout
-from xnorm._host.kernel.variant import Stage
 from xnorm._host.planning import caching
 from xnorm._host.planning.tiling import Cut, Tiling
-
-BY_PIECE = {Stage.ADD: "all", Stage.MEASURE: "measured", Stage.PROJECT: "all", Stage.APPLY: "all"}
-"""The partition whose pieces a stage loops over, where it has a launch of its own."""
 
 
 class Tables:
@@ -25,10 +21,9 @@ class Tables:
         self._tiling, self._layout, self._slots = tiling, layout, slots
         self._split = split
         self._accumulators = tiling.accumulators(by_piece=split)
-        given = tiling.variant.recipe.given
-        pieces = 0 if given else max(one.pieces for one in tiling.partitions.values())
+        pieces = max(one.pieces for one in tiling.partitions.values())
         accumulators, line = self._accumulators.number, tiling.partitions["all"].inner.most
-        values = tiling.tile_room if tiling.variant.keeps_upstream else line
+        values = tiling.tile_room if tiling.variant.kept else line
         self.scratch = scratch.sizes(
             tiling.variant, accumulators, pieces, tiling.slices.most, values, shared=split
         )

@@ -5,15 +5,13 @@ The pieces depend on a slice's own shape alone, so its bits depend on no batch o
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from xnorm._core import roles
 from xnorm._core.geometry import Dim, Problem, continues, merged
-from xnorm._graph.expressions import graph
-from xnorm._graph.recipe import Recipe, gradient_name
+from xnorm._graph.recipe import Recipe
 from xnorm._host.kernel.lines import Access
-from xnorm._host.kernel.variant import PARAMETERS, ArrayKind, Family, Variant
+from xnorm._host.kernel.variant import ArrayKind, Family, Variant
 
 SHORT_SLICE = 16
 """Below this length, a slice's own vectors would be mostly tail."""
@@ -32,6 +30,8 @@ COLUMN_TILE_BYTES = 128 << 10
 
 MOST_ACCUMULATORS = 1 << 17
 """Gradients with more elements to a tile are summed piece by piece."""
+MOST_KEPT = 2
+"""Of an element's costly values. More would push a tile out of the cache."""
 ENOUGH_TASKS = 8
 """Gradients that make fewer tasks of whole tiles are also summed piece by piece."""
 
@@ -147,10 +147,8 @@ class Tiling(NamedTuple):
 
 
 def tile(problem: Problem) -> Tiling:
-    recipe, arguments = problem.recipe, problem.arguments
-    by_slice = _by_slice(problem)
+    (recipe, by_slice), arguments = _by_slice(problem), problem.arguments
     by_element = [name for name in roles.by_element(arguments) if name not in by_slice]
-    recipe = replace(recipe, summed=tuple(name for name in recipe.summed if name not in by_slice))
     single = Dim(1, True, dict.fromkeys(arguments, 0))
     *batches, slices = [dim for dim in problem.dims if not dim.reduced] or [single]
     reduced = [dim for dim in problem.dims if dim.reduced]
@@ -188,37 +186,35 @@ def tile(problem: Problem) -> Tiling:
     descending = tuple(name for name in by_element if partitions["all"].inner.dim.strides[name])
     variant = Variant(recipe, family, arrays, descending if banded else ())
     tiling = Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
-    return tiling._replace(variant=variant._replace(keeps_upstream=_can_keep_upstream(tiling)))
+    return tiling._replace(variant=variant._replace(kept=_kept(tiling)))
 
 
-def _by_slice(problem: Problem) -> set[str]:
-    """The statistics, and the parameters and their gradients where they lie as those do."""
+def _by_slice(problem: Problem) -> tuple[Recipe, set[str]]:
+    """Return the recipe that does the least for each element, and the arrays that no line walks."""
     recipe, dims = problem.recipe, problem.dims
-    found = set(roles.by_slice(problem.arguments))
-    for name in recipe.arrays.intersection(PARAMETERS):
-        if not any(dim.strides[name] for dim in dims if dim.reduced):
-            found.add(name)
-    # Gradients that no two slices share are sums which a projection takes anyway.
-    weighted = "weight" in recipe.arrays - found
-    summed_anyway = () if weighted else ("dweight", "dbias")[: recipe.projection_sums]
-    if all(
-        name in summed_anyway and all(dim.reduced == (dim.strides[name] == 0) for dim in dims)
-        for name in recipe.summed
-    ):
-        found.update(recipe.summed)
-    return found
+    constant = [n for n in recipe.arrays if not any(d.strides[n] for d in dims if d.reduced)]
+    own = [n for n in recipe.summed if all(d.reduced == (d.strides[n] == 0) for d in dims)]
+    recipe, folded = recipe.by_slices(constant, own)
+    return recipe, folded.union(roles.by_slice(problem.arguments))
 
 
-def _can_keep_upstream(tiling: Tiling) -> bool:
-    """The last pass must need no more of `post`, and follow the projection on the same thread."""
+def _kept(tiling: Tiling) -> tuple[str, ...]:
+    """Return the values to keep. One thread must take a tile through all passes, in one order."""
     recipe, family, *_ = tiling.variant
-    if family is not Family.ROWS or not recipe.post or recipe.rotation:
-        return False
-    if recipe.arrays.intersection(map(gradient_name, graph(recipe.post).parameters)):
-        return False
+    whole = tiling.partitions["all"]
+    if family is not Family.ROWS or tiling.tile_room > MOST_ACCUMULATORS:
+        return ()
     segments = math.prod(cut.parts for cut in tiling.cuts if tiling.varies(cut.dim))
-    never_split = tiling.partitions["all"].pieces == 1 or segments >= ENOUGH_TASKS
-    return bool(recipe.projection_sums) and never_split and tiling.tile_room <= MOST_ACCUMULATORS
+    if whole.pieces > 1 and segments < ENOUGH_TASKS:
+        return ()
+    walks = {
+        name: [(cut.dim.size, cut.most) for cut in partition.cuts if cut.dim.size > 1]
+        for name, partition in tiling.partitions.items()
+    }
+    alike = [walks[tiling.variant.partition(one)] == walks["all"] for one in recipe.rounds]
+    # A round reads back what an earlier one has kept, so none may walk in another order after it.
+    rounds = [one for i, one in enumerate(recipe.rounds) if all(alike[i:])]
+    return tuple(name for one in rounds for name in one.keeps)[:MOST_KEPT]
 
 
 def _family(problem: Problem, by_element: Sequence[str]) -> Family:

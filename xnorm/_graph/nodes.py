@@ -1,0 +1,273 @@
+"""A graph of elementwise operations and reductions, and its gradients as further nodes of it.
+
+A node has no shape, only the *labels* of the indices along which it runs. Nodes with other labels
+broadcast, and a reduction drops some. A graph is a `Math`, so a formula can add its nodes to it.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+from xnorm._graph import expressions
+from xnorm._graph.expressions import Expression, Gradient
+from xnorm._graph.operations import OPERATIONS, UNBOUNDED, Operation
+from xnorm._math.values import Value
+
+Labels: TypeAlias = frozenset[int]
+Rule: TypeAlias = Callable[["Node"], Iterable[tuple["Node", "Node"]]]
+"""From a node's gradient, gives each node that it passes to, and what passes there."""
+
+NO_LABELS = frozenset[int]()
+_DTYPES = ("float16", "bfloat16", "float32")
+
+
+def _cast(dtype: str) -> Operation:
+    return Operation(lambda m, v: m.rounded_to(v, dtype), (lambda *_: 1.0,))
+
+
+NODE_OPERATIONS = {
+    **OPERATIONS,
+    **{f"to_{dtype}": _cast(dtype) for dtype in _DTYPES},
+    "quick_exp": OPERATIONS["exp"]._replace(value=lambda m, v: m.quick_exp(v)),
+    "quick_divide": OPERATIONS["divide"]._replace(value=lambda m, a, b: m.quick_divide(a, b)),
+    "same": Operation(lambda m, v: v, (lambda *_: 1.0,)),
+}
+"""A step's operations, the casts, those that slopes are made of, and one that no kernel sees."""
+
+
+def _operators(operation: str) -> tuple[Any, Any]:
+    return (
+        lambda self, other: self.graph.apply(operation, self, other),
+        lambda self, other: self.graph.apply(operation, other, self),
+    )
+
+
+def _method(operation: str) -> Callable[..., "Node"]:
+    return lambda owner, *others: (
+        owner.graph.apply(operation, owner, *others)
+        if type(owner) is Node
+        else owner.apply(operation, *others)
+    )
+
+
+class Node:
+    """One value. Equal operations on the same nodes are the same node."""
+
+    __slots__ = ("arguments", "graph", "labels", "note", "number", "operation", "over", "rule")
+
+    graph: "NodeGraph"
+    number: int
+    """Its place in the graph, after all its arguments."""
+    operation: str
+    """A key of `NODE_OPERATIONS` or of `STATISTICS`, or `input`, `number` or `constant`."""
+    arguments: tuple["Node", ...]
+    labels: Labels
+    over: Labels | None
+    """The labels that a reduction runs over. It also has its first argument's other labels."""
+    note: Any
+    """An input's or a number's name, a constant's value, or the labels of dropout's index."""
+    rule: Rule | None
+    """A written derivative, in place of the operation's slopes."""
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __lt__, __le__, __neg__ = _method("less"), _method("less_equal"), _method("negative")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __eq__, __ne__ = _method("equal"), _method("not_equal")  # type: ignore[assignment]
+    __and__, __or__ = _method("logical_and"), _method("logical_or")
+    __invert__ = _method("logical_not")
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a node's value is not known while its graph is being made")
+
+    def __repr__(self) -> str:
+        arguments = " ".join([f"#{one.number}" for one in self.arguments]) or self.note
+        return f"<#{self.number} {self.operation} {arguments}>"
+
+
+class NodeGraph:
+    """The nodes of one function, and of any derivatives of it."""
+
+    def __init__(self, arithmetic: str) -> None:
+        self.arithmetic, self.bits = arithmetic, int(arithmetic[-2:])
+        self.nodes: list[Node] = []
+        self._known: dict[tuple[Any, ...], Node] = {}
+
+    def add(
+        self,
+        operation: str,
+        arguments: Sequence[Node],
+        labels: Labels,
+        over: Labels | None = None,
+        note: Any = None,
+        rule: Rule | None = None,
+    ) -> Node:
+        """Return the node with these attributes. Two rules need two notes."""
+        key = operation, labels, over, repr(note), *[one.number for one in arguments]
+        if (node := self._known.get(key)) is None:
+            node = self._known[key] = Node()
+            node.graph, node.number, node.operation = self, len(self.nodes), operation
+            node.arguments, node.labels, node.over = tuple(arguments), labels, over
+            node.note, node.rule = note, rule
+            self.nodes.append(node)
+        return node
+
+    def input(self, name: str, labels: Iterable[int]) -> Node:
+        """Return the node of an array."""
+        return self.add("input", (), frozenset(labels), note=name)
+
+    def number(self, name: str | Labels) -> Node:
+        """Return the node of a number that each call passes, or of the size of these labels."""
+        return self.add(
+            "number", (), NO_LABELS, note=name if type(name) is str else (*sorted(name),)
+        )
+
+    def node(self, v: Value) -> Node:
+        return v if type(v) is Node else self.add("constant", (), NO_LABELS, note=float(v))
+
+    def apply(self, operation: str, *values: Value, index: Sequence[int] | None = None) -> Node:
+        """Return an elementwise operation's node. Dropout's needs the labels of its `index`."""
+        arguments = [self.node(v) for v in values]
+        if operation in ("wide", "whole") or (operation == "multiply" and _is_one(arguments[1])):
+            return self.as_number(arguments[0])
+        labels = NO_LABELS.union(index or (), *[one.labels for one in arguments])
+        note = (*index,) if index is not None else None
+        return self.add(operation, arguments, labels, note=note)
+
+    def as_number(self, v: Node) -> Node:
+        """Return v, or 0 and 1 for a condition."""
+        is_condition = v.operation in OPERATIONS and OPERATIONS[v.operation].gives_condition
+        return self.apply("where", v, 1.0, 0.0) if is_condition else v
+
+    def inline(
+        self, expression: Expression, named: Mapping[str, Node], index: Sequence[int]
+    ) -> Node:
+        """Return the result of a step's expression, given the nodes of v and of its parameters."""
+        _, lines, result = expressions.parts(expression)
+        known = dict(named)
+        for i, (operation, *words) in enumerate(lines):
+            values = [known[word] if word in known else float(word) for word in words]
+            is_random = OPERATIONS[operation].reads and operation.startswith("uniform")
+            known[f"t{i}"] = self.apply(operation, *values, index=index if is_random else None)
+        return known[result]
+
+    def broadcast(self, v: Value, labels: Labels) -> Node:
+        """Return v along these labels too."""
+        v = self.node(v)
+        return v if labels <= v.labels else self.add("same", [v], v.labels | labels)
+
+    def held(self, v: Node) -> Node:
+        """Return v, with no gradient."""
+        return self.written(v, "held", lambda gradient: ())
+
+    def written(self, v: Node, name: str, rule: Rule) -> Node:
+        """Return v, with a written derivative. The name tells it from v's other ones."""
+        return self.add("same", [v], v.labels, note=name, rule=rule)
+
+    def reduced(
+        self, operation: str, over: Labels, v: Value, *more: Value, rule: Rule | None = None
+    ) -> Node:
+        """Return one of `statistics.STATISTICS`. With no rule, it has no gradient."""
+        arguments = [self.node(one) for one in (v, *more)]
+        labels = NO_LABELS.union(*[one.labels for one in arguments]) - over
+        return self.add(operation, arguments, labels, over, rule=rule or (lambda gradient: ()))
+
+    def sum(self, v: Value, over: Labels) -> Node:
+        v = self.node(v)
+        if not over:
+            return self.as_number(v)
+        return self.reduced("sum", over, v, rule=lambda g: [(v, self.broadcast(g, over))])
+
+    def gradients(
+        self, arriving: Iterable[tuple[Node, Node]], wanted: Sequence[Node]
+    ) -> list[Node]:
+        """From some nodes and their gradients, return those of the wanted ones."""
+        leading, large = set(wanted), set[Node]()
+        for node in self.nodes:
+            if not leading.isdisjoint(node.arguments):
+                leading.add(node)
+            if node.over is None and (node.operation in UNBOUNDED or large & {*node.arguments}):
+                large.add(node)
+        found: dict[Node, Gradient] = {}
+
+        def add(node: Node, part: Gradient, labels: Labels) -> None:
+            if extra := labels - node.labels:
+                part = Gradient(self.sum(self.broadcast(part.settled(self), labels), extra))
+            found[node] = found[node].plus(self, part) if node in found else part
+
+        for node, gradient in arriving:
+            add(node, Gradient(gradient), gradient.labels | node.labels)
+        for node in reversed(self.nodes[:]):
+            if node not in found or not node.arguments:
+                continue
+            if node.rule:
+                for target, part in node.rule(
+                    self.broadcast(found[node].settled(self), node.labels)
+                ):
+                    if target in leading:
+                        add(target, Gradient(part), part.labels | target.labels)
+                continue
+            for place, argument in enumerate(node.arguments):
+                if argument in leading and NODE_OPERATIONS[node.operation].slopes[place]:
+                    add(argument, *self._through(node, place, found[node], large))
+        settled = [found[one].settled(self) if one in found else 0.0 for one in wanted]
+        return [self.broadcast(v, one.labels) for v, one in zip(settled, wanted, strict=True)]
+
+    def _through(
+        self, node: Node, place: int, arriving: Gradient, large: set[Node]
+    ) -> tuple[Gradient, Labels]:
+        """Return what passes to one argument of an elementwise node, and the labels it has."""
+        name, own = node.operation, node.arguments[place]
+        if name == "divide" and place == 1 and (extra := node.labels - own.labels):
+            # One division for the sum, and not one for each of its terms.
+            terms = self.broadcast(arriving.times(self, node, False).settled(self), node.labels)
+            return Gradient(self.sum(terms, extra)).times(self, -1.0 / own, True), own.labels
+        operation = NODE_OPERATIONS[name]
+        conditions = [self._as_condition(one) for one in node.arguments[: operation.conditions]]
+        numbers = map(self.as_number, node.arguments[operation.conditions :])
+        slope = operation.slopes[place](self, node, *conditions, *numbers)  # type: ignore[misc]
+        if name in ("multiply", "fma") and not large.isdisjoint(node.arguments[:2]):
+            name = "square"
+        # What only a slice or a parameter decides is finite wherever the function is of any use.
+        is_steep = name in UNBOUNDED and getattr(slope, "labels", node.labels) == node.labels
+        return arriving.times(self, slope, is_steep), node.labels
+
+    def _as_condition(self, v: Node) -> Node:
+        return v if self.as_number(v) is not v else v != 0.0
+
+    # The rest of `Math`
+
+    where, fma, abs, sqrt, round = map(_method, ("where", "fma", "abs", "sqrt", "round"))
+    maximum, minimum, remainder, pow = map(_method, ("maximum", "minimum", "remainder", "pow"))
+    exp, expm1, log, log1p = map(_method, ("exp", "expm1", "log", "log1p"))
+    log2, log10, sin, cos, atan = map(_method, ("log2", "log10", "sin", "cos", "atan"))
+    quick_exp, quick_divide = _method("quick_exp"), _method("quick_divide")
+
+    def rounded_to(self, v: Value, dtype: str) -> Node:
+        is_exact = dtype not in _DTYPES or dtype == self.arithmetic
+        return self.as_number(self.node(v)) if is_exact else self.apply(f"to_{dtype}", v)
+
+    def subroutine(self, formula: Callable[..., Value], *arguments: Value) -> Value:
+        return formula(self, *arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+
+def _is_one(v: Node) -> bool:
+    return v.operation == "constant" and v.note == 1
+
+
+def needed(
+    results: Iterable[Node], is_known: Callable[[Node], bool] = lambda _: False
+) -> list[Node]:
+    """Return, in order, the nodes that these are computed from, back to those that are known."""
+    found, pending = set[Node](), [*results]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += () if is_known(node) else node.arguments
+    return sorted(found, key=operator.attrgetter("number"))
