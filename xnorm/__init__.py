@@ -85,6 +85,7 @@ def _observer() -> _Any:
 _plugins.LOADERS.update(
     observer=_observer,
     summaries=lambda: _process.imported("xnorm._api.summary"),
+    tensor_graphs=lambda: _from_torch("xnorm.torch._gradients.graphs"),
     tensor_summaries=lambda: _from_torch("xnorm.torch._operators.summaries"),
     tensors=lambda: _from_torch("xnorm.torch._operators"),
 )

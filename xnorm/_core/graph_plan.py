@@ -18,9 +18,9 @@ def find(library: Library, call: GraphFunction, description: Hashable) -> Plan |
     """Return the plan, or None if the kernels cannot take the arrays as they are.
 
     The arrays are the inputs, and then a buffer or None for each output. They have the right
-    shapes, and none is empty. An array may have another dtype than its port.
+    shapes. An array may have another dtype than its port.
     """
-    if (layouts := library.layouts_of(description)) is None:
+    if 0 in call.sizes.values() or (layouts := library.layouts_of(description)) is None:
         return None
     blueprint = GraphBlueprint(library, call, layouts)
     return Plan(blueprint, layouts, (), functools.partial(find, library, call))

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import is_grad_enabled
-from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from xnorm._core.call import Scalars
@@ -28,20 +27,11 @@ def run(function: Function, options: Options, values: Arrays, scalars: Scalars) 
         plan = wiring and find(TENSORS, wiring.saving, described)
         if wiring and plan:
             if plan.written:
-                _mark_written(function, plan.blueprint.given, plan.written, values)
+                arguments.mark_written(function, plan.blueprint.given, plan.written, values)
             job = wiring, plan.run, plan.blueprint.outputs, values, scalars
             return wiring.result(autograd.apply_directly(job, *wiring.pick_trained(values)))
     elif plan := find(TENSORS, request, described):
         if plan.written:
-            _mark_written(function, plan.blueprint.given, plan.written, values)
+            arguments.mark_written(function, plan.blueprint.given, plan.written, values)
         return plan.result(plan.run(values, scalars))
     return slow_path.run(request, values, scalars)
-
-
-def _mark_written(
-    function: Function, slots: dict[str, int], written: tuple[str, ...], tensors: Arrays
-) -> None:
-    """Tell autograd that these tensors change, as an in-place operation would."""
-    for name in written:
-        arguments.check_writable(function, name, tensors[slots[name]])
-    increment_version([tensors[slots[name]] for name in written])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from xnorm._core import memory, overlap
 from xnorm._core.call import complaint
@@ -53,12 +54,18 @@ def ready(request: Request, values: Arrays) -> Tensors:
             whole = value.dtype.kind in "iub"
             copy = torch.from_numpy(value.astype(value.dtype.name if whole else float, order="C"))
             named[name] = copy.to(device, copy.dtype if whole else widest)
-        elif not _is_dense(value):
-            got = "a nested tensor" if value.is_nested else f"layout {value.layout}"
-            raise TypeError(complaint(function, name, "be a dense tensor", got))
-    memory.check_devices(function, {name: tensor.device for name, tensor in named.items()})
+    check_dense(function, named)
     checked(request, named)
     return request.by_slot({n: t if t.dtype in DTYPES else t.float() for n, t in named.items()})
+
+
+def check_dense(function: Function, named: Mapping[str, Tensor]) -> None:
+    """Refuse tensors that are sparse, nested, or on several devices."""
+    for name, tensor in named.items():
+        if not _is_dense(tensor):
+            got = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
+            raise TypeError(complaint(function, name, "be a dense tensor", got))
+    memory.check_devices(function, {name: tensor.device for name, tensor in named.items()})
 
 
 def _holds_tensor(nest: Sequence[Any], depth: int = 64) -> bool:
@@ -113,6 +120,15 @@ def _has_derivative(tensor: Tensor) -> bool:
 def check_writable(function: Function, name: str, tensor: Tensor) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         memory.refuse_read_only(function, name, "an inference tensor outside inference mode")
+
+
+def mark_written(
+    function: Function, slots: dict[str, int], written: tuple[str, ...], tensors: Arrays
+) -> None:
+    """Tell autograd that these tensors change, as an in-place operation would."""
+    for name in written:
+        check_writable(function, name, tensors[slots[name]])
+    increment_version([tensors[slots[name]] for name in written])
 
 
 def check_memory(function: Function, written: Mapping[str, Tensor]) -> None:

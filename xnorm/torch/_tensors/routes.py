@@ -1,7 +1,7 @@
 """The three ways to compute a call: a plan, an operator that hides the plan, the generic path."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -106,19 +106,26 @@ def generic(
 ) -> list[Tensor]:
     """Compute a call in PyTorch's own operations, which have every derivative and device."""
     named = request.by_name(tensors)
-    call, device = checked(request, named), named["x"].device.type
-    # A subclass may hide that what it wraps requires grad.
-    followed = (
-        followed
-        or transforming()
-        or (
-            torch.is_grad_enabled()
-            and any(t.requires_grad or type(t) not in _TRACEABLE for t in named.values())
-        )
-    )
-    has_autocast = torch.amp.is_autocast_available(device)
-    with torch.autocast(device, enabled=False) if has_autocast else contextlib.nullcontext():
+    call, followed = checked(request, named), followed or is_followed(named.values())
+    with without_autocast(named["x"]):
         return list(_generic.evaluate(call, named, scalars, followed).values())
+
+
+def is_followed(tensors: Iterable[Tensor]) -> bool:
+    """Whether a derivative may be taken. A subclass may hide that what it wraps requires grad."""
+    return transforming() or (
+        torch.is_grad_enabled()
+        and any(t.requires_grad or type(t) not in _TRACEABLE for t in tensors)
+    )
+
+
+def has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    is_known = torch.amp.is_autocast_available(device := x.device.type)
+    return torch.autocast(device, enabled=False) if is_known else contextlib.nullcontext()
 
 
 def opaque(request: Request, tensors: Tensors, scalars: Scalars) -> list[Tensor]:

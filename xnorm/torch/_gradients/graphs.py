@@ -1,0 +1,147 @@
+"""A graph function on tensors. Its backward pass is another one, so any order runs on kernels."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from xnorm._core import memory, process
+from xnorm._core.call import Scalars
+from xnorm._core.graph_function import GraphFunction
+from xnorm._core.graph_plan import find
+from xnorm._core.plan import MOST_BLUEPRINTS
+from xnorm._graph.nodes import needed
+from xnorm.torch._internals import may_autocast
+from xnorm.torch._tensors import arguments, routes
+from xnorm.torch._tensors.routes import TENSORS, describe, watched
+from xnorm.torch._tensors.schema import Tensors
+
+
+def run(
+    function: GraphFunction, tensors: Sequence[Tensor], numbers: Scalars, buffers: Tensors
+) -> tuple[Tensor, ...]:
+    """Compute a fused function. `buffers` has the caller's tensor, or None, for each output."""
+    if may_autocast():
+        _check_autocast(function, tensors[0].device.type)
+    for buffer in buffers:
+        if buffer is not None:
+            return _write(function, (*tensors, *buffers), numbers)
+    return compute(function, tuple(tensors), numbers)
+
+
+def compute(
+    function: GraphFunction, tensors: tuple[Tensor, ...], numbers: Scalars
+) -> tuple[Tensor, ...]:
+    """Return the outputs, as new tensors with their derivatives."""
+    given = tensors + (None,) * len(function.outputs)
+    if watched() or not (plan := find(TENSORS, function, described := describe(given))):
+        return _in_pytorch(function, tensors, numbers)
+    if described.needs and is_grad_enabled():
+        trained = [tensor for tensor in tensors if tensor.requires_grad]
+        return _apply((function, described.needs, plan, given, numbers), *trained)
+    return plan.outputs(given, numbers + function.schedule.counts)
+
+
+def gradients(
+    function: GraphFunction,
+    tensors: Sequence[Tensor],
+    numbers: Scalars,
+    incoming: Tensors,
+    needs: Sequence[bool | None],
+) -> list[Tensor | None]:
+    """From each output's gradient or None, return those of the inputs that need one."""
+    arrives = tuple([gradient is not None for gradient in incoming])
+    backward, places = _backward_of(function, arrives, tuple(needs))
+    arriving = [gradient for gradient in incoming if gradient is not None]
+    found = compute(backward, (*tensors, *arriving), numbers) if backward else ()
+    return [None if place is None else found[place] for place in places]
+
+
+class _Graph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: tuple[Any, ...], *_trained: Tensor) -> Any:
+        function, needs, plan, given, numbers = job
+        outputs = plan.outputs(given, numbers + function.schedule.counts)
+        ctx.job = function, needs, numbers
+        ctx.save_for_backward(*given[: len(function.inputs)])
+        ctx.set_materialize_grads(False)
+        if constants := _constants(function, needs):
+            ctx.mark_non_differentiable(*[outputs[i] for i in constants])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        function, needs, numbers = ctx.job
+        return None, *gradients(function, ctx.saved_tensors, numbers, incoming, needs)
+
+
+_apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, _Graph).apply
+
+
+def _trained(function: GraphFunction, needs: Sequence[bool | None]) -> list[str]:
+    return [name for name, need in zip(function.inputs, needs, strict=False) if need]
+
+
+def _sources(function: GraphFunction, output: str) -> set[str]:
+    """Return the inputs that an output's gradient can reach."""
+    nodes = needed([function.outputs[output].node], lambda node: node.note == "held")
+    return {node.note for node in nodes if node.operation == "input"}
+
+
+@functools.lru_cache(maxsize=MOST_BLUEPRINTS)
+def _constants(function: GraphFunction, needs: tuple[bool | None, ...]) -> list[int]:
+    """Return the places of the outputs that depend on no input that requires grad."""
+    trained = _trained(function, needs)
+    return [i for i, n in enumerate(function.outputs) if _sources(function, n).isdisjoint(trained)]
+
+
+@functools.lru_cache(maxsize=MOST_BLUEPRINTS)
+def _backward_of(
+    function: GraphFunction, arrives: tuple[bool, ...], needs: tuple[bool | None, ...]
+) -> tuple[GraphFunction | None, list[int | None]]:
+    """Return the derivative, and the place of each trained input's gradient among its outputs."""
+    arriving = [name for name, is_given in zip(function.outputs, arrives, strict=True) if is_given]
+    reached = set[str]().union(*[_sources(function, name) for name in arriving])
+    trained = _trained(function, needs)
+    wanted = [name for name in trained if name in reached]
+    places = [wanted.index(name) if name in reached else None for name in trained]
+    return function.backward(arriving, wanted) if wanted else None, places
+
+
+def _in_pytorch(
+    function: GraphFunction, tensors: Sequence[Tensor], numbers: Scalars
+) -> tuple[Tensor, ...]:
+    """Compute the outputs in PyTorch's own operations, which have every derivative and device."""
+    arguments.check_dense(function.function, dict(zip(function.inputs, tensors, strict=True)))
+    evaluate = process.imported("xnorm._generic.graphs").evaluate
+    with routes.without_autocast(tensors[0]):
+        return tuple(evaluate(function, tensors, numbers, routes.is_followed(tensors)))
+
+
+def _write(function: GraphFunction, given: tuple[Any, ...], numbers: Scalars) -> tuple[Tensor, ...]:
+    tensors, buffers = given[: len(function.inputs)], given[len(function.inputs) :]
+    written = {n: t for n, t in zip(function.outputs, buffers, strict=True) if t is not None}
+    arguments.check_no_derivative(function.function, written, given)
+    if not watched() and (plan := find(TENSORS, function, describe(given))):
+        arguments.mark_written(function.function, plan.blueprint.given, plan.written, given)
+        return plan.outputs(given, numbers + function.schedule.counts)
+    named = dict(zip(function.inputs, tensors, strict=True))
+    arguments.check_dense(function.function, named | written)
+    memory.check_distinct(function.function, written)
+    arguments.check_memory(function.function, written)
+    # An output of the generic path may be a view of an input, which an earlier buffer may be.
+    outputs = [output.clone() for output in compute(function, tensors, numbers)]
+    return tuple([y if t is None else t.copy_(y) for y, t in zip(outputs, buffers, strict=True)])
+
+
+def _check_autocast(function: GraphFunction, device: str) -> None:
+    """Refuse a 16-bit result, which autocast may widen on any device but the CPU."""
+    is_narrow = any(port.dtype in ("float16", "bfloat16") for port in function.outputs.values())
+    if is_narrow and device != "cpu" and routes.has_autocast(device):
+        raise TypeError(
+            f"{function.function.name}: under autocast, PyTorch may give float32 for a result that "
+            "is of 16 bits without it. Return float32, or make the call within "
+            f'torch.autocast("{device}", enabled=False).'
+        )
