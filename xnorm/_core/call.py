@@ -43,6 +43,8 @@ class Call:
     outputs: Mapping[str, Spec]
     bits_of: Mapping[str, str]
     """For each output that is bytes, the small float whose bits they are."""
+    given: Mapping[str, Spec]
+    """The caller's arrays, with any buffers."""
 
     @property
     def function(self) -> Function:

@@ -50,7 +50,7 @@ def check(request: Request, specs: Mapping[str, Spec]) -> Call:
         rotation=placed.rotation,
     )
     shape, reduced = slicing.shape, slicing.reduced
-    return Call(request, recipe, shape, reduced, aligned, outputs.specs, outputs.bits_of)
+    return Call(request, recipe, shape, reduced, aligned, outputs.specs, outputs.bits_of, specs)
 
 
 def _aligned(name: str, spec: Spec, slicing: Slicing, placed: Places) -> Shape:

@@ -167,7 +167,7 @@ class GraphRecipe(Recipe):
         values, found = self._values(m, at, "x"), list[Values]()
         for part, (word, *mask) in self._parts[number - 1]:
             own = values.term(word) if part == Total("sum") else (values.number(word),)
-            found.append((*own, *map(values.condition, mask)))
+            found.append((*own, *map(values.condition, mask[:1]), *map(values.number, mask[1:])))
         for word in self._kept(number):
             at[word] = values.number(word)
         return found

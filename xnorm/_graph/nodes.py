@@ -250,6 +250,9 @@ class NodeGraph:
         is_exact = dtype not in _DTYPES or dtype == self.arithmetic
         return self.as_number(self.node(v)) if is_exact else self.apply(f"to_{dtype}", v)
 
+    def narrow(self, v: Value) -> Value:
+        return v
+
     def subroutine(self, formula: Callable[..., Value], *arguments: Value) -> Value:
         return formula(self, *arguments)
 

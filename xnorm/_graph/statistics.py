@@ -6,13 +6,13 @@ method of `Slices` with its derivative.
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xnorm._graph.nodes import Labels, Node, NodeGraph
 from xnorm._math import formulas
 from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
-from xnorm._math.measuring import Measuring
+from xnorm._math.measuring import Measuring, or_one
 from xnorm._math.reductions import Average, Exponentials, Reduction, Spread, Total, Values
 from xnorm._math.values import Math, Value
 
@@ -22,18 +22,22 @@ class Statistic(NamedTuple):
     value: Callable[..., Value]
     """Takes (math, a whole slice's summary, *the further arguments)."""
     elements: int = 1
-    """How many of the first arguments are an element's values. Any second is a condition."""
+    """How many of the first arguments are an element's values: v, a condition, a weight."""
 
 
-def _of_moments(norm: Norm, masked: bool, suffix: str) -> dict[str, Statistic]:
-    how = Measuring(norm, masked)
+_COUNTING = ("", "_masked", "_weighted")
 
-    def field(name: str, m: Math, summary: Values, eps: Value) -> Value:
-        return getattr(how.normalizer(m, Moments(*summary), eps, None), name)
+
+def _of_moments(norm: Norm, elements: int) -> dict[str, Statistic]:
+    how = Measuring(norm, masked=elements > 1, weighted=elements > 2, backward=True)
+
+    def field(name: str, m: Math, summary: Values, eps: Value, correction: Value = None) -> Value:
+        own = replace(how, corrected=correction is not None)
+        return getattr(own.normalizer(m, Moments(*summary), eps, correction), name)
 
     def root(m: Math, summary: Values) -> Value:
         found = Moments(*summary)
-        return formulas.length(m, found._replace(m2=found.m2 / m.maximum(found.count, 1.0)))
+        return formulas.length(m, found._replace(m2=found.m2 / or_one(m, found.count)))
 
     values: dict[str, Callable[..., Value]] = {
         **{name: functools.partial(field, name) for name in Normalizer._fields},
@@ -43,7 +47,7 @@ def _of_moments(norm: Norm, masked: bool, suffix: str) -> dict[str, Statistic]:
         "length": lambda m, summary: formulas.length(m, Moments(*summary)),
     }
     return {
-        f"{norm.value}{suffix}_{name}": Statistic(Spread(how), value, 1 + masked)
+        f"{norm.value}{_COUNTING[elements - 1]}_{name}": Statistic(Spread(how), value, elements)
         for name, value in values.items()
     }
 
@@ -56,7 +60,8 @@ STATISTICS: dict[str, Statistic] = {
     "exponentials_max": Statistic(Exponentials(), lambda m, summary: summary[0]),
 }
 for _norm in (Norm.STANDARD, Norm.RMS, Norm.L2):
-    STATISTICS |= _of_moments(_norm, False, "") | _of_moments(_norm, True, "_masked")
+    STATISTICS |= _of_moments(_norm, 1) | _of_moments(_norm, 2)
+STATISTICS |= _of_moments(Norm.STANDARD, 3)
 
 FOUND_ANYWAY = {"mean": "standard_mean", "max": "exponentials_max"}
 """For some statistics, another that has the same value, and whose reduction may be there anyway."""
@@ -69,6 +74,8 @@ class Slices:
     graph: NodeGraph
     over: Labels
     counted: Node | None = None
+    weights: Node | None = None
+    """How many times each element counts in `count`, `center`, `var` and `normalized`."""
 
     def kept(self, v: Value, otherwise: float = 0.0) -> Node:
         """Return v where an element counts."""
@@ -76,8 +83,9 @@ class Slices:
         return m.node(v) if self.counted is None else m.where(self.counted, v, otherwise)
 
     def count(self) -> Node:
-        m = self.graph
-        return m.number(self.over) if self.counted is None else m.sum(self.kept(1.0), self.over)
+        if self.counted is None and self.weights is None:
+            return self.graph.number(self.over)
+        return self.sum(1.0 if self.weights is None else self.weights)
 
     def sum(self, v: Value) -> Node:
         return self.graph.sum(self.kept(v), self.over)
@@ -105,20 +113,39 @@ class Slices:
     def min(self, v: Node) -> Node:
         return -self.max(-v)
 
-    def var(self, v: Node, correction: Value = None) -> Node:
-        def rule(g: Node) -> Iterator[tuple[Node, Node]]:
-            yield v, self.normalized(v, 0.0) * (2.0 * g * self.std(v) / self.count())
+    def center(self, v: Node) -> Node:
+        """Return the mean that the moments have. That of no elements is 0."""
 
-        found = self._of_moments(Norm.STANDARD, "var", v, rule=rule)
+        def rule(g: Node) -> Iterator[tuple[Node, Node]]:
+            each = self._spread(g / self._divisor())
+            yield v, self.kept(self._weighted(each))
+            if self.weights is not None:
+                yield self.weights, self.kept(self.normalized(v, 0.0) * (self.std(v) * each))
+
+        return self._of_moments(Norm.STANDARD, "mean", v, rule=rule)
+
+    def var(self, v: Node, correction: Value = None, norm: Norm = Norm.STANDARD) -> Node:
+        """Return the variance, or for `Norm.RMS` the mean square."""
+
+        def rule(g: Node) -> Iterator[tuple[Node, Node]]:
+            z = self.normalized(v, 0.0, norm)
+            yield v, self._weighted(z * (2.0 * g * self.std(v, None, norm) / self._divisor()))
+            if self.weights is not None:
+                yield self.weights, self.kept((z * z - 1.0) * (g * found / self._divisor()))
+
+        found = self._of_moments(norm, "var", v, rule=rule)
         return found if correction is None else found * self.corrected(correction)
 
-    def std(self, v: Node, correction: Value = None) -> Node:
+    def std(self, v: Node, correction: Value = None, norm: Norm = Norm.STANDARD) -> Node:
         """Return the standard deviation. That of a constant slice has a gradient of 0."""
 
         def rule(g: Node) -> Iterator[tuple[Node, Node]]:
-            yield v, self.normalized(v, 0.0) * (g / self.count())
+            z, each = self.normalized(v, 0.0, norm), g / self._divisor()
+            yield v, self._weighted(z * each)
+            if self.weights is not None:
+                yield self.weights, self.kept((z * z - 1.0) * (0.5 * found * each))
 
-        found = self._of_moments(Norm.STANDARD, "std", v, rule=rule)
+        found = self._of_moments(norm, "std", v, rule=rule)
         return found if correction is None else found * self.graph.sqrt(self.corrected(correction))
 
     def norm(self, v: Node) -> Node:
@@ -133,21 +160,53 @@ class Slices:
         return self.graph.node(count / self.graph.maximum(count - correction, 0.0))
 
     def normalized(self, v: Node, eps: Value, norm: Norm = Norm.STANDARD) -> Node:
-        """Return xhat. It is one operation with a written derivative, for accuracy's sake."""
-        m = self.graph
-        by = Normalizer(*[self._of_moments(norm, name, v, eps) for name in Normalizer._fields])
-        name = f"{norm.value} {by.slope.number}"
+        """Return xhat."""
+        return self.xhat_and_rstd(v, eps, norm)[0]
+
+    def xhat_and_rstd(
+        self, v: Node, eps: Value, norm: Norm, correction: Value = None
+    ) -> tuple[Node, Node]:
+        """Each is one operation with a written derivative, for accuracy's sake.
+
+        Both are 0 where no more than `correction` elements count. Weights need an eps of 0.
+        """
+        m, weights = self.graph, self.weights
+        numbers = (eps,) if correction is None else (eps, correction)
+        by = Normalizer(*[self._of_moments(norm, name, v, *numbers) for name in Normalizer._fields])
+        name, share = f"{norm.value} {by.slope.number}", by.share
+        if weights is not None:
+            share = m.written(share, name, lambda g: [(self.count(), -g * share * share)])
 
         def of_xhat(g: Node) -> Iterator[tuple[Node, Node]]:
-            along = Projection(self.sum(g) * by.share, self.sum(g * xhat) * by.share)
-            yield v, self.kept(formulas.input_gradient(m, norm, g, xhat, along, live))
+            each = share if correction is None else 1.0 / self._divisor()
+            # An element without weight may be NaN, and still leaves the others their gradients.
+            g_xhat = g * xhat if weights is None else _product(g, xhat)
+            along = Projection(self.sum(g) * each, self.sum(g_xhat) * share)
+            if weights is None:
+                yield v, self.kept(formulas.input_gradient(m, norm, g, xhat, along, live))
+                return
+            lost = self._weighted(m.fma(xhat, along.mean_g_xhat, along.mean_g))
+            yield v, self.kept(formulas.input_gradient(m, norm, g - lost, xhat, None, live))
+            of_spread = 0.5 * along.mean_g_xhat * (xhat * xhat - 1.0)
+            yield weights, self.kept(-m.fma(xhat, along.mean_g, of_spread))
 
         def of_slope(g: Node) -> Iterator[tuple[Node, Node]]:
-            yield v, xhat * (-g * live.slope * live.rstd * by.share)
+            each = -g * live.slope * share
+            yield v, self._weighted(xhat * (each * live.rstd))
+            if weights is not None:
+                yield weights, self.kept((xhat * xhat - 1.0) * (0.5 * each))
 
         live = by._replace(slope=m.written(by.slope, name, of_slope))
         xhat = m.written(self.kept(formulas.normalized(m, norm, v, by)), name, of_xhat)
-        return xhat
+        return xhat, live.rstd
+
+    def _divisor(self) -> Node:
+        """Return the count, or 1 for a slice in which nothing counts."""
+        count = self.count()
+        return count if count.operation == "number" else self.graph.node(or_one(self.graph, count))
+
+    def _weighted(self, v: Node) -> Node:
+        return v if self.weights is None else _product(self.weights, v)
 
     def _spread(self, v: Node) -> Node:
         return self.graph.broadcast(v, self.over)
@@ -155,6 +214,15 @@ class Slices:
     def _of_moments(
         self, norm: Norm, name: str, v: Node, *more: Value, rule: Callable[..., Value] | None = None
     ) -> Node:
-        mask = () if self.counted is None else (self.counted,)
-        operation = f"{norm.value}{'_masked' * len(mask)}_{name}"
-        return self.graph.reduced(operation, self.over, v, *mask, *more, rule=rule)
+        own: list[Node] = [] if self.counted is None else [self.counted]
+        if self.weights is not None:
+            weights = self.kept(self.weights)
+            own = [weights != 0.0, weights]
+        operation = f"{norm.value}{_COUNTING[len(own)]}_{name}"
+        return self.graph.reduced(operation, self.over, v, *own, *more, rule=rule)
+
+
+def _product(factor: Node, v: Node) -> Node:
+    """Return the product, which is 0 where the factor is, whatever v holds."""
+    product = factor * v
+    return v.graph.where((product == product) | (factor != 0.0), product, 0.0)

@@ -85,7 +85,7 @@ class Measuring:
     def moments(
         self, m: Math, count: Value, scale: Value, pivot: Value, sum_d: Value, sum_dd: Value
     ) -> Moments:
-        divisor = _or_one(m, count) if self.masked else count
+        divisor = or_one(m, count) if self.masked else count
         found = formulas.moments(m, self.norm, divisor, scale, pivot, sum_d, sum_dd)
         return found._replace(count=count)
 
@@ -140,8 +140,8 @@ class Measuring:
         divisor = count - correction if self.corrected else count
         # The NaN of a negative weight is passed on.
         enough = ~(divisor <= 0.0) if self.weighted else divisor > 0.0
-        return enough, Moments(_or_one(m, divisor), *others)
+        return enough, Moments(or_one(m, divisor), *others)
 
 
-def _or_one(m: Math, count: Value) -> Value:
+def or_one(m: Math, count: Value) -> Value:
     return m.where(count > 0.0, count, 1.0)

@@ -1,0 +1,195 @@
+"""A checked call of a built-in function as nodes of a graph, and as a `GraphFunction`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from xnorm._core import dtypes, process, roles
+from xnorm._core.call import Call, Shape
+from xnorm._core.graph_function import Axes, GraphFunction, Port
+from xnorm._core.roles import ROLES
+from xnorm._graph.expressions import Expression
+from xnorm._graph.nodes import Node, NodeGraph
+from xnorm._graph.statistics import Slices
+from xnorm._math import formulas
+from xnorm._math.formulas import Norm
+
+_MOST_FUNCTIONS = 512
+_FUNCTIONS: dict[object, GraphFunction] = {}
+
+
+def obstacle(call: Call) -> str | None:
+    """Return what the call has that no graph can hold, if anything."""
+    recipe, request = call.recipe, call.request
+    has = {
+        "a rotation": recipe.rotation,
+        "dynamic scales": recipe.format,
+        "running statistics": "running_mean" in call.given,
+        "saved statistics": "saved_rstd" in call.given,
+        "gradients to accumulate": recipe.accumulated,
+        "only a piece of x": request.stage or request.within,
+    }
+    return next((name for name, found in has.items() if found), None)
+
+
+def outputs_of(
+    call: Call, graph: NodeGraph, nodes: Mapping[str, Node], axes: Axes
+) -> dict[str, Node]:
+    """Return a forward call's outputs by name. Only `total` is rounded to its dtype.
+
+    `nodes` has the arrays and the numbers by role, and `axes` the labels along `call.shape`.
+    """
+    found = _Forward(call, graph, nodes, axes).outputs()
+    return {name: found[name] for name in call.outputs}
+
+
+def function_of(call: Call) -> GraphFunction:
+    """Return a call that has no `obstacle` as a function, forward or backward.
+
+    Its inputs and outputs have the names of their roles, and the arrays' own shapes. Its numbers
+    are the request's. A label is an axis of `call.shape`.
+    """
+    key = call.request, call.recipe.arithmetic, *call.given.items(), *call.outputs.items()
+    with process.preparing:
+        if (found := _FUNCTIONS.pop(key, None)) is None:
+            found = _function(call)
+        _FUNCTIONS[key] = found
+        if len(_FUNCTIONS) > _MOST_FUNCTIONS:
+            del _FUNCTIONS[next(iter(_FUNCTIONS))]
+        return found
+
+
+def _function(call: Call) -> GraphFunction:
+    # A graph has one dtype, in which it must hold these too.
+    exact = [call.given[n].dtype for n in ("mean", "var") if n in call.given]
+    exact += [call.given[n].dtype for n in ("x", "residual") if n in call.given]
+    m = NodeGraph(dtypes.widest_arithmetic([call.recipe.arithmetic, *exact]))
+    inputs = {}
+    for name in roles.inputs(call.given):
+        if (aligned := call.aligned.get(name, call.aligned.get(f"d{name}"))) is not None:
+            axes = _axes(call.given[name].shape, aligned)
+            inputs[name] = Port(m.input(name, sum(axes, ())), axes, call.given[name].dtype)
+    numbers = call.request.scalars()
+    nodes = {name: m.number(name) for name in numbers} | {n: p.node for n, p in inputs.items()}
+    if call.function.backward:
+        nodes.setdefault("bias", m.node(0.0))  # Without steps after it, it decides no gradient.
+    found = _Forward(call, m, nodes, _axes(call.shape, call.shape)).outputs()
+    if call.function.backward:
+        wanted = [nodes[ROLES[name].gradient_of or "x"] for name in call.outputs]
+        gradients = m.gradients([(found["out"], nodes["dy"])], wanted)
+        found = dict(zip(call.outputs, gradients, strict=True))
+        if "dresidual" in nodes:
+            found["out"] += nodes["dresidual"]
+    outputs = {
+        name: Port(found[name], _axes(shape, call.aligned[name]), call.bits_of.get(name, dtype))
+        for name, (shape, dtype) in call.outputs.items()
+    }
+    sizes = {axis: size for axis, size in enumerate(call.shape) if size != 1}
+    return GraphFunction(
+        call.function, m, sizes, inputs, numbers, outputs, int(call.function.backward)
+    )
+
+
+def _axes(shape: Shape, aligned: Shape) -> Axes:
+    """Return the labels along each axis of an array that has this aligned shape."""
+    labels, found = iter([axis for axis, size in enumerate(aligned) if size != 1]), []
+    for size in shape:
+        own: tuple[int, ...] = ()
+        while math.prod([aligned[label] for label in own]) != size:
+            own += (next(labels),)
+        found.append(own)
+    return tuple(found)
+
+
+@dataclass
+class _Forward:
+    call: Call
+    m: NodeGraph
+    at: Mapping[str, Node]
+    axes: Axes
+    found: dict[str, Node] = field(default_factory=dict)
+
+    def outputs(self) -> dict[str, Node]:
+        """Return all that the function can give. For a backward call, those of its forward one."""
+        call, m, at, found = self.call, self.m, self.at, self.found
+        v = self._through(call.recipe.before_add or call.recipe.pre, at["x"])
+        if call.function.adds:
+            v = v + at["residual"] if "residual" in at else v
+            v = found["total"] = m.rounded_to(v, call.outputs["total"].dtype)
+        every = frozenset(sum(self.axes, ()))
+        over = frozenset([label for axis in call.reduced for label in self.axes[axis]])
+        v = m.broadcast(v, every)
+        shown = Slices(m, over, m.as_number(at["where"]) != 0.0 if "where" in at else None)
+        counted = shown.counted
+        if call.recipe.skips_nan:
+            counted = v == v if counted is None else counted & (v == v)
+        weights = None
+        if "weights" in at:
+            weights = m.broadcast(m.where(at["weights"] < 0.0, math.nan, at["weights"]), every)
+        slices = Slices(m, over, None if counted is None else m.broadcast(counted, every), weights)
+
+        # Masked here too, so that no gradient meets what an element that is left out holds.
+        y = self._normalized(slices, slices.kept(v))
+        if "weight" in at:
+            weight = at["weight"] + at["weight_offset"]
+            y = m.fma(y, weight, at["bias"]) if "bias" in at else y * weight
+        elif "bias" in at:
+            y += at["bias"]
+        if call.recipe.skips_nan:
+            y = self._through(call.recipe.post, m.where(v == v, y, math.nan))
+            y = m.where((v == v) | (y == y), y, math.nan) if call.recipe.post else y
+        else:
+            y = self._through(call.recipe.post, y)
+        statistics = {name: m.broadcast(one, every - over) for name, one in found.items()}
+        return statistics | {"out": m.broadcast(shown.kept(y), every)}
+
+    def _through(self, steps: Expression | None, v: Node) -> Node:
+        m = self.m
+        index = sum(self.axes, ())
+        return m.as_number(m.inline(steps, {**self.at, "v": v}, index) if steps else v)
+
+    def _normalized(self, slices: Slices, v: Node) -> Node:
+        """Return xhat, and note the statistics."""
+        m, at, found, norm = self.m, self.at, self.found, self.call.recipe.norm
+        if norm is Norm.NONE:
+            return v
+        if "var" in at:
+            return self._by_given(v)
+        correction = at.get("correction")
+        xhat, found["rstd_out"] = slices.xhat_and_rstd(v, at["eps"], norm, correction)
+        if norm is Norm.L2:
+            found["norm_out"] = slices.norm(v)
+            return xhat
+        found["count_out"], found["var_out"] = slices.count(), slices.var(v, correction, norm)
+        if norm.centered:
+            found["mean_out"] = slices.center(v)
+        if correction is None:
+            return xhat
+        # What is undefined is NaN, and has no gradient.
+        count = slices.count()
+        found["mean_out"] = m.where(count == 0.0, math.nan, found["mean_out"])
+        found["var_out"] = m.where(count <= correction, math.nan, found["var_out"])
+        return m.where(count <= correction, math.nan, xhat)
+
+    def _by_given(self, v: Node) -> Node:
+        m, at, norm = self.m, self.at, self.call.recipe.norm
+        mean, var, defined = at["mean"] if norm.centered else None, at["var"], None
+        if "count" in at:
+            summary = at["count"], var, at["correction"]
+            defined = formulas.has_scores(*summary)
+            var = m.where(defined, formulas.summarized_variance(m, *summary), math.inf)
+        by = formulas.given_normalizer(m, mean, var, at["eps"])
+
+        def of_xhat(g: Node) -> Iterator[tuple[Node, Node]]:
+            dv = formulas.input_gradient(m, norm, g, xhat, None, live)
+            yield from [(v, dv), (var, -0.5 * dv * xhat * live.rstd)]
+            yield from [] if mean is None else [(mean, -dv)]
+
+        def of_slope(g: Node) -> Iterator[tuple[Node, Node]]:
+            yield var, -0.5 * g * live.slope * live.rstd * live.rstd
+
+        live = by._replace(slope=m.written(by.slope, "given", of_slope))
+        xhat = m.written(formulas.normalized(m, norm, v, by), "given", of_xhat)
+        self.found |= {"var_out": var, "rstd_out": live.rstd}
+        self.found |= {} if mean is None else {"mean_out": mean}
+        return xhat if defined is None else m.where(defined, xhat, math.nan)
