@@ -67,6 +67,24 @@ class GraphFunction:
                 self._derived[key] = self._backward(arriving, wanted)
             return self._derived[key]
 
+    def tangent(self, moving: Sequence[str]) -> "GraphFunction":
+        """Return the function that gives the tangents of `float_outputs`: `backward`, transposed.
+
+        After this one's inputs, it takes ones like those outputs, and the `moving` inputs' tangents.
+        """
+        backward = self.backward(self.float_outputs, moving)
+        return backward.backward([*backward.outputs], [*backward.inputs][len(self.inputs) :])
+
+    @property
+    def float_outputs(self) -> list[str]:
+        return [name for name, port in self.outputs.items() if port.dtype in dtypes.FLOATS]
+
+    @functools.cached_property
+    def seeds(self) -> frozenset[str]:
+        """The inputs that dropout reads as integers."""
+        drawn = [node for node in self.graph.nodes if node.operation == "uniform_by_array"]
+        return frozenset(node.arguments[0].note for node in drawn)
+
     def _backward(self, arriving: Sequence[str], wanted: Sequence[str]) -> "GraphFunction":
         m, prime, seeds = self.graph, "'" * (self.order + 1), dict[str, Port]()
         for name in arriving:

@@ -42,7 +42,9 @@ class Evaluation:
         given, integers = {**self.inputs, **self.numbers}, self.recipe.integers
         at = {n: given[n] if n in integers else m.value(given[n]) for n in names if n in given}
         if "index" in integers:
-            at["index"] = m.words.index(self.call)
+            at["index"] = m.words.index(
+                self.call.function, self.call.shape, self.call.index_strides
+            )
         if pairs := self.pairs:
             at |= {n: pairs.spread(n, at[n]) for n in pairs.rotation.tables if n in at}
             at["turn"] = pairs.turn

@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from xnorm._core import dtypes
 from xnorm._core.call import Array, Call, Scalars, complaint
+from xnorm._core.functions import Function
 from xnorm._core.request import Request
 from xnorm._generic import evaluate
 from xnorm._libraries import checked
@@ -21,12 +22,15 @@ from xnorm._math.values import Value
 
 def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
     """As one program, whose arguments are the arrays and the numbers."""
-    adopted = {
-        n: _adopted(call, n, a) if isinstance(a, np.ndarray) else a for n, a in arrays.items()
+    own = {
+        n: adopted(call.function, n, a, n in call.recipe.integers)
+        if isinstance(a, np.ndarray)
+        else a
+        for n, a in arrays.items()
     }
     # A number beyond float32 becomes infinite, as it does in a kernel.
     with np.errstate(over="ignore"):
-        outputs: dict[str, Array] = _program(call.request, adopted, scalars)
+        outputs: dict[str, Array] = _program(call.request, own, scalars)
     return outputs
 
 
@@ -37,17 +41,35 @@ def _program(request: Request, arrays: Mapping[str, Array], scalars: Scalars) ->
     return evaluate(call, arrays, scalars, followed=True)
 
 
-def _adopted(call: Call, role: str, array: Array) -> Array:
+def adopted(function: Function, role: str, array: Array, is_integer: bool) -> Array:
     """JAX takes no other byte order and no long double, and would wrap 64-bit integers."""
     name = array.dtype.name
-    if role in call.recipe.integers:
+    if is_integer:
         held = array.astype(jax.dtypes.canonicalize_dtype("int64" if array < 0 else "uint64"))
         if held.item() != array.item():
             need = "fit 32 bits, or be a Python int, as JAX has no wider integers here"
-            raise ValueError(complaint(call.function, role, need, array.item()))
+            raise ValueError(complaint(function, role, need, array.item()))
         return held
     taken = name in dtypes.READABLE and name not in ("int64", "uint64")
     return np.asarray(array, dtypes.numpy_dtype(name) if taken else np.float64)
+
+
+def tried(
+    tries: int, totals_at: Callable[..., Any], next_try: Callable[..., Any], totals: Any, trial: Any
+) -> Any:
+    """Return the last try's totals and trial values, from the first's. Most data needs no other."""
+
+    def state(number: Value, totals: Any, trial: Any) -> Any:
+        # A loop's values keep their shapes, and how they lie over the devices.
+        trial = [jax.numpy.ones_like(totals[0]) * v for v in trial]
+        again, following = next_try(totals, trial, number == 1)
+        return number, totals, trial, again.any() & (number < tries), following
+
+    def again(last: Any) -> Any:
+        return state(last[0] + 1, totals_at(last[4]), last[4])
+
+    first = state(jax.numpy.asarray(1), totals, trial)
+    return jax.lax.while_loop(lambda last: last[3], again, first)[1:3]
 
 
 def either(fine: Value, quick: Moments, carefully: Callable[[], Moments]) -> Moments:

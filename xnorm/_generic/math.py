@@ -8,7 +8,9 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from xnorm._core import dtypes
+from xnorm._core import dtypes, process
+from xnorm._core.call import Array
+from xnorm._core.functions import Function
 from xnorm._generic.words import ArrayWords
 from xnorm._math.values import QUICK_EXP_LIMIT, Value
 
@@ -87,6 +89,11 @@ class ArrayMath:
         wide = np.float64 if compat.is_numpy_namespace(self.xp) else self.dtype
         return self.value(self.xp.sum(v, axis=axes, dtype=wide, keepdims=True))
 
+    def max(self, v: Value, axes: tuple[int, ...]) -> Value:
+        if any(type(v.shape[axis]) is int and v.shape[axis] == 0 for axis in axes):
+            return self.sum(v, axes) - math.inf
+        return self.xp.max(v, axis=axes, keepdims=True) if axes else v
+
     def count(self, v: Value, axes: tuple[int, ...]) -> Value:
         """How many elements `sum` adds, which may be a tracer's symbol."""
         size = math.prod(v.shape[axis] for axis in axes)
@@ -96,6 +103,19 @@ class ArrayMath:
         return self.value(
             self.xp.sum(self.xp.astype(condition, self.xp.int8), axis=axes, keepdims=True)
         )
+
+
+def adopted(function: Function, name: str, array: Array, like: Array, is_integer: bool) -> Array:
+    """Return an argument in another's library. A list or a number arrives as a NumPy array."""
+    xp = compat.array_namespace(like)
+    if not isinstance(array, np.ndarray | np.generic):
+        return array
+    if compat.is_numpy_namespace(xp):
+        return np.asarray(array)  # A subclass may give the operators other meanings.
+    if compat.is_jax_namespace(xp):
+        return process.imported("xnorm._generic.jax").adopted(function, name, array, is_integer)
+    dtype = "int64" if is_integer else dtypes.arithmetic(array.dtype.name)
+    return xp.asarray(np.array(array, dtype), device=compat.device(like))
 
 
 def has_numpy_dtypes(xp: Any) -> bool:

@@ -1,10 +1,11 @@
 """`Words`, on whole arrays. They are held in int64, or in uint32 by a JAX that has no 64 bits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from xnorm._core.call import Array, Call, complaint
+from xnorm._core.call import Array, Shape, complaint
+from xnorm._core.functions import Function
 from xnorm._math.values import Draw, Value
 
 
@@ -15,13 +16,13 @@ class ArrayWords:
         self._is_wide = xp.asarray(0, device=device).dtype == xp.int64
         self._dtype = xp.int64 if self._is_wide else xp.uint32
 
-    def index(self, call: Call) -> Array:
-        xp, shape = self.xp, call.shape
+    def index(self, function: Function, shape: Shape, strides: Iterable[int]) -> Array:
+        xp = self.xp
         if not self._is_wide and math.prod(shape) > 2**32:
             need = f"have at most 2**32 elements for dropout, as {xp.__name__} has no int64 here"
-            raise ValueError(complaint(call.function, "x", need, f"shape {shape}"))
+            raise ValueError(complaint(function, "x", need, f"shape {shape}"))
         index = self._word(0)
-        for axis, (size, step) in enumerate(zip(shape, call.index_strides, strict=True)):
+        for axis, (size, step) in enumerate(zip(shape, strides, strict=True)):
             along = xp.arange(size, dtype=self._dtype, device=self._device) * self._word(step)
             index = index + xp.reshape(along, (size,) + (1,) * (len(shape) - 1 - axis))
         return index
