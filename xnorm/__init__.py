@@ -24,6 +24,7 @@ from xnorm._api.forward import (
     layer_norm,
     rms_norm,
 )
+from xnorm._api.fusion import fuse
 from xnorm._api.statistics import l2_norm, moments, standardize, summarize
 from xnorm._core import process as _process
 from xnorm._core.functions import Gradients, Stats
@@ -42,6 +43,7 @@ __all__ = [
     "batch_norm_backward",
     "elementwise",
     "elementwise_backward",
+    "fuse",
     "get_num_threads",
     "group_norm",
     "group_norm_backward",
@@ -87,6 +89,7 @@ _plugins.LOADERS.update(
     summaries=lambda: _process.imported("xnorm._api.summary"),
     tensor_graphs=lambda: _from_torch("xnorm.torch._gradients.graphs"),
     tensor_summaries=lambda: _from_torch("xnorm.torch._operators.summaries"),
+    tensor_tracing=lambda: _from_torch("xnorm.torch._tracing.calls"),
     tensors=lambda: _from_torch("xnorm.torch._operators"),
 )
 

@@ -11,6 +11,7 @@ from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays
 from xnorm._core.plan import find
 from xnorm._core.request import Options, Request, known_request
+from xnorm._graph.tracing import StandIn
 from xnorm._libraries import BY_TYPE
 
 
@@ -22,6 +23,8 @@ def dispatch(function: Function, options: Options, arrays: Arrays, scalars: Scal
     # and is known by its attributes. An object that lacks one says so much sooner than a class.
     if kind is not ndarray and hasattr(x, "requires_grad") and hasattr(kind, "untyped_storage"):
         return _plugins.tensors.run(function, options, arrays, scalars)
+    if kind is StandIn:
+        return x.trace.call(function, options, arrays, scalars)
     request, library = known_request(function, options), BY_TYPE.get(kind)
     if library and (plan := find(library, request, library.describe(arrays))):
         return plan.result(plan.run(arrays, scalars))

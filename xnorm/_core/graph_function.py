@@ -45,6 +45,11 @@ class GraphFunction:
         return tuple([math.prod([self.sizes[label] for label in axis]) for axis in axes])
 
     @functools.cached_property
+    def is_empty(self) -> bool:
+        """Whether an array or a value has no elements. No kernel takes such a function."""
+        return 0 in self.sizes.values()
+
+    @functools.cached_property
     def schedule(self) -> Schedule:
         """Its kernels on whole arrays. Their numbers are its own, and then `Schedule.counts`."""
         return self.scheduled(NO_LABELS)

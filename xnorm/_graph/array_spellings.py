@@ -271,6 +271,9 @@ class ArrayDialect(Dialect):
         """Return the library's dtype for a name, or for whatever else its casts take."""
         return np.dtype(given)
 
+    def dtype_of(self, array: Any) -> Any:
+        return array.dtype
+
     def operand(self, value: Any) -> Any:
         """Return a value that a function combines with a stand-in, as an array or Python number."""
         array = np.asarray(value) if isinstance(value, list | tuple | float | int) else value

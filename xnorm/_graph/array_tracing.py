@@ -8,6 +8,8 @@ Beside a step's elementwise lines it has these, where `a` and `b` are values:
     index[:,None] a     a view by `None`, `:` and `...` alone
     slice[0,2:8:2] a    a part of an argument, which counts as a new array
     astype[float32] a
+    detach a            a, with no gradient
+    call[0,out,float32,AXES] a b ...    an output of one of xnorm's functions, without those axes
     like[] a b          a in the dtype and shape of b, as an operation in place leaves it
     like[NAME] a b      a in the dtype that PyTorch's operator of this name gives for b
 """
@@ -80,6 +82,10 @@ class ArrayTrace(Trace):
                 if known is value:
                     return name
             name = f"{OUTSIDE}{len(self.parameters)}"
-            self.inputs[name], self.outside[name] = (tuple(value.shape), value.dtype), value
+            self.inputs[name] = tuple(value.shape), self.dialect.dtype_of(value)
+            self._added(name, value)
         self.parameters.append(name)
         return name
+
+    def _added(self, name: str, array: Any) -> None:
+        self.outside[name] = array

@@ -20,6 +20,7 @@ _LIBRARIES = {
 }
 """The libraries whose modules, classes and functions hold none of a user's arrays."""
 _MOST_OBJECTS = 4000
+_BARE = frozenset([type(None), bool, int, float, str])
 
 # Any other instruction counts as a call, so a later Python's costs only time.
 _READING = (
@@ -55,10 +56,31 @@ def can_reach(f: Any, is_wanted: Callable[[Any], bool]) -> bool:
     return False
 
 
+def is_closed(f: Any, depth: int = 4) -> bool:
+    """Say, sooner than `can_reach`, if f holds only numbers, libraries and such functions."""
+    if type(f) is not FunctionType or not depth:
+        return False
+    scope, names = f.__globals__, _globals(f.__code__)
+    if names is None:
+        return False
+    has_more = f.__closure__ or f.__defaults__ or f.__kwdefaults__
+    for value in held(f) if has_more else map(scope.get, names):
+        if type(value) in _BARE or _is_of_a_library(value):
+            continue
+        if not is_closed(value, depth - 1):
+            return False
+    return True
+
+
+@functools.lru_cache(maxsize=1024)
+def is_library(module: str | None) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
 def _is_of_a_library(value: Any) -> bool:
-    if isinstance(value, (type, FunctionType)):
-        return str(value.__module__).partition(".")[0] in _LIBRARIES
-    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _LIBRARIES
+    if isinstance(value, (FunctionType, type)):
+        return is_library(value.__module__)
+    return isinstance(value, ModuleType) and is_library(value.__name__)
 
 
 def only_reads(f: Any) -> bool:
@@ -87,6 +109,16 @@ _EMPTY = CellType()
 def _names(code: CodeType) -> frozenset[str]:
     inner = [_names(one) for one in code.co_consts if isinstance(one, CodeType)]
     return frozenset(code.co_names).union(*inner)
+
+
+@functools.lru_cache(maxsize=256)
+def _globals(code: CodeType) -> tuple[str, ...] | None:
+    """Return the names of the globals that code loads, or None if it imports."""
+    inner = [_globals(one) for one in code.co_consts if isinstance(one, CodeType)]
+    if None in inner or "IMPORT_NAME" in _instructions(code):
+        return None
+    own = [one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"]
+    return tuple({*own}.union(*filter(None, inner)))
 
 
 @functools.lru_cache(maxsize=256)

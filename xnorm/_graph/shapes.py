@@ -112,10 +112,10 @@ def _placed(
 @functools.lru_cache(maxsize=4096)
 def _dtype(text: str, operands: tuple[tuple[Any, int], ...], dialect: Any) -> Any:
     line = parsed(text)
-    if line.operation in (*VIEWS, "slice"):
+    if line.operation in (*VIEWS, "slice", "detach"):
         return operands[0][0]
-    if line.operation == "astype":
-        return dialect.dtype(line.literals[0])
+    if line.operation in ("astype", "call"):
+        return dialect.dtype(line.literals[2 if line.operation == "call" else 0])
     if line.operation != "like":
         return dialect.result_dtype(line.operation, operands)
     (given, _), (wanted, _) = operands
@@ -160,8 +160,11 @@ class _Labels:
             reads = OPERATIONS[operation].reads or ("value",) * len(operands)
             values = [one for one, read in zip(operands, reads, strict=True) if read == "value"]
             return functools.reduce(self._broadcast, values, [])
-        if operation in ("astype", "contiguous"):
+        if operation in ("astype", "contiguous", "detach"):
             return x
+        if operation == "call":
+            whole = functools.reduce(self._broadcast, operands)
+            return [() if str(i) in literals[3:] else axis for i, axis in enumerate(whole)]
         if operation == "like":
             return self._broadcast_to(x, operands[1])
         if operation in ("index", "slice"):

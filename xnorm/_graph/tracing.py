@@ -92,6 +92,10 @@ class Trace:
         # PyTorch would answer a TypeError in `operand += v` by trying `operand + v`.
         raise (ValueError if action == "writing" else TypeError)(self.dialect.advice(action))
 
+    def call(self, function: Any, options: Any, arrays: Any, scalars: Any) -> Any:
+        """Record a call of one of xnorm's functions, which only a fused function can make."""
+        self.refuse(f"xnorm.{function.name}")
+
     def shown(self, name: str) -> str:
         return f"<StandIn {name}>"
 

@@ -4,6 +4,7 @@ import functools
 import platform
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from xnorm._core import checks, dtypes, plan, process
 from xnorm._core.call import Array, Call, Spec
@@ -29,6 +30,12 @@ def has_kernels(library_name: str) -> bool:
     return library_name == "cupy" and not sys.modules["cupy"].cuda.runtime.is_hip
 
 
+@functools.cache
+def module(library_name: str) -> Any:
+    """Return the `Library` of one that has kernels."""
+    return process.imported(_MODULES[library_name])
+
+
 def checked(request: Request, arrays: Mapping[str, Array]) -> Call:
     """Check a request against arrays of any library, and return the call."""
     specs = {name: Spec(tuple(a.shape), dtypes.name_of(a.dtype)) for name, a in arrays.items()}
@@ -41,7 +48,7 @@ def planned(
     """Return the plan for any of a library's arrays, and the plain arrays that it runs on."""
     if any(dtypes.name_of(array.dtype) not in dtypes.READABLE for array in given.values()):
         checked(request, given)
-    library = process.imported(_MODULES[library_name])
+    library = module(library_name)
     adopted = {name: library.adopt(array, given["x"]) for name, array in given.items()}
     BY_TYPE[type(adopted["x"])] = library
     arrays = request.by_slot(adopted)

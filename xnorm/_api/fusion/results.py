@@ -1,0 +1,168 @@
+"""From a finished trace to the function's results, or to its gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from xnorm._api.fusion import running
+from xnorm._api.fusion.lowering import Program, program
+from xnorm._api.fusion.tracing import FusedTrace, check_library
+from xnorm._core import dtypes
+from xnorm._core.call import Array, complaint
+from xnorm._core.interfaces import Arrays
+from xnorm._graph.shapes import category
+from xnorm._graph.tracing import StandIn
+from xnorm._libraries import identify
+
+
+def lower(trace: FusedTrace) -> None:
+    """Give the trace its program, and the graph function for its values."""
+    words = []
+    for y in trace.results:
+        if type(y) is not StandIn:
+            if not hasattr(y, "shape"):
+                need = "a fused function must return an array or a tuple of them"
+                raise TypeError(f"{need}, got {type(y).__name__}")
+            y = trace.value(y)
+        words.append(y.name if y.trace is trace else trace.word(y))
+    if not words:
+        raise TypeError("a fused function must return an array or a tuple of them, got ()")
+    trace.program = found = program(
+        trace.function,
+        trace.dialect,
+        trace.lines,
+        tuple(trace.inputs.items()),
+        tuple(trace.numbers),
+        trace.built_ins,
+        tuple(words),
+    )
+    trace.graph_function = (
+        found.graph_function if found.is_plain else found.for_values(trace.arrays, trace.numbers)
+    )
+
+
+def computed(trace: FusedTrace, out: Any) -> Any:
+    """Return what the function would have returned."""
+    found = outputs(trace, out)
+    return found[0] if trace.kind is None else packed(trace, found)
+
+
+def packed(trace: FusedTrace, found: Sequence[Any]) -> Any:
+    if trace.kind is None:
+        return found[0]
+    return trace.kind._make(found) if hasattr(trace.kind, "_make") else tuple(found)
+
+
+def outputs(trace: FusedTrace, out: Any) -> Arrays:
+    found, function = trace.program, trace.graph_function
+    arrays, numbers = found.pick_arrays(trace.arrays), _numbers(trace)
+    buffers = found.no_buffers if out is None else _buffers(trace, out)
+    if found.is_plain:
+        return running.run(function, trace.library, arrays, numbers, buffers)
+    ports, wanted = function.outputs.values(), [found.dtypes[word] for word in found.results]
+    is_cast = [port.dtype != dtype for port, dtype in zip(ports, wanted, strict=True)]
+    direct = tuple([None if cast else one for one, cast in zip(buffers, is_cast, strict=True)])
+    later = tuple([one if cast else None for one, cast in zip(buffers, is_cast, strict=True)])
+    running.check_buffers(function, buffers)
+    ys = running.run(function, trace.library, arrays, numbers, direct)
+    xp = compat.array_namespace(ys[0])
+    ys = [
+        xp.astype(y, getattr(xp, d)) if c else y
+        for y, d, c in zip(ys, wanted, is_cast, strict=True)
+    ]  # type: ignore[assignment]
+    return running.written(ys, later)
+
+
+def gradients(trace: FusedTrace, asked: tuple[Any, Sequence[int]]) -> dict[int, Array]:
+    """From dy and the wanted arguments' places, return the gradients of those that are floats."""
+    found, function, (dy, places) = trace.program, trace.graph_function, asked
+    arrays = {f"array{place}": place for place in places}
+    arrays = {n: p for n, p in arrays.items() if n in trace.arrays and _is_float(trace.arrays[n])}
+    arriving = {}
+    for name, word, one in zip(
+        function.outputs, found.results, entries(trace, "dy", dy), strict=True
+    ):
+        if one is not None and category(found.dtypes[word]) == 2:
+            arriving[name] = _checked_gradient(trace, name.replace("out", "dy"), word, one)
+    wanted = [word for word, source in found.sources.items() if source.array in arrays]
+    parts: dict[str, Array] = {}
+    if wanted and arriving:
+        given = (*found.pick_arrays(trace.arrays), *arriving.values())
+        backward, buffers = function.backward([*arriving], wanted), (None,) * len(wanted)
+        computed = running.run(backward, trace.library, given, _numbers(trace), buffers)
+        parts = dict(zip(wanted, computed, strict=True))
+    return {place: _gathered(trace, name, parts) for name, place in arrays.items()}
+
+
+def entries(trace: FusedTrace, name: str, value: Any) -> Sequence[Any]:
+    """Return an entry of `out` or `dy` for each result."""
+    if trace.kind is None:
+        return (value,)
+    if not isinstance(value, tuple | list) or len(value) != len(trace.results):
+        need = f"be a tuple of {len(trace.results)} arrays or None, one for each result"
+        got = f"{len(value)} entries" if isinstance(value, tuple | list) else type(value).__name__
+        raise TypeError(complaint(trace.function, name, need, got))
+    return value
+
+
+def _numbers(trace: FusedTrace) -> tuple[float, ...]:
+    return tuple(map(float, trace.program.pick_numbers(trace.numbers)))
+
+
+def _is_float(array: Array) -> bool:
+    return category(array.dtype) == 2
+
+
+def _buffers(trace: FusedTrace, out: Any) -> Arrays:
+    found, buffers = trace.program, tuple(entries(trace, "out", out))
+    for name, word, one in zip(trace.graph_function.outputs, found.results, buffers, strict=True):
+        if one is None:
+            continue
+        is_alike = type(one) is type(trace.like)
+        if not is_alike and identify.library_of(trace.function, name, one) != trace.library:
+            need = f"be an array of {trace.library}"
+            raise TypeError(complaint(trace.function, name, need, type(one).__name__))
+        _check_shape(trace, found, name, word, one)
+        if (dtype := dtypes.name_of(one.dtype)) != found.dtypes[word]:
+            need = f"have the result's dtype {found.dtypes[word]}"
+            raise TypeError(complaint(trace.function, name, need, dtype))
+    return buffers
+
+
+def _checked_gradient(trace: FusedTrace, name: str, word: str, dy: Any) -> Array:
+    if type(dy) is not type(trace.like) or trace.library == "dask":
+        dy = identify.unwrapped(dy)
+        if identify.library_of(trace.function, name, dy) == identify.PLAIN:
+            dy = identify.from_plain(trace.function, name, dy)
+            if trace.library not in ("numpy", "cupy", "dask"):
+                xp = compat.array_namespace(trace.like)
+                dy = xp.asarray(dy, device=compat.device(trace.like))
+        check_library(trace.function, name, dy, trace.library)
+    if getattr(dy.dtype, "kind", "f") not in "fiubV" or getattr(dy.dtype, "is_complex", False):
+        raise TypeError(complaint(trace.function, name, "hold real numbers", dy.dtype))
+    _check_shape(trace, trace.program, name, word, dy)
+    return dy
+
+
+def _check_shape(trace: FusedTrace, found: Program, name: str, word: str, array: Array) -> None:
+    if array.shape != (shape := found.described[word].shape):
+        need = f"have the result's shape {shape}"
+        raise ValueError(complaint(trace.function, name, need, tuple(array.shape)))
+
+
+def _gathered(trace: FusedTrace, name: str, parts: dict[str, Array]) -> Array:
+    """Return an array's gradient, as the sum of those of the whole and of its slices."""
+    sources = trace.program.sources
+    if (total := parts.get(name)) is None:
+        array = trace.arrays[name]
+        array = np.asarray(array) if isinstance(array, np.ndarray) else array
+        total = compat.array_namespace(array).zeros_like(array)
+    for word, gradient in parts.items():
+        if sources[word].array == name and (part := sources[word].part):
+            if compat.is_jax_array(gradient):
+                total = compat.array_namespace(gradient).asarray(total).at[part].add(gradient)
+            else:
+                total[part] += gradient
+    return total

@@ -1,0 +1,172 @@
+"""One call of a user's function on stand-ins, with the arrays and numbers that they stand for."""
+
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+from numpy import ndarray
+
+from xnorm import _plugins
+from xnorm._api.elementwise import elementwise
+from xnorm._api.fusion.built_ins import BuiltIn, record
+from xnorm._api.fusion.dialects import namespace_dialect
+from xnorm._api.fusion.lowering import Program
+from xnorm._core.call import Array, complaint
+from xnorm._core.functions import Function
+from xnorm._core.graph_function import GraphFunction
+from xnorm._graph import reach
+from xnorm._graph.array_spellings import NUMPY
+from xnorm._graph.array_tracing import ArrayTrace
+from xnorm._graph.expressions import Expression
+from xnorm._graph.snapshots import Observer, Snapshot
+from xnorm._graph.steps import Step
+from xnorm._graph.tracing import StandIn
+from xnorm._libraries import identify, tables
+
+_EXPONENTS = frozenset([-2, -1, -0.5, 0.5, 1, 2, 3, 4])
+"""These are part of the code, since a general power takes several times as long."""
+_CHANGES_ARRAY = (
+    "a fused function may not change an array that it uses, since the kernel reads it only "
+    "afterwards: write a = a * b for a *= b"
+)
+
+
+class FusedTrace(ArrayTrace):
+    """The trace of a fused function's call."""
+
+    built_ins: tuple[BuiltIn, ...] = ()
+    """The calls of xnorm's own functions, which `call` lines name by their places here."""
+    results: tuple[Any, ...]
+    kind: type | None
+    """The type of the tuple that the function returned, if it did."""
+    program: Program
+    graph_function: GraphFunction
+    _watched: tuple[Snapshot, ...] = ()
+
+    def __init__(self, function: Function, f: Callable[..., Any], library: str, like: Array):
+        self._lines, self.parameters, self.dialect = {}, [], NUMPY
+        self.inputs, self.numbers, self.outside, self.arrays = {}, {}, {}, dict[str, Array]()
+        self.function, self.f, self.library, self.like = function, f, library, like
+        if library == "torch":
+            self.dialect = _plugins.tensor_tracing.current_dialect(like)
+        elif library not in ("numpy", "cupy", "dask"):
+            self.dialect = namespace_dialect(compat.array_namespace(like))
+
+    def follow(self, values: list[Any], places: Sequence[int], keywords: Collection[str]) -> None:
+        """Call the function. The arrays are at these places, and the last values have keywords."""
+        values, arrays, inputs, is_numpy = (
+            values[:],
+            self.arrays,
+            self.inputs,
+            self.dialect is NUMPY,
+        )
+        for place in places:
+            array = arrays[name := f"array{place}"] = values[place]
+            inputs[name] = array.shape, array.dtype if is_numpy else self.dialect.dtype_of(array)
+            values[place] = stand_in = StandIn(self, name)
+            stand_in.holds = "array"
+        self._watch_arguments()
+        if keywords:
+            count = len(values) - len(keywords)
+            result = self.f(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+        else:
+            result = self.f(*values)
+        if self._watched:
+            self.check_unchanged()
+        if isinstance(result, tuple):
+            self.results, self.kind = result, type(result)
+        else:
+            self.results, self.kind = (result,), None
+
+    def check_unchanged(self) -> None:
+        for snapshot in self._watched:
+            if not snapshot.is_current():
+                raise ValueError(_CHANGES_ARRAY)
+
+    def apply(self, operation: str, arguments: Sequence[Any]) -> StandIn:
+        if operation == "pow" and (exponent := self.number(arguments[1])) in _EXPONENTS:
+            operation = f"pow[{exponent}]"
+        return StandIn(self, self.line(operation, [*map(self.word, arguments)]))
+
+    def inline(self, expression: Expression, v: Any, arguments: Sequence[Any]) -> StandIn:
+        """Record a step as `elementwise` runs it, which gives it a dtype and an index."""
+        return elementwise(v, Step("step", expression, tuple(arguments)))  # type: ignore[no-any-return]
+
+    call = record
+
+    def _watch_arguments(self) -> None:
+        """Watch the arguments that the function could change by another name."""
+        if self.library == "dask" or reach.is_closed(self.f):
+            return
+        observer = _observer()
+        unseen = [one for one in self.arrays.values() if not observer.counts_changes(one)]
+        is_exposed = bool(unseen) and reach.can_reach(
+            self.f, lambda value: any(_may_share(value, one) for one in unseen)
+        )
+        self._watched = tuple(
+            observer.snapshot(one)
+            for one in self.arrays.values()
+            if is_exposed or observer.counts_changes(one)
+        )
+
+    def _added(self, name: str, array: Array) -> None:
+        """Keep an array from outside as it is now, or else watch it."""
+        if isinstance(array, np.generic):
+            self.numbers[name] = array.item()
+            return
+        is_usual = type(array) is ndarray and self.library == "numpy"
+        if not is_usual:
+            check_library(self.function, "an array that it uses", array, self.library)
+        if (observer := _observer()).counts_changes(array):
+            self._watched += (observer.snapshot(array),)
+            self.outside[name] = array
+        elif reach.only_reads(self.f):
+            self.outside[name] = array
+        else:  # Unlike a comparison, a copy waits for no device.
+            array = array.copy("K") if is_usual else observer.copied(array)
+        self.arrays[name] = array
+
+
+class TensorTrace(FusedTrace):
+    """The trace of a call on tensors, which refuses what would have a gradient of its own."""
+
+    def __init__(self, function: Function, f: Callable[..., Any], library: str, like: Array):
+        super().__init__(function, f, library, like)
+        self._modes = _plugins.tensor_tracing.modes
+        self._first_modes = self._modes()
+
+    def line(self, operation: str, words: list[str]) -> str:
+        if self._modes() != self._first_modes:
+            raise TypeError(
+                "a fused function cannot change PyTorch's mode of gradients or of autocast, or "
+                "apply an autograd.Function: do that outside it, or write .detach() and .float()"
+            )
+        return FusedTrace.line(self, operation, words)
+
+
+def check_library(function: Function, name: str, array: Array, library: str) -> None:
+    """Refuse an array that cannot be computed with those of this library."""
+    own = identify.library_of(function, name, array)
+    beside = {"dask": ("numpy", "cupy"), "cupy": ("numpy",), "jax.numpy": ("numpy",)}
+    if isinstance(array, np.matrix) or (own != library and own not in beside.get(library, ())):
+        need = f"be an array of {library}" + ", or an argument" * identify.has_labels(array)
+        raise TypeError(complaint(function, name, need, tables.type_name(array)))
+    if own != "torch" and any(size is None or size != size for size in array.shape):
+        need = "have known sizes (see Dask's compute_chunk_sizes)"
+        raise ValueError(complaint(function, name, need, f"shape {array.shape}"))
+
+
+def _observer() -> Observer:
+    return ("torch" in sys.modules and _plugins.observer) or Observer()
+
+
+def _may_share(value: Any, array: Array) -> bool:
+    if isinstance(value, ndarray) and isinstance(array, ndarray):
+        return bool(np.may_share_memory(value, array))
+    if compat.is_cupy_array(value) and compat.is_cupy_array(array):
+        return bool(value.data.mem is array.data.mem)
+    if compat.is_torch_array(value) and compat.is_torch_array(array):
+        return bool(_plugins.tensor_tracing.may_share(value, array))
+    return value is array

@@ -1,0 +1,33 @@
+"""What a fused function's call must know of PyTorch's state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xnorm.torch._internals import is_forward_grad_enabled, may_autocast
+from xnorm.torch._tracing.dialect import TensorDialect, tensor_dialect, widened_by_autocast
+
+
+def current_dialect(like: Tensor) -> TensorDialect:
+    device = like.device.type if may_autocast() else None
+    is_on = device and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return tensor_dialect(torch.get_default_dtype(), widened_by_autocast(device if is_on else None))
+
+
+def modes() -> object:
+    """Return what a function must leave alone. An `autograd.Function` turns both modes off."""
+    return torch.is_grad_enabled(), is_forward_grad_enabled(), may_autocast()
+
+
+def may_share(a: Tensor, b: Tensor) -> bool:
+    try:
+        return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # A wrapper or a sparse tensor has no storage.
+        return a is b
+
+
+def eagerly(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Make a call that torch.compile is not to follow. Its graph breaks here."""
+    return torch.compiler.disable(call)(*arguments)
