@@ -129,6 +129,6 @@ def run(bench):
                 yield row
         if ratios:
             mean = report.times(statistics.geometric_mean(ratios))
-            yield f"The geometric mean of {len(ratios)} {passes} ratios to the fastest peer is {mean}."
+            yield f"{passes.title()}, the geometric mean of {len(ratios)} ratios is {mean}."
     yield from (report.headed("Built in", row) for row in against_built_ins(bench))
     yield from (report.headed("Small calls", row) for row in small_calls(bench))

@@ -44,6 +44,23 @@ class View(NamedTuple):
     strides: Shape
 
 
+class Grouping(NamedTuple):
+    """Two further loops, by which each slice is one group: one kept, and one through the group.
+
+    Group g has the elements `order[offsets[g]:offsets[g + 1]]`, and may be empty. The offsets rise
+    from 0 to the number of elements, and the order has each element once.
+    """
+
+    groups: Dim
+    """An array moves along this loop or along the next, but not along both."""
+    elements: Dim
+    """All elements, of whichever group."""
+    offsets: Argument
+    """Dense int64."""
+    order: Argument | None
+    """Dense int32 or int64. Without one, the elements lie in order."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """A call as a backend sees it. It is valid and not empty.
@@ -70,6 +87,8 @@ class Problem:
     """The GPU's number."""
     num_threads: Callable[[], int] | None = None
     """Gives the count of host threads that the arrays' library is set to, if it has one."""
+    grouping: Grouping | None = None
+    """Its loops are not among `dims`. Such a problem sums no output, and is never resized."""
 
     @property
     def outer_size(self) -> int:

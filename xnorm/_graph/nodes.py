@@ -6,7 +6,7 @@ broadcast, and a reduction drops some. A graph is a `Math`, so a formula can add
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from xnorm._graph import expressions
 from xnorm._graph.expressions import Expression, Gradient
@@ -88,11 +88,27 @@ class Node:
         return f"<#{self.number} {self.operation} {arguments}>"
 
 
+class Grouped(NamedTuple):
+    """A label whose elements fall into groups. A node that runs along it runs along `group` too.
+
+    A reduction over the elements so leaves a value for each group, which broadcasts back to them.
+    """
+
+    element: int
+    group: int
+    has_rest: bool
+    """Whether the last group is of the elements that are in none. They pass no gradient."""
+
+
+OFFSETS, ORDER, SIZES, IS_GROUP = "group offsets", "group order", "group sizes", "is a group"
+"""The inputs that describe the groups. `geometry.Grouping` explains the first two."""
+
+
 class NodeGraph:
     """The nodes of one function, and of any derivatives of it."""
 
-    def __init__(self, arithmetic: str) -> None:
-        self.arithmetic, self.bits = arithmetic, int(arithmetic[-2:])
+    def __init__(self, arithmetic: str, grouped: Grouped | None = None) -> None:
+        self.arithmetic, self.bits, self.grouped = arithmetic, int(arithmetic[-2:]), grouped
         self.nodes: list[Node] = []
         self._known: dict[tuple[Any, ...], Node] = {}
 
@@ -106,6 +122,8 @@ class NodeGraph:
         rule: Rule | None = None,
     ) -> Node:
         """Return the node with these attributes. Two rules need two notes."""
+        if (by := self.grouped) and by.element in labels.union(over or ()):
+            labels |= {by.group} - (over or NO_LABELS)
         key = operation, labels, over, repr(note), *[one.number for one in arguments]
         if (node := self._known.get(key)) is None:
             node = self._known[key] = Node()
@@ -121,6 +139,9 @@ class NodeGraph:
 
     def number(self, name: str | Labels) -> Node:
         """Return the node of a number that each call passes, or of the size of these labels."""
+        if (by := self.grouped) and not isinstance(name, str) and by.element in name:
+            sizes, others = self.input(SIZES, [by.group]), name - {by.element}
+            return self.apply("multiply", sizes, self.number(others)) if others else sizes
         return self.add(
             "number", (), NO_LABELS, note=name if type(name) is str else (*sorted(name),)
         )
@@ -159,6 +180,12 @@ class NodeGraph:
         v = self.node(v)
         return v if labels <= v.labels else self.add("same", [v], v.labels | labels)
 
+    def within_groups(self, v: Node, otherwise: float) -> Node:
+        """Return v, but another value for the elements that are in no group."""
+        if not ((by := self.grouped) and by.has_rest and by.group in v.labels):
+            return v
+        return self.apply("where", self.input(IS_GROUP, [by.group]), v, otherwise)
+
     def held(self, v: Node) -> Node:
         """Return v, with no gradient."""
         return self.written(v, "held", lambda gradient: ())
@@ -195,7 +222,7 @@ class NodeGraph:
 
         def add(node: Node, part: Gradient, labels: Labels) -> None:
             if extra := labels - node.labels:
-                part = Gradient(self.sum(self.broadcast(part.settled(self), labels), extra))
+                part = Gradient(self._summed(part, labels, extra))
             found[node] = found[node].plus(self, part) if node in found else part
 
         for node, gradient in arriving:
@@ -214,7 +241,16 @@ class NodeGraph:
                 if argument in leading and NODE_OPERATIONS[node.operation].slopes[place]:
                     add(argument, *self._through(node, place, found[node], large))
         settled = [found[one].settled(self) if one in found else 0.0 for one in wanted]
-        return [self.broadcast(v, one.labels) for v, one in zip(settled, wanted, strict=True)]
+        pairs = zip(settled, wanted, strict=True)
+        return [self.within_groups(self.broadcast(v, one.labels), 0.0) for v, one in pairs]
+
+    def _summed(self, gradient: Gradient, labels: Labels, over: Labels) -> Node:
+        terms, by = self.broadcast(gradient.settled(self), labels), self.grouped
+        if by is None or by.group not in over:
+            return self.sum(terms, over)
+        return self.sum(
+            self.within_groups(self.sum(terms, over - {by.group}), 0.0), frozenset([by.group])
+        )
 
     def _through(
         self, node: Node, place: int, arriving: Gradient, large: set[Node]
@@ -223,8 +259,8 @@ class NodeGraph:
         name, own = node.operation, node.arguments[place]
         if name == "divide" and place == 1 and (extra := node.labels - own.labels):
             # One division for the sum, and not one for each of its terms.
-            terms = self.broadcast(arriving.times(self, node, False).settled(self), node.labels)
-            return Gradient(self.sum(terms, extra)).times(self, -1.0 / own, True), own.labels
+            total = self._summed(arriving.times(self, node, False), node.labels, extra)
+            return Gradient(total).times(self, -1.0 / own, True), own.labels
         operation = NODE_OPERATIONS[name]
         conditions = [self._as_condition(one) for one in node.arguments[: operation.conditions]]
         numbers = map(self.as_number, node.arguments[operation.conditions :])

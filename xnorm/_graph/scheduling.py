@@ -77,6 +77,7 @@ class _Scheduler:
         cut: Labels,
     ) -> None:
         self._sizes, self._name, self._backward, self._cut = sizes, name, backward, cut
+        self._by = next(iter(outputs.values())).graph.grouped
         self._pending = self._with_split_sums(outputs)
         nodes = needed(self._pending.values())
         self._stored = {node: node.note for node in nodes if node.operation == "input"}
@@ -94,7 +95,7 @@ class _Scheduler:
             if early := self._worth_storing(work):
                 self._pending |= {self._temporary(node): node for node in early}
             else:
-                kernels.append(self._kernel(work))
+                kernels += self._with_groups(self._kernel(work))
         return Schedule(tuple(kernels), self._temporaries, self._counts)
 
     def _with_split_sums(self, outputs: Mapping[str, Node]) -> dict[str, Node]:
@@ -147,6 +148,7 @@ class _Scheduler:
             if is_other_sum and waits[node] <= rounds.keys():
                 by_labels.setdefault(node.over, []).append(node)
         summed = max(by_labels.values(), key=len, default=[])[:_MOST_SUMMED]
+        summed = [] if self._by and self._by.element in domain else summed
         outputs = {}
         for name, node in self._pending.items():
             own = (
@@ -192,8 +194,14 @@ class _Scheduler:
 
         nodes = self._needed(results.values())
         inputs = [node for node in nodes if node in self._stored]
+        if (by := self._by) and by.element in domain and not reductions:
+            over = frozenset(
+                [by.element] if any(self._is_by_group(n.labels) for n in inputs) else ()
+            )
         spanning = [
-            node for node in inputs if not reductions or node.labels & over or node in _seeds(nodes)
+            node
+            for node in inputs
+            if not (reductions or over) or node.labels & over or node in _seeds(nodes)
         ]
         source = max(spanning, key=lambda node: self._size(node.labels), default=None)
         source = None if source in _seeds(nodes) else source
@@ -220,6 +228,26 @@ class _Scheduler:
         )
         self._stored |= done
         return Kernel(recipe, (*sorted(domain),), over, arrays, min(indices, default=None))
+
+    def _with_groups(self, kernel: Kernel) -> list[Kernel]:
+        """Only a kernel over a group knows its values. For another, they are spread out first."""
+        if not (by := self._by) or by.element not in kernel.domain or by.element in kernel.over:
+            return [kernel]
+        nodes, arrays, first = (
+            {array: n for n, array in self._stored.items()},
+            {**kernel.arrays},
+            [],
+        )
+        for name, array in kernel.arrays.items():
+            if array and array in nodes and self._is_by_group((node := nodes[array]).labels):
+                spread = node.graph.broadcast(node, frozenset([by.element]))
+                arrays[name] = own = self._temporary(spread)
+                self._pending[own] = spread
+                first.append(self._kernel(_Work(spread.labels, NO_LABELS, [], [], {own: spread})))
+        return [*first, kernel._replace(arrays=arrays)]
+
+    def _is_by_group(self, labels: Labels) -> bool:
+        return bool(self._by and self._by.group in labels and self._by.element not in labels)
 
     def _results(
         self, work: _Work, outputs: Mapping[str, Node]
@@ -252,7 +280,10 @@ class _Scheduler:
         return any(one.operation.startswith("uniform") for one in own)
 
     def _size(self, labels: Iterable[int]) -> int:
-        return math.prod([self._sizes[label] for label in labels])
+        """Return how many elements the labels span. For one group's, that is the mean."""
+        labels, by = {*labels}, self._by
+        size = math.prod([self._sizes[label] for label in labels])
+        return size // max(self._sizes[by.group], 1) if by and by.element in labels else size
 
 
 def _domain(reduction: Node) -> Labels:

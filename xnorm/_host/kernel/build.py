@@ -1,7 +1,7 @@
 """A whole kernel: it claims tasks, and runs the stages on each of their tiles."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from xnorm._host.kernel.gradients import Accumulators
 from xnorm._host.kernel.lines import CACHE_LINE
 from xnorm._host.kernel.scratch import Scratch
 from xnorm._host.kernel.stages import TileStages
-from xnorm._host.kernel.table import Table, TableLayout
+from xnorm._host.kernel.table import Position, Table, TableLayout
 from xnorm._host.kernel.tiles import TILES
 from xnorm._host.kernel.variant import Stage, Variant
 from xnorm._host.llvm import cache
@@ -45,23 +45,41 @@ def compiled(variant: Variant, target: Target) -> tuple[int, TableLayout]:
     return address, layout
 
 
-def name_of(variant: Variant) -> str:
-    recipe = variant.recipe
-    direction = "backward" if recipe.backward else "forward"
-    return f"xnorm_{recipe.name}_{direction}_{variant.family.value}"
-
-
 def generate(variant: Variant, target: Target) -> tuple[str, TableLayout]:
     """The kernel's LLVM text, and the layout of its table."""
-    code = Code(name_of(variant), target, "ptr", "i64")
+    return kernel_code(variant, target, functools.partial(_run_task, variant))
+
+
+def kernel_code(
+    variant: Variant, target: Target, run_task: Callable[..., None], suffix: str = ""
+) -> tuple[str, TableLayout]:
+    """Return the same, for a kernel that calls `run_task(table, arguments, thread, task)`."""
+    direction = "backward" if variant.recipe.backward else "forward"
+    name = f"xnorm_{variant.recipe.name}_{direction}_{variant.family.value}{suffix}"
+    code = Code(name, target, "ptr", "i64")
     items, thread = code.parameters
     count = len(Arguments._fields)
     arguments = Arguments(*(code.load_invariant(items + 8 * i, "ptr") for i in range(count)))
     table = Table(arguments.table, arguments.counts)
     with _claimed_tasks(table, arguments.claims, thread) as task:
-        _run_task(variant, table, arguments, thread, task)
+        run_task(table, arguments, thread, task)
     code.fence()
     return code.returning(code.integer(0)), table.layout
+
+
+def call_values(
+    variant: Variant, table: Table, arguments: Arguments
+) -> tuple[dict[str, Vector], Position, Callable[[str], Vector]]:
+    """Return the call's numbers, its arrays' starts, and what gives any slot's start by name."""
+    numbers, code, names = arguments.numbers, arguments.numbers.code, variant.recipe.scalars
+    scalars = {name: code.load_invariant(numbers + 8 * i, "double") for i, name in enumerate(names)}
+
+    def address_of(name: str) -> Vector:
+        if name == "index":
+            return Vector(code, "ptr", 1, "null")
+        return code.load_invariant(numbers + 8 * len(names) + table[f"slot.{name}"] * 8, "ptr")
+
+    return scalars, {name: address_of(name) for name, _, _ in variant.arrays}, address_of
 
 
 @contextmanager
@@ -98,16 +116,7 @@ def _run_task(
     """A task is a block of one segment's iterations."""
     code, recipe, counts = task.code, variant.recipe, table.counts
     scratch = Scratch(variant, table, arguments.scratch, thread)
-    numbers = arguments.numbers
-    scalars = {
-        n: code.load_invariant(numbers + 8 * i, "double") for i, n in enumerate(recipe.scalars)
-    }
-    addresses = numbers + 8 * len(recipe.scalars)
-    origin = {
-        name: code.load_invariant(addresses + table[f"slot.{name}"] * 8, "ptr")
-        for name, _, _ in variant.arrays
-    }
-    origin |= {"index": Vector(code, "ptr", 1, "null")} if "index" in origin else {}
+    scalars, origin, _ = call_values(variant, table, arguments)
     partitions = ("measured", "all", *["summed"] * bool(recipe.summed))
     indices = ("first_slice", "state", *(f"first.{name}" for name in partitions))
     origin |= dict.fromkeys(indices, code.integer(0))
@@ -126,7 +135,7 @@ def _run_task(
         position = table.reached(origin, "iteration", iteration)
         size = minimum(counts.slices - position.pop("first_slice"), table["tile_size"])
         first_pieces = {name: position.pop(f"first.{name}") for name in partitions}
-        state = scratch.state(position.pop("state"))
+        state = scratch.state(position.pop("state"), table["shares_states"] != 0)
         tile = TILES[variant.family](variant, table, position, size, scratch, scalars)
         stages = TileStages(tile, first_pieces, state)
         stages.run(accumulators)

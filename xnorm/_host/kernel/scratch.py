@@ -102,11 +102,11 @@ class Scratch:
         """The values that are `kept` for a later loop, or a line's `prepared` scales."""
         return View(self._own + self._entry(kind), self._variant.arithmetic)
 
-    def state(self, offset: Vector) -> "TileState":
+    def state(self, offset: Vector, is_shared: Vector) -> "TileState":
         """Of the tile at this offset among the shared states, if they are shared."""
         code = offset.code
         address = code.variable(self._own + self._entry("state"))
-        with code.when(self._table["shares_states"] != 0):
+        with code.when(is_shared):
             address.set(self._start + self._table.counts.states_start + offset)
         return TileState(self._variant, address.get(), self._entry("summary"))
 

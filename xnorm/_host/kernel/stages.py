@@ -29,7 +29,7 @@ class TileStages:
         """The values that the rounds so far have left in the scratch."""
 
     def run(self, accumulators: Accumulators | None) -> None:
-        when, runs, stages = self.code.when, self.table.runs, self.tile.variant.stages
+        when, runs, stages = self.code.when, self.tile.runs, self.tile.variant.stages
         if Stage.ADD in stages:
             with when(runs(Stage.ADD)):
                 self.add()
@@ -188,7 +188,7 @@ class TileStages:
         if not width:
             return []
         merged = [self.code.variable(at.load(view)) for view in self.state.summary(0)[:width]]
-        with self.code.loop(1, self.table[f"{self.tile.variant.partition(one)}.pieces"]) as index:
+        with self.code.loop(1, self.tile.pieces(self.tile.variant.partition(one))) as index:
             so_far = [variable.get() for variable in merged]
             piece = [*map(at.load, self.state.summary(index)[:width])]
             both = reduction.merged(self.m, so_far, piece, may_be_empty=False)
@@ -206,7 +206,7 @@ class TileStages:
     def _pieces(self, partition: str, names: Sequence[str]) -> Iterator[tuple[Vector, Piece]]:
         """A loop over this launch's pieces of the tile: all of them, or just one."""
         first = self.first_pieces[partition]
-        with self.code.loop(first, first + self.table[f"{partition}.span"]) as index:
+        with self.code.loop(first, first + self.tile.span(partition)) as index:
             yield index, self.tile.piece(partition, index, names)
 
     @contextmanager

@@ -64,6 +64,8 @@ class Site(NamedTuple):
     depth: Vector | None = None
     """For a band, the number of its lines. They follow each other along the axis `down`."""
     down: str = ""
+    order: View | None = None
+    """The indices of the line's elements, if they do not follow each other."""
 
     @property
     def lines(self) -> Vector:
@@ -84,6 +86,26 @@ class Tile(ABC):
         self.code = self.size.code
         self.kind = VectorMath(self.variant.recipe.arithmetic).kind
 
+    @property
+    def length(self) -> Vector:
+        """The number of a slice's elements."""
+        return self.table["slice_length"]
+
+    def runs(self, stages: int) -> Vector:
+        """Return whether the tile goes through any of these stages now."""
+        return self.table.runs(stages)
+
+    def pieces(self, partition: str) -> Vector:
+        return self.table[f"{partition}.pieces"]
+
+    def span(self, partition: str) -> Vector:
+        """Return how many of the pieces this launch takes at once."""
+        return self.table[f"{partition}.span"]
+
+    def moved(self, position: Position, piece: Piece, axis: str, i: Vector) -> Position:
+        """Return the position so many steps along a piece's `outer` or `inner` loop."""
+        return self.table.moved(position, f"{piece.partition}.{axis}", i)
+
     def slices(self, fields: Fields) -> Iterator[Elements]:
         """Loops over the slices, with these fields and the call's statistics in float64."""
         views = {
@@ -91,7 +113,7 @@ class Tile(ABC):
             for name, dtype, access in self.variant.arrays
             if access is Access.BY_SLICE
         }
-        scalars = {**self.scalars, "length": self.table["slice_length"]}
+        scalars = {**self.scalars, "length": self.length}
         return Line(self.size, "double", {**views, **fields}, scalars).steps((4, 1))
 
     def piece(self, partition: str, index: Vector, names: Sequence[str]) -> Piece:
@@ -112,8 +134,7 @@ class Tile(ABC):
         """The number of a slice's elements in the piece."""
         return piece.outer * piece.inner
 
-    def line(self, site: Site, kind: str | None = None, ahead: str | None = None) -> Line:
-        """The arrays along a line. `ahead` names the table's distances to prefetch at."""
+    def views(self, site: Site, ahead: str | None) -> Mapping[str, View]:
         views, recipe = dict(site.fields), self.variant.recipe
         for name, dtype, access in self.variant.arrays:
             if name not in site.position:
@@ -125,6 +146,11 @@ class Tile(ABC):
             if access is Access.DENSE and ahead and self._may_be_large(name):
                 view = replace(view, ahead=self.table[f"{ahead}.{name}"])
             views[name] = view
+        return views
+
+    def line(self, site: Site, kind: str | None = None, ahead: str | None = None) -> Line:
+        """The arrays along a line. `ahead` names the table's distances to prefetch at."""
+        views, recipe = self.views(site, ahead), self.variant.recipe
         writes = any(name in views for name in recipe.stored)
         prefetches = self._uses(CachePolicy.LATE if writes else CachePolicy.PREFETCHING)
         line = Line(site.length, kind or self.kind, views, self.scalars, prefetches)
@@ -251,7 +277,7 @@ class Rows(Tile):
     def _lines_of(self, row: Vector, piece: Piece, fields: Fields) -> Iterator[Site]:
         start = self.table.moved(piece.position, "slice", row)
         with self.code.loop(0, piece.outer) as i:
-            position = self.table.moved(start, f"{piece.partition}.outer", i)
+            position = self.moved(start, piece, "outer", i)
             yield self._site(row, i, position, piece, fields)
 
     def _site(
@@ -275,10 +301,10 @@ class Columns(Tile):
         down = f"{piece.partition}.inner"
         most = BAND if banded and self.variant.descending else 1
         with self.code.loop(0, piece.outer) as i:
-            start = self.table.moved(piece.position, f"{piece.partition}.outer", i)
+            start = self.moved(piece.position, piece, "outer", i)
             with self.code.loop(0, piece.inner, most) as j:
                 depth = None if most == 1 else minimum(piece.inner - j, most)
-                position = self.table.moved(start, down, j)
+                position = self.moved(start, piece, "inner", j)
                 yield Site(position, self.width, "column", fields, depth, down)
 
     def reduce(self, piece: Piece, fields: Fields, terms: Terms, totals: Totals) -> None:

@@ -163,7 +163,7 @@ def tile(problem: Problem) -> Tiling:
     if recipe.by_rows:
         *others, rows, row = single, *reduced
         part = _part_of_row(recipe, row.size, most if family is Family.ROWS else 1)
-        lines = Cut(rows, _even_part(rows.size, max(1, most // part), 1))
+        lines = Cut(rows, even_part(rows.size, max(1, most // part), 1))
         partitions["all"] = Partition(others, lines, Cut(row, part))
     if recipe.summed:
         *sections, outer, inner = (
@@ -173,7 +173,7 @@ def tile(problem: Problem) -> Tiling:
         partitions["summed"] = Partition([cut.dim for cut in sections], outer, inner)
     along = partitions["all"].inner.dim if family is Family.ROWS else columns
     arrays = tuple(
-        ArrayKind(name, dtype, _access(along, name, dtype.itemsize, name in by_slice))
+        ArrayKind(name, dtype, access(along, name, dtype.itemsize, name in by_slice))
         for name, (_, dtype, _) in arguments.items()
     )
     length, itemsize = problem.slice_length, arguments[recipe.source].dtype.itemsize
@@ -182,7 +182,7 @@ def tile(problem: Problem) -> Tiling:
     # Wide elements that are also written wait for memory, which is quickest when walked in order.
     banded = family is not Family.ROWS and (itemsize <= 2 or not recipe.stored)
     # Along one line, four steps share a draw of random numbers.
-    banded &= ("index", Access.DENSE) not in [(name, access) for name, _, access in arrays]
+    banded &= ("index", Access.DENSE) not in [(name, way) for name, _, way in arrays]
     descending = tuple(name for name in by_element if partitions["all"].inner.dim.strides[name])
     variant = Variant(recipe, family, arrays, descending if banded else ())
     tiling = Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
@@ -245,18 +245,18 @@ def _family(problem: Problem, by_element: Sequence[str]) -> Family:
 
 def _partition(dims: Sequence[Dim], most: int) -> Partition:
     *sections, outer, inner = dims
-    inner_most = _even_part(inner.size, most, 32)
-    outer_most = _even_part(outer.size, max(1, most // inner_most), 1)
+    inner_most = even_part(inner.size, most, 32)
+    outer_most = even_part(outer.size, max(1, most // inner_most), 1)
     return Partition(sections, Cut(outer, outer_most), Cut(inner, inner_most))
 
 
 def _part_of_row(recipe: Recipe, width: int, most: int) -> int:
     """How many of a row's elements make a piece: all of its pairs, or else whole blocks."""
     block = recipe.format.block if recipe.format and not recipe.rotation else 0
-    return _even_part(width, max(most, block), block) if block else width
+    return even_part(width, max(most, block), block) if block else width
 
 
-def _even_part(size: int, most: int, multiple: int) -> int:
+def even_part(size: int, most: int, multiple: int) -> int:
     """The size of the fewest, nearly equal parts; a multiple of `multiple` if `most` allows."""
     unit = multiple if most >= multiple else 1
     units = -(-size // unit)
@@ -264,7 +264,7 @@ def _even_part(size: int, most: int, multiple: int) -> int:
     return min(size, -(-units // parts) * unit)
 
 
-def _access(along: Dim, name: str, itemsize: int, by_slice: bool) -> Access:
+def access(along: Dim, name: str, itemsize: int, by_slice: bool) -> Access:
     stride = along.strides[name]
     if by_slice:
         return Access.BY_SLICE
@@ -286,4 +286,4 @@ def _tile_size(problem: Problem, family: Family, slices: Dim, group: int, slice_
     if problem.dims and slices is problem.dims[0]:
         # This may be the batch, whose size must decide nothing.
         return most - most % multiple or most
-    return _even_part(slices.size, most, multiple)
+    return even_part(slices.size, most, multiple)
