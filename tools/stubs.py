@@ -11,7 +11,7 @@ from xnorm._core.functions import FUNCTIONS
 from xnorm._math.formulas import Norm
 
 FOLDER = Path(__file__).parents[1] / "xnorm/_api"
-MODULES = ("forward", "backward", "statistics", "elementwise")
+MODULES = ("forward", "backward", "statistics", "elementwise", "defined")
 FLAGS = ("return_stats", "return_norm", "return_operand_grads")
 """Each adds a part to the result."""
 

@@ -127,10 +127,13 @@ def _integer(function: Function, name: str, value: Any, need: str = "be an int")
     return operator.index(value)
 
 
+_OF_DATA = MOMENTS, L2_NORM, STANDARDIZE, SUMMARIZE
+
+
 def _axis(function: Function, name: str, value: Any) -> Axis | None:
     if type(value) is int:
         return operator.index(value)
-    if value is None and function in (MOMENTS, L2_NORM, STANDARDIZE, SUMMARIZE):
+    if value is None and (function.definition or function in _OF_DATA):
         return None
     need = "be an int or a tuple of ints"
     if isinstance(value, (tuple, list)):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from xnorm._api.arguments import Axis
+from xnorm._api.arguments import Axis, Post
 from xnorm._api.binding import public
 from xnorm._core import functions
 from xnorm._core.call import Array
@@ -18,6 +18,7 @@ def moments(
     where: Array | None = None,
     weights: Array | None = None,
     skip_nan: bool = False,
+    pre: Post = None,
     keepdims: bool = False,
     dtype: Any = None,
 ) -> Any:
@@ -36,7 +37,9 @@ def moments(
         How many times each element counts. They lie as `layer_norm`'s weight does. A zero leaves
         its element out, and a negative one makes its slice's statistics NaN.
     skip_nan : bool
-        NaNs do not count.
+        NaNs do not count, be they in x or made by `pre`.
+    pre : step, function, name or sequence of them, optional
+        Steps from `xnorm.post` or functions of v. The statistics are those of their result.
     keepdims : bool
         Keep the slice's axes, with a size of 1.
     dtype : dtype, optional
@@ -62,6 +65,7 @@ def summarize(
     where: Array | None = None,
     weights: Array | None = None,
     skip_nan: bool = False,
+    pre: Post = None,
 ) -> Any:
     """Each slice's `Summary`, from one reading of x. It merges with those of other batches.
 
@@ -100,20 +104,25 @@ def standardize(
     weights: Array | None = None,
     skip_nan: bool = False,
     using: Summary[Array] | None = None,
+    pre: Post = None,
+    post: Post = None,
     dtype: Any = None,
     out: Array | None = None,
 ) -> Any:
     """The z-score, (x - mean) / sqrt(var), with no eps. A constant slice gives 0.
 
     A NaN that `skip_nan` leaves out stays NaN, and an element that `where` leaves out gives 0.
-    Where no more than `correction` elements count, they give NaN. `dtype` and `out` are those of
-    `layer_norm`, and the other arguments those of `moments`.
+    Where no more than `correction` elements count, they give NaN. `post` is given these NaNs, and
+    may replace them. It, `dtype` and `out` are those of `layer_norm`, and the other arguments those
+    of `moments`.
 
-    `using` is a summary over the same axes, to apply in place of x's own statistics. Where its
-    count is 0 the result is NaN, and where its variance is 0 the values are only centred.
+    `using` is a summary over the same axes, to apply in place of pre(x)'s own statistics. Where
+    its count is 0 the result is NaN, and where its variance is 0 the values are only centred.
 
     Examples
     --------
     >>> xnorm.standardize([1, np.nan, 3], skip_nan=True)
     array([-1., nan,  1.])
+    >>> xnorm.standardize([1, 10, 100], correction=1, pre=np.log10, post=lambda v: 50 + 10 * v)
+    array([40., 50., 60.])
     """

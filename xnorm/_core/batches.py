@@ -14,7 +14,7 @@ from xnorm._core.call import Shape
 from xnorm._core.call_blueprint import CallBlueprint
 from xnorm._core.interfaces import Layout
 from xnorm._core.request import Request
-from xnorm._core.roles import ROLES, Span
+from xnorm._core.roles import Span
 
 STAND_IN = 2
 
@@ -29,9 +29,10 @@ def split(
         return None
     shape = layouts[0].shape
     by_slice = len(shape) if request.function.slices == "axes" else 2
-    ranks = [
-        by_slice if ROLES[name].span is Span.SLICES else len(shape) for name in request.slots()
-    ]
+    if request.function.reduces_to is not None and not request.keepdims:
+        by_slice -= len(request.axis) if isinstance(request.axis, tuple) else 1
+    spans = map(request.function.span, request.slots())
+    ranks = [by_slice if span is Span.SLICES else len(shape) for span in spans]
     for rank in range(_kept_axes(request, len(shape)), 0, -1):
         batch = shape[:rank]
         if math.prod(batch) < STAND_IN:
@@ -53,7 +54,7 @@ def is_outermost(blueprint: CallBlueprint, rank: int) -> bool:
             long_axes = (axis for axis in geometry.memory_order(shape, strides) if shape[axis] > 1)
             if abs(strides[rank - 1]) < stop - start or next(long_axes) != rank - 1:
                 return False
-    return not blueprint.empty
+    return blueprint.serves_any_batch
 
 
 def follows_batch(blueprint: Blueprint, name: str, rank: int) -> bool:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from xnorm._core.functions import Function
+from xnorm._core.functions import STANDARDIZE_BACKWARD, Function
 from xnorm._core.request import Request
-from xnorm._core.roles import ROLES
+from xnorm._core.roles import ROLES, Span
 from xnorm._graph.norm_recipe import NormRecipe
 
 Array: TypeAlias = Any
@@ -51,6 +51,14 @@ class Call:
         return self.request.function
 
     @property
+    def is_graph(self) -> bool:
+        """Whether `call_graph.function_of` computes it. `recipe` then only describes it."""
+        if self.function is STANDARDIZE_BACKWARD and (self.recipe.pre or self.recipe.post):
+            # The recipe would lose what the steps make of the scores that are NaN.
+            return not (self.recipe.rotation or self.request.within)
+        return self.function.definition is not None
+
+    @property
     def index_strides(self) -> Shape:
         """The step of an element's index along each axis of `shape`."""
         whole = self.request.within or self.shape
@@ -65,6 +73,8 @@ class Call:
     def lies_as_x(self, output: str) -> bool:
         """Whether a new array for this output takes x's memory order, and not C's."""
         of_elements = output == "total" or output in self.recipe.stored
+        if self.function.span(output) is Span.SLICES:
+            return False
         x_like = self.outputs.get("out") or self.outputs[output]
         return of_elements and len(self.outputs[output].shape) == len(x_like.shape)
 
@@ -72,6 +82,8 @@ class Call:
         """What an output holds if x has no elements."""
         if output in ("scale_out", "piece_scale"):
             return 1.0
+        if self.function.reduces_to is not None and not self.function.backward:
+            return self.function.reduces_to
         return math.nan if self.recipe.measuring.corrected and not self.request.stage else 0.0
 
 

@@ -1,14 +1,15 @@
 """A checked call, bound to memory layouts and to one backend's kernels."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from xnorm._core import checks, dtypes, geometry, memory, passes, roles
+from xnorm._core import checks, dtypes, geometry, memory, passes, process, roles
 from xnorm._core.blueprint import Blueprint, Hazard, picker
-from xnorm._core.call import Call, Shape, Spec
+from xnorm._core.call import Call, Scalars, Shape, Spec
 from xnorm._core.geometry import Argument, Problem, View
-from xnorm._core.interfaces import Layout, Library
+from xnorm._core.interfaces import Layout, Library, Program
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 
@@ -23,11 +24,10 @@ def checked(request: Request, by_slot: Sequence[Layout | None]) -> Call:
 
 
 class CallBlueprint(Blueprint):
-    """It serves any size of batch."""
-
     def __init__(self, library: Library, call: Call, by_slot: Sequence[Layout | None]) -> None:
         super().__init__(library, call.function, call.request.slots(), by_slot)
         self.call, self.empty = call, 0 in call.shape
+        self.serves_any_batch = not self.empty
         self.written = roles.written(self.layouts)
         self.hazards = [] if self.empty else list(self._hazards())
         for name, (shape, _) in call.outputs.items():
@@ -36,7 +36,7 @@ class CallBlueprint(Blueprint):
             if self.empty and 0 not in shape and not stays:
                 self.filled[name] = call.when_empty(name)
         if not self.empty:
-            self._plan_passes()
+            (self._plan_graph if call.is_graph else self._plan_passes)()
         outputs = {name: self.slots[name] for name in call.outputs}
         self.outputs = picker(tuple(outputs.values()))
         self.result = picker(call.request.result(outputs))
@@ -67,6 +67,16 @@ class CallBlueprint(Blueprint):
         like_x = self.call.lies_as_x(output)
         order = geometry.memory_order(x.shape, x.strides) if like_x else range(len(shape))
         self.allocate(output, shape, dtype, order)
+
+    def _plan_graph(self) -> None:
+        function = process.imported("xnorm._core.call_graph").function_of(self.call)
+        kernels = process.imported("xnorm._core.graph_kernels").GraphKernels(self, function)
+        self.serves_any_batch = len(function.schedule.kernels) == 1
+        kernels.append(self.call.bits_of, self.serves_any_batch)
+        if "out" not in kernels.stored_last:
+            self.hazards = [hazard._replace(may_coincide=False) for hazard in self.hazards]
+        if counts := function.schedule.counts:
+            self.programs = [functools.partial(_with_counts, at, counts) for at in self.programs]
 
     def _plan_passes(self) -> None:
         call, recipe = self.call, self.call.recipe
@@ -119,3 +129,9 @@ class CallBlueprint(Blueprint):
     def _aligned_strides(self, name: str) -> Shape:
         layout = self.layouts[name]
         return geometry.aligned_strides(layout.shape, layout.strides, self.call.aligned[name])
+
+
+def _with_counts(program_at: Callable[[int], Program], counts: Scalars, size: int) -> Program:
+    """Return a program that passes these numbers after the call's own."""
+    run, scratch_bytes = program_at(size)
+    return Program(lambda at, numbers, stream: run(at, (*numbers, *counts), stream), scratch_bytes)

@@ -8,6 +8,7 @@ from xnorm._core import dtypes, process, roles
 from xnorm._core.call import Call, Shape
 from xnorm._core.graph_function import Axes, GraphFunction, Port
 from xnorm._core.roles import ROLES
+from xnorm._graph import definitions
 from xnorm._graph.expressions import Expression
 from xnorm._graph.nodes import Node, NodeGraph
 from xnorm._graph.statistics import Slices
@@ -71,8 +72,6 @@ def _function(call: Call) -> GraphFunction:
             inputs[name] = Port(m.input(name, sum(axes, ())), axes, call.given[name].dtype)
     numbers = call.request.scalars()
     nodes = {name: m.number(name) for name in numbers} | {n: p.node for n, p in inputs.items()}
-    if call.function.backward:
-        nodes.setdefault("bias", m.node(0.0))  # Without steps after it, it decides no gradient.
     found = _Forward(call, m, nodes, _axes(call.shape, call.shape)).outputs()
     if call.function.backward:
         wanted = [nodes[ROLES[name].gradient_of or "x"] for name in call.outputs]
@@ -108,6 +107,8 @@ class _Forward:
     at: Mapping[str, Node]
     axes: Axes
     found: dict[str, Node] = field(default_factory=dict)
+    defined: list[Node] = field(default_factory=list)
+    """Where one of these conditions is false, the steps of `post` are given NaN."""
 
     def outputs(self) -> dict[str, Node]:
         """Return all that the function can give. For a backward call, those of its forward one."""
@@ -119,8 +120,7 @@ class _Forward:
         every = frozenset(sum(self.axes, ()))
         over = frozenset([label for axis in call.reduced for label in self.axes[axis]])
         v = m.broadcast(v, every)
-        shown = Slices(m, over, m.as_number(at["where"]) != 0.0 if "where" in at else None)
-        counted = shown.counted
+        shown = counted = m.as_number(at["where"]) != 0.0 if "where" in at else None
         if call.recipe.skips_nan:
             counted = v == v if counted is None else counted & (v == v)
         weights = None
@@ -128,20 +128,34 @@ class _Forward:
             weights = m.broadcast(m.where(at["weights"] < 0.0, math.nan, at["weights"]), every)
         slices = Slices(m, over, None if counted is None else m.broadcast(counted, every), weights)
 
-        # Masked here too, so that no gradient meets what an element that is left out holds.
-        y = self._normalized(slices, slices.kept(v))
-        if "weight" in at:
-            weight = at["weight"] + at["weight_offset"]
-            y = m.fma(y, weight, at["bias"]) if "bias" in at else y * weight
-        elif "bias" in at:
-            y += at["bias"]
-        if call.recipe.skips_nan:
-            y = self._through(call.recipe.post, m.where(v == v, y, math.nan))
-            y = m.where((v == v) | (y == y), y, math.nan) if call.recipe.post else y
+        if call.function.definition:
+            # Masked here too, so that no step's gradient meets what is left out.
+            numbers = [at[name] for name in call.function.scalars]
+            definition = getattr(definitions, call.function.definition)
+            y = left_out = definition(slices, slices.kept(v) if call.recipe.pre else v, *numbers)
         else:
+            y, left_out = self._affine(self._normalized(slices, slices.kept(v))), m.node(0.0)
+        if call.request.skip_nan and (call.recipe.skips_nan or call.recipe.post):
+            self.defined.append(v == v)
+        for defined in self.defined:
+            y = m.where(defined, y, math.nan)
+        if call.recipe.post:
             y = self._through(call.recipe.post, y)
+            # A step may make a number of what is undefined. If none does, no gradient passes.
+            for defined in self.defined:
+                y = m.where(defined | (y == y), y, math.nan)
+        if shown is not None and y is not left_out:
+            y = m.where(shown, y, m.held(left_out))
         statistics = {name: m.broadcast(one, every - over) for name, one in found.items()}
-        return statistics | {"out": m.broadcast(shown.kept(y), every)}
+        is_reduced = call.function.reduces_to is not None
+        return statistics | {"out": m.broadcast(y, every - over if is_reduced else every)}
+
+    def _affine(self, xhat: Node) -> Node:
+        at = self.at
+        if "weight" not in at:
+            return xhat + at["bias"] if "bias" in at else xhat
+        weight = at["weight"] + at["weight_offset"]
+        return self.m.fma(xhat, weight, at["bias"]) if "bias" in at else xhat * weight
 
     def _through(self, steps: Expression | None, v: Node) -> Node:
         m = self.m
@@ -169,14 +183,15 @@ class _Forward:
         count = slices.count()
         found["mean_out"] = m.where(count == 0.0, math.nan, found["mean_out"])
         found["var_out"] = m.where(count <= correction, math.nan, found["var_out"])
-        return m.where(count <= correction, math.nan, xhat)
+        self.defined.append(~(count <= correction))
+        return xhat
 
     def _by_given(self, v: Node) -> Node:
         m, at, norm = self.m, self.at, self.call.recipe.norm
-        mean, var, defined = at["mean"] if norm.centered else None, at["var"], None
+        mean, var = at["mean"] if norm.centered else None, at["var"]
         if "count" in at:
             summary = at["count"], var, at["correction"]
-            defined = formulas.has_scores(*summary)
+            self.defined.append(defined := formulas.has_scores(*summary))
             var = m.where(defined, formulas.summarized_variance(m, *summary), math.inf)
         by = formulas.given_normalizer(m, mean, var, at["eps"])
 
@@ -192,4 +207,4 @@ class _Forward:
         xhat = m.written(formulas.normalized(m, norm, v, by), "given", of_xhat)
         self.found |= {"var_out": var, "rstd_out": live.rstd}
         self.found |= {} if mean is None else {"mean_out": mean}
-        return xhat if defined is None else m.where(defined, xhat, math.nan)
+        return xhat

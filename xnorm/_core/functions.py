@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
+from xnorm._core.roles import ROLES, Span
 from xnorm._math.formulas import Norm
 
 Slices: TypeAlias = Literal["axes", "groups", "instances", "channels"]
@@ -40,6 +41,10 @@ class Function:
     """The names of its numbers, likewise."""
     summarizes: bool = False
     """Whether its result is a `Summary`, which has the count too, and the widest floats."""
+    definition: str | None = None
+    """Its name in `_graph/definitions.py`, if it is no more than a graph."""
+    reduces_to: float | None = None
+    """If its y has one value for each slice, that of an empty slice."""
 
     @property
     def backward(self) -> bool:
@@ -56,7 +61,7 @@ class Function:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.norm is Norm.NONE
+        return self.norm is Norm.NONE and not self.definition
 
     @property
     def has_parameters(self) -> bool:
@@ -65,7 +70,7 @@ class Function:
     @property
     def statistics(self) -> tuple[str, ...]:
         """The outputs that `return_stats` adds to a forward call."""
-        if self.is_elementwise:
+        if self.norm is Norm.NONE:
             return ()
         if self.norm is Norm.L2:
             return ("norm_out",)
@@ -81,6 +86,11 @@ class Function:
         if self.normalizes or not self.norm.centered:
             return tuple([name for name in self.statistics if name != "var_out"])
         return "count_out", "rstd_out"
+
+    def span(self, name: str) -> Span:
+        """Return what the array of this name has a value for."""
+        is_reduced = self.reduces_to is not None and name == ("dy" if self.backward else "out")
+        return Span.SLICES if is_reduced else ROLES[name].span
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans are cached by its identity, which must survive the journey to a Dask worker."""
@@ -121,6 +131,17 @@ def _with_backward(name: str, norm: Norm, slices: Slices, *own: str) -> tuple[Fu
     slots = ("x", "dy", "out") if bare else _BACKWARD
     BACKWARD_OF[forward] = _function(f"{name}_backward", norm, slices, slots, *own)
     return forward, BACKWARD_OF[forward]
+
+
+def defined(name: str, *numbers: str, reduces_to: float | None = None) -> tuple[Function, Function]:
+    """Declare a function of `_graph/definitions.py`, and its backward function."""
+    forward, backward = (
+        Function(own, Norm.NONE, "axes", slots, numbers, definition=name, reduces_to=reduces_to)
+        for own, slots in [(name, ("x", "out")), (f"{name}_backward", ("x", "dy", "out"))]
+    )
+    FUNCTIONS.update({forward.name: forward, backward.name: backward})
+    BACKWARD_OF[forward] = backward
+    return forward, backward
 
 
 LAYER_NORM, LAYER_NORM_BACKWARD = _with_backward("layer_norm", Norm.STANDARD, "axes")

@@ -6,7 +6,7 @@ from xnorm._core import dtypes, roles, scales
 from xnorm._core.call import Shape, Spec, complaint
 from xnorm._core.functions import L2_NORMALIZE, Function
 from xnorm._core.request import Request
-from xnorm._core.roles import PIECE, ROLES
+from xnorm._core.roles import PIECE, ROLES, Span
 from xnorm._core.slicing import Slicing
 from xnorm._graph.expressions import has
 from xnorm._math.formats import FLOAT4, Format
@@ -55,7 +55,9 @@ class Outputs:
         element, holder = _y_dtypes(request, given)
         self.format = form = scales.format_of(request, given, element, holder)
         if form is None:
-            return {"out": self._holding("out", slicing.x_shape, element, holder)}
+            is_reduced = request.function.span("out") is Span.SLICES
+            shape = slicing.stats_shape if is_reduced else slicing.x_shape
+            return {"out": self._holding("out", shape, element, holder)}
         shapes = scales.stored_shapes(form, slicing.x_shape)
         for name, shape in shapes.items():
             _check_shape(request.function, name, given.get(name), shape)

@@ -42,20 +42,20 @@ class Slicing:
 
     def align(self, name: str, shape: Shape) -> Shape:
         """The reshape that makes the array of this name broadcast against `self.shape`."""
-        role = ROLES[name]
-        if role.span is Span.ELEMENTS:
+        span = self.function.span(name)
+        if span is Span.ELEMENTS:
             if shape != self.x_shape:
                 self._refuse(name, f"have x's shape {self.x_shape}", shape)
             return self.shape
-        if role.span is Span.SLICES:
-            if role.broadcasts:
+        if span is Span.SLICES:
+            if ROLES[name].broadcasts:
                 need = f"broadcast to the statistics' shape {self.stats_shape}"
                 shape = self._broadcast(name, shape, self.stats_shape, need)
             elif shape != self.stats_shape:
                 self._refuse(name, f"have shape {self.stats_shape}", shape)
             return _placed(shape, self.stats_axes, len(self.shape))
         need = f"broadcast to x {self.x_shape}"
-        if role.span is Span.PARAMETER:
+        if span is Span.PARAMETER:
             if self.lies_along_axes(shape):
                 shape = self._along_axes(name, shape)
             need = f"have shape {self.parameter_shape} or {need}"

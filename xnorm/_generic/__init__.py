@@ -9,7 +9,7 @@ import array_api_compat as compat
 import numpy as np
 
 from xnorm._core import dtypes, memory, overlap, process, roles
-from xnorm._core.call import Array, Call, Scalars, complaint
+from xnorm._core.call import Array, Call, Scalars, Spec, complaint
 from xnorm._core.roles import ROLES
 from xnorm._generic.differentiable import FollowedMath
 from xnorm._generic.evaluation import Evaluation
@@ -53,6 +53,8 @@ def evaluate(
             zero = sum(xp.sum(xp.astype(nothing, m.dtype)) for nothing in tied)
             values = {name: m.value(call.when_empty(name)) + zero for name in call.outputs}
             values |= {n: inputs[old] for n in values if (old := ROLES[n].updates)}
+        elif call.is_graph or (followed and _has_steps_at_gaps(call)):
+            values = _by_graph(call, inputs, scalars, followed)
         else:
             values = Evaluation(m, call, inputs, scalars, followed).outputs()
         for name in call.recipe.accumulated:
@@ -61,9 +63,30 @@ def evaluate(
         return {name: _stored(m, call, name, values[name]) for name in call.outputs}
 
 
+def _has_steps_at_gaps(call: Call) -> bool:
+    """Whether a step may meet a value that is left out, which only a graph keeps from gradients."""
+    recipe, request = call.recipe, call.request
+    has_gaps = request.skip_nan or recipe.measuring.weighted or recipe.measuring.corrected
+    is_whole = not (recipe.rotation or request.stage or request.within)
+    return bool(recipe.pre or recipe.post) and has_gaps and is_whole
+
+
+def _by_graph(
+    call: Call, inputs: Mapping[str, Array], scalars: Scalars, followed: bool
+) -> dict[str, Array]:
+    """Return the outputs in their aligned shapes, and not yet rounded."""
+    given = {name: Spec(tuple(a.shape), dtypes.name_of(a.dtype)) for name, a in inputs.items()}
+    outputs = {name: Spec(call.aligned[name], call.recipe.arithmetic) for name in call.outputs}
+    call = dataclasses.replace(call, given=given, outputs=outputs, bits_of={})
+    function = process.imported("xnorm._core.call_graph").function_of(call)
+    arrays = [inputs[name] for name in function.inputs]
+    found = process.imported("xnorm._generic.graphs").evaluate(function, arrays, scalars, followed)
+    return dict(zip(function.outputs, found, strict=True))
+
+
 def _stored(m: ArrayMath, call: Call, name: str, v: Array) -> Array:
     (shape, holder), form = call.outputs[name], call.recipe.format
-    aligned = call.shape if name == "out" else call.aligned[name]
+    aligned = call.shape if form and name == "out" else call.aligned[name]
     v = v if v.shape == aligned else m.xp.broadcast_to(v, aligned)
     dtype = form.scale if form and name == "scale_out" else call.bits_of.get(name, holder)
     return m.xp.reshape(rounded(m, v, dtype, holder), shape)

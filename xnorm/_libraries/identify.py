@@ -62,7 +62,7 @@ def gather(
         if other == PLAIN and is_read:
             if name == "weight":
                 refuse_shape(function, given[name], given["x"].shape)
-            value, is_statistic = given[name], roles.ROLES[name].span is roles.Span.SLICES
+            value, is_statistic = given[name], function.span(name) is roles.Span.SLICES
             given[name] = array = from_plain(function, name, value)
             is_row = tables.is_table(value) and array.shape[:-1] == (1,)
             if is_statistic and is_row and not is_of("pandas", value):

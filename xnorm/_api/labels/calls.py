@@ -18,7 +18,7 @@ from xnorm._graph.expressions import graph
 from xnorm._graph.steps import joined
 from xnorm._libraries import identify, tables
 
-_NEED_AXIS = ("moments", "standardize", "summarize")
+_NEED_AXIS = ("moments", "standardize", "summarize", "minmax_scale", "minmax_scale_backward")
 """The functions whose default axis is the opposite of what a table's own methods take."""
 
 
@@ -84,26 +84,26 @@ class _Labels:
 
     def labelled(self, name: str, array: Array) -> Any:
         """Return an output with the labels that the caller expects."""
-        role = ROLES[name]
+        role, span = ROLES[name], self._function.span(name)
         if name in self._given:
             return self._given[name]
         if role.gradient_of in self._matches:
             match = self._matches[role.gradient_of]
             return match.own.like(match.restored(array))
-        if role.span is Span.ELEMENTS:
+        if span is Span.ELEMENTS:
             return self._x.like(array)
-        if role.span is Span.SLICES and not self._function.normalizes:
+        if span is Span.SLICES and (name == "out" or not self._function.normalizes):
             return self._x.along(array, self._slicing.stats_axes, self._kept)
         return array
 
     def _matched(self, own: Container) -> tuple[Match, tuple[int, ...]]:
         """Return an argument's match with x, and the axes of x that its plain array has."""
-        role, x, slicing = ROLES[own.name], self._x, self._slicing
-        if role.span is Span.PARAMETER:
+        span, x, slicing = self._function.span(own.name), self._x, self._slicing
+        if span is Span.PARAMETER:
             match = Match(own, x, slicing.parameter_axes)
             along = tuple(sorted(match.axes)) == slicing.parameter_axes
             return match, slicing.parameter_axes if along else self._every
-        if role.span is Span.SLICES:
+        if span is Span.SLICES:
             reduced = [a for a in self._every if a not in self._kept]
             groups = self._kept[-1] if self._function.slices == "groups" else None
             return Match(own, x, self._kept, reduced, groups), slicing.stats_axes
@@ -128,7 +128,9 @@ def _may_write_over_x(request: Request, arrays: dict[str, Array]) -> bool:
     """Whether y is a new array of x's dtype."""
     is_forward = request.function.normalizes and not request.function.backward
     keeps_dtype = request.dtype is None and dtypes.name_of(arrays["x"].dtype) in dtypes.FLOATS
-    return is_forward and keeps_dtype and "out" not in arrays
+    return (
+        is_forward and keeps_dtype and "out" not in arrays and request.function.reduces_to is None
+    )
 
 
 def _with_numbered_axes(x: Container, options: Options) -> Options:
