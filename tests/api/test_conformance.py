@@ -9,6 +9,7 @@ import pytest
 import xnorm
 from tests.support import backends, reference_post
 from tests.support.bounds import check, judge
+from tests.support.defined import REFERENCES, check_defined
 from tests.support.samples import OPERATIONS, Case, each, for_backward, normal
 from tests.support.statistics import check_statistics
 from xnorm import post
@@ -118,8 +119,16 @@ def library(request):
 
 
 def test_the_cases_cover_every_function():
-    public = {name for name in xnorm.__all__ if "norm" in name}
+    defined = {*REFERENCES, *(f"{name}_backward" for name in REFERENCES)}
+    public = {name for name in xnorm.__all__ if "norm" in name} - defined
     assert public == {*CASES, *ADDING, "l2_norm", *(case.backward for case in CASES.values())}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", REFERENCES)
+def test_defined_functions(library, name, rng):
+    x, where = normal(rng, (4, 6, 5), mean=2), rng.random((6, 5)) < 0.7
+    check_defined(library, name, x, axis=(0, 2), where=where & (np.arange(6) > 0)[:, None])
 
 
 @each(CASES)

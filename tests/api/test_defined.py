@@ -23,7 +23,6 @@ SLICINGS = {
     "everything": ((7, 30), None),
     "one_element": ((6, 1), 1),
     "long_rows": ((2, 70_000), 1),
-    "long_columns": ((66_000, 3), 0),
 }
 
 
@@ -43,11 +42,10 @@ def test_slicings(backend, name, shape, axis, rng):
 
 @thorough
 @each
-@pytest.mark.parametrize("slicing", ["columns", "long_rows"])
-@on("cuda")
-def test_slicings_on_cuda(backend, name, slicing, rng):
-    shape, axis = SLICINGS[slicing]
-    check_defined(backend, name, normal(rng, shape, mean=1000, std=5), axis=axis)
+@on_kernels
+def test_long_columns(backend, name, rng):
+    """The generic path's sums along them are only as good as its library's."""
+    check_defined(backend, name, normal(rng, (66_000, 3), mean=1000, std=5), axis=0)
 
 
 @thorough

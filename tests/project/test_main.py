@@ -13,9 +13,9 @@ from tests.support import backends
 from xnorm import _generic, _libraries
 from xnorm._check import cuda, families, functions
 from xnorm._check.report import Report
+from xnorm._core.functions import FUNCTIONS
 
-OPERATIONS = {name for name in xnorm.__all__ if "norm" in name or "elementwise" in name}
-OPERATIONS |= {"moments", "standardize", "summarize"}
+OPERATIONS = set(xnorm.__all__).intersection(FUNCTIONS)
 
 
 def verdicts(output, backend):

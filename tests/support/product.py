@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import xnorm
-from tests.support import reference
+from tests.support import defined, reference
 
 SHAPE = (2, 4, 6)
 _rng = np.random.default_rng(0)
@@ -113,6 +113,18 @@ def _skipping(n, holed, mask):
 def _summarized(n, x, holed):
     seen = n.summarize(holed, axis=(0, 1), skip_nan=True)
     return seen, n.standardize(x, axis=(0, 1), using=seen, correction=1)
+
+
+def _with_steps(n, holed, w, alpha):
+    """The last step gives the gaps a value, which so has a gradient from them."""
+    options = {"axis": (1, 2), "correction": 1, "skip_nan": True, "pre": n.post.multiply(w)}
+    filled = n.post.function(_filled, alpha)
+    return n.moments(holed, **options), n.standardize(holed, **options, post=filled)
+
+
+def _filled(v, fill):
+    xp = v.__array_namespace__()
+    return xp.where(xp.isnan(v), fill, v)
 
 
 def _weighted(n, x, var):
@@ -234,6 +246,16 @@ ROWS = {
         _UNDEFINED,
     ),
     "elementwise_backward": Row(_elementwise_by_hand),
+    "softmax": Row(
+        lambda n, holed, w, z, mask: (
+            n.softmax(holed, where=mask, pre=n.post.multiply(w), post=n.post.dropout(0.25, 7)),
+            n.logsumexp(z, axis=1),
+        )
+    ),
+    "defined": Row(
+        lambda n, x, r, z: (n.log_softmax(x), n.l1_normalize(r, axis=1), n.minmax_scale(z))
+    ),
+    "data with steps": Row(_with_steps),
 }
 
 
@@ -245,6 +267,10 @@ class _Steps:
         return lambda *arguments: (name, *arguments)
 
 
+def _through(step, v):
+    return step(v) if callable(step) else reference.apply_steps([step], v)[0] if step else v
+
+
 class Reference:
     """What the rows use of xnorm's interface, by `reference.Forward` and `Backward`."""
 
@@ -252,18 +278,23 @@ class Reference:
 
     def __getattr__(self, name):
         def function(x, *arguments, **options):
+            if name in defined.REFERENCES:
+                return self._defined(name, x, **options)
             names = ["residual"] * name.startswith("add_") + ["num_groups"] * ("group" in name)
             named = dict(zip([*names, "weight", "bias"], arguments, strict=False))
             return self._forward(name.removeprefix("add_"), x, **named, **options)
 
         return function
 
+    def _defined(self, name, x, pre=None, post=None, **options):
+        return _through(post, defined.exact(name, _through(pre, x), **options)[0].astype(float))
+
     def _forward(
         self, name, x, residual=None, pre=None, post=None, out=None, running=None, **options
     ):
         own = ("return_stats", "return_norm", "momentum", "dtype", "dynamic_scale", "scale_dtype")
         stats, norm, momentum, _, scaled, e8m0 = (options.pop(one, None) for one in own)
-        x = pre(x) if callable(pre) else reference.apply_steps([pre], x)[0] if pre else x
+        x = _through(pre, x)
         total = None if residual is None else (x := x + residual)
         if callable(post):
             return post(reference.Forward(name, x, **options).y)
@@ -310,13 +341,14 @@ class Reference:
         mean = (share * x).sum(axis, keepdims=True)
         return count.squeeze(axis), mean.squeeze(axis), (share * (x - mean) ** 2).sum(axis)
 
-    def moments(self, x, *, axis, correction, using=None, **options):
-        count, mean, var = using or self.summarize(x, axis=axis, **options)
+    def moments(self, x, *, axis, correction, using=None, pre=None, **options):
+        count, mean, var = using or self.summarize(_through(pre, x), axis=axis, **options)
         return mean, var * count / np.maximum(count - correction, 1)
 
-    def standardize(self, x, *, axis=-1, **options):
+    def standardize(self, x, *, axis=-1, pre=None, post=None, **options):
+        x = _through(pre, x)
         mean, var = (np.expand_dims(a, axis) for a in self.moments(x, axis=axis, **options))
-        return (x - mean) * reference.reciprocal(np.sqrt(var))
+        return _through(post, (x - mean) * reference.reciprocal(np.sqrt(var)))
 
     def l2_norm(self, x, *, axis, where):
         return np.sqrt(np.sum(x * x, axis, where=where))

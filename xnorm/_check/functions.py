@@ -60,6 +60,23 @@ def _exact(function: str, x: Array, dy: Array, weight: Array, bias: Array) -> li
     return [xhat * weight + bias, dx, (dy * xhat).sum(others), dy.sum(others, np.float64)]
 
 
+def _defined(x: Array, dy: Array) -> dict[str, tuple[Array, Array]]:
+    """Return y and dx of the functions that are only a definition."""
+    total = functools.partial(np.sum, axis=-1, keepdims=True)
+    log, length = np.log(total(np.exp(x))), total(abs(x))
+    low, high = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
+    p, unit, scaled = np.exp(x - log), x / length, (x - low) / (high - low)
+    ends = ((x == high, scaled), (x == low, 1 - scaled))
+    to_ends = sum(ties / total(ties) * total(dy * part) for ties, part in ends)
+    return {
+        "softmax": (p, p * (dy - total(dy * p))),
+        "log_softmax": (x - log, dy - p * total(dy)),
+        "logsumexp": (log[..., 0], p * dy[..., :1]),
+        "l1_normalize": (unit, (dy - np.sign(x) * total(dy * unit)) / length),
+        "minmax_scale": (scaled, (dy - to_ends) / (high - low)),
+    }
+
+
 def _checks() -> Iterator[Check]:
     rng = np.random.default_rng(0)
     normal: Callable[..., Array] = functools.partial(rng.standard_normal, dtype=np.float32)
@@ -88,6 +105,9 @@ def _checks() -> Iterator[Check]:
     yield Check("elementwise", {"x": x, "steps": "tanh"}, [np.tanh(wide)])
     dx = dy / np.cosh(wide) ** 2
     yield Check("elementwise_backward", {"x": x, "dy": dy, "steps": "tanh"}, [dx])
+    for function, (y, dx) in _defined(wide, dy.astype(np.float64)).items():
+        yield Check(function, {"x": x}, [y])
+        yield Check(f"{function}_backward", {"x": x, "dy": dy if y.ndim == 3 else dy[..., 0]}, [dx])
 
 
 @functools.cache

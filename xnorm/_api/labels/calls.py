@@ -126,11 +126,10 @@ class _Labels:
 
 def _may_write_over_x(request: Request, arrays: dict[str, Array]) -> bool:
     """Whether y is a new array of x's dtype."""
-    is_forward = request.function.normalizes and not request.function.backward
+    function = request.function
+    is_forward = function.normalizes and not function.backward and function.reduces_to is None
     keeps_dtype = request.dtype is None and dtypes.name_of(arrays["x"].dtype) in dtypes.FLOATS
-    return (
-        is_forward and keeps_dtype and "out" not in arrays and request.function.reduces_to is None
-    )
+    return is_forward and keeps_dtype and "out" not in arrays
 
 
 def _with_numbered_axes(x: Container, options: Options) -> Options:
