@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from xnorm._core.call import Scalars
 from xnorm._core.plan import find
 from xnorm._core.request import Request
-from xnorm.torch._gradients import dynamic_scale, statistics
+from xnorm.torch._gradients import derived, dynamic_scale
 from xnorm.torch._gradients.wiring import Wiring, wiring_of
 from xnorm.torch._tensors import routes
 from xnorm.torch._tensors.routes import TENSORS, describe
@@ -27,7 +27,8 @@ def compute(
     if not routes.wants_gradient(tensors):
         return route(request, tensors, scalars)
     needs = tuple(None if tensor is None else tensor.requires_grad for tensor in tensors)
-    if not (wiring := wiring_of(request, needs, False)):
+    wiring = wiring_of(request, needs, False)
+    if not wiring or (route is routes.generic and not wiring.backward):
         return in_pytorch(request, tensors, scalars)
     if both:
         wiring = copy.copy(wiring)
@@ -82,14 +83,17 @@ apply_directly: Callable[..., Any] = super(torch.autograd.Function, _Normalizati
 """`apply` without its Python wrapper, which only looks for torch.func's tensors."""
 
 
-def _run(wiring: Wiring, request: Request, tensors: Any, scalars: Scalars) -> Sequence[Tensor]:
+def _run(wiring: Wiring, request: Any, tensors: Any, scalars: Scalars) -> Sequence[Tensor]:
     """The outputs of a call in the backward pass."""
-    if wiring.route:
-        return wiring.route(request, tensors, scalars)
-    if not (torch.is_grad_enabled() or routes.watched()) and (
+    if torch.is_grad_enabled():  # Saved statistics have no derivatives, so it measures again.
+        named = request.by_name(tensors)
+        tensors = request.by_slot({n: t for n, t in named.items() if not n.startswith("saved_")})
+    elif not (wiring.route or routes.watched()) and (
         plan := find(TENSORS, request, describe(tensors))
     ):
         return plan.outputs(tensors, scalars)
+    if wiring.route:
+        return wiring.route(request, tensors, scalars)
     return compute(request, tensors, scalars, routes.indirect(tensors))
 
 
@@ -97,95 +101,44 @@ def _up_to_total(wiring: Wiring, saved: Any, incoming: Any, scalars: Scalars) ->
     """The gradients by slot. If there are steps before an add, x's is that of their result."""
     named = dict(zip(wiring.saved, saved, strict=True))
     arriving = {n: g for n, g in zip(wiring.outputs, incoming, strict=True) if g is not None}
-    if wiring.function.normalizes:
-        if "out" in arriving and not wiring.scaled:
-            tensors = wiring.pick_backward((*saved, *incoming, None))
-            found = _run(wiring, wiring.backward, tensors, scalars)
-            gradients = wiring.pick_gradients((*found, None))
-        else:
-            gradients = _without_dy(wiring, named, incoming)
-        if wiring.statistics or wiring.given_statistics:
-            return _with_statistics(wiring, named, arriving, scalars, gradients)
-        return gradients  # type: ignore[no-any-return]
-    arriving.pop("count_out", None)
-    nothing = (None,) * len(wiring.slots)
-    if torch.is_grad_enabled() or not arriving:  # The saved statistics have no derivatives.
-        return _with_statistics(wiring, named, arriving, scalars, nothing)
-    call = statistics.call_for_dx(wiring.request, named, scalars, arriving)
-    return *_run(wiring, *call), *nothing[1:]
-
-
-def _without_dy(wiring: Wiring, named: dict[str, Any], incoming: Tensors) -> Tensors:
-    """Only a total can pass anything on, and only to its two terms."""
-    total = incoming[1] if wiring.function.adds else None
-    found = {name: total for name in wiring.needed if name in ("x", "residual")}
-    if (
-        wiring.scaled
-        and (zero := dynamic_scale.refuse(wiring.function, incoming[0], incoming[-1])) is not None
-    ):
-        for name in wiring.needed:
-            like, known = named.get(name, named["x"]), found.get(name)
-            found[name] = zero.expand_as(like) if known is None else known + zero
-    return tuple(map(found.get, wiring.slots))
-
-
-def _with_statistics(
-    wiring: Wiring,
-    named: dict[str, Any],
-    arriving: dict[str, Tensor],
-    scalars: Scalars,
-    so_far: Tensors,
-) -> Tensors:
-    """Add what flows into given statistics, and out of returned ones."""
-    request = wiring.request._replace(dynamic_scale=None, scale_dtype=None, scale_layout=None)
+    total = arriving.pop("total", None)
+    known: Tensors
+    if wiring.backward and arriving.pop("out", None) is not None:
+        tensors = wiring.pick_backward((*saved, *incoming, None))
+        known = wiring.pick_gradients((*_run(wiring, wiring.backward, tensors, scalars), None))
+    else:
+        known = [total if name in ("x", "residual") else None for name in wiring.slots]
     if wiring.scaled:
-        request = request._replace(dtype=None)
-        arriving.pop("out", None)
-    gradients = dict(zip(wiring.slots, so_far, strict=True))
-    gradients |= _by_autograd(request, named, scalars, arriving, wiring.given_statistics)
-
-    # A total was saved as x.
-    measured = {
-        n: "x" if n == "residual" else n for n in wiring.needed if n not in wiring.given_statistics
-    }
-    of_statistics = {name: g for name, g in arriving.items() if name in wiring.statistics}
-    found = _by_autograd(
-        request, named, scalars, of_statistics, list(dict.fromkeys(measured.values()))
-    )
-    for name, source in measured.items():
-        if (more := found.get(source)) is not None:
-            gradients[name] = more if (known := gradients[name]) is None else known + more
-    return tuple(gradients.values())
+        refused = arriving.pop("out", None), arriving.pop("scale_out", None)
+        if (zero := dynamic_scale.refuse(wiring.function, *refused)) is not None:
+            zeros = {name: zero.expand_as(tensor) for name, tensor in named.items()}
+            known = _added(wiring, known, zeros)
+    return _added(wiring, known, _derived(wiring, named, scalars, arriving)) if arriving else known
 
 
-def _by_autograd(
-    request: Request,
-    saved: dict[str, Any],
-    scalars: Scalars,
-    incoming: dict[str, Tensor],
-    names: list[str],
-) -> dict[str, Tensor]:
-    """What these outputs pass on to these inputs, found by going through the generic path."""
-    if not incoming or not names:
-        return {}
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # A view each, since one tensor may fill several slots.
-        inputs = {name: saved[name].view_as(saved[name]) for name in names}
-        tensors = request.by_slot(saved | inputs)
-        results = zip(
-            request.outputs(request.by_name(tensors)),
-            routes.generic(request, tensors, scalars),
-            strict=True,
-        )
-        outputs = {name: t for name, t in results if name in incoming and t.requires_grad}
-    if not outputs:
-        return {}
-    found = torch.autograd.grad(
-        list(outputs.values()),
-        list(inputs.values()),
-        [incoming[name] for name in outputs],
-        create_graph=create_graph,
-        allow_unused=True,
-    )
-    return {name: g for name, g in zip(names, found, strict=True) if g is not None}
+def _added(wiring: Wiring, known: Tensors, more: Mapping[str, Tensor | None]) -> Tensors:
+    """Add gradients by name to those by slot. A total was saved as x."""
+    parts = [more.get("x" if name == "residual" else name) for name in wiring.slots]
+    return [
+        b if a is None else a if b is None else a + b for a, b in zip(known, parts, strict=True)
+    ]
+
+
+def _derived(
+    wiring: Wiring, named: dict[str, Tensor], scalars: Scalars, arriving: dict[str, Tensor]
+) -> Mapping[str, Tensor | None]:
+    """Return the graph's gradients, for no more of the call than the arriving outputs need."""
+    request, function = wiring.request, wiring.function
+    if function.normalizes and not function.backward:
+        has_statistics = not arriving.keys().isdisjoint(function.statistics)
+        request = request._replace(dtype=None, return_stats=has_statistics)
+        if "out" not in arriving:
+            numbers = dict(zip(request.scalars(), scalars, strict=True))
+            request = request._replace(
+                post=(), dynamic_scale=None, scale_dtype=None, scale_layout=None
+            )
+            scalars = tuple([numbers[name] for name in request.scalars()])
+            named = {n: named[n] for n in named.keys() & {*request.slots()} - {"weight", "bias"}}
+    needed = dict.fromkeys(["x" if name == "residual" else name for name in wiring.needed])
+    wanted = [name for name in needed if name in named]
+    return derived.gradients(request, named, scalars, arriving, wanted) if wanted else {}

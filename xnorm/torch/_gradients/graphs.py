@@ -1,17 +1,19 @@
 """A graph function on tensors. Its backward pass is another one, so any order runs on kernels."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from xnorm._core import memory, process
+from xnorm._core import memory
 from xnorm._core.call import Scalars
 from xnorm._core.graph_function import GraphFunction
 from xnorm._core.graph_plan import find
 from xnorm._core.plan import MOST_BLUEPRINTS
+from xnorm._generic import graphs
 from xnorm._graph.nodes import needed
 from xnorm.torch._internals import may_autocast
 from xnorm.torch._tensors import arguments, routes
@@ -49,14 +51,14 @@ def gradients(
     tensors: Sequence[Tensor],
     numbers: Scalars,
     incoming: Tensors,
-    needs: Sequence[bool | None],
-) -> list[Tensor | None]:
-    """From each output's gradient or None, return those of the inputs that need one."""
+    wanted: tuple[str, ...],
+) -> dict[str, Tensor]:
+    """From each output's gradient or None, return those of the wanted inputs that they reach."""
     arrives = tuple([gradient is not None for gradient in incoming])
-    backward, places = _backward_of(function, arrives, tuple(needs))
+    backward, reached = _backward_of(function, arrives, wanted)
     arriving = [gradient for gradient in incoming if gradient is not None]
     found = compute(backward, (*tensors, *arriving), numbers) if backward else ()
-    return [None if place is None else found[place] for place in places]
+    return dict(zip(reached, found, strict=True))
 
 
 class _Graph(torch.autograd.Function):
@@ -64,24 +66,22 @@ class _Graph(torch.autograd.Function):
     def forward(ctx: Any, job: tuple[Any, ...], *_trained: Tensor) -> Any:
         function, needs, plan, given, numbers = job
         outputs = plan.outputs(given, numbers + function.schedule.counts)
-        ctx.job = function, needs, numbers
+        trained, constants = _roles(function, needs)
+        ctx.job = function, trained, numbers
         ctx.save_for_backward(*given[: len(function.inputs)])
         ctx.set_materialize_grads(False)
-        if constants := _constants(function, needs):
+        if constants:
             ctx.mark_non_differentiable(*[outputs[i] for i in constants])
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
-        function, needs, numbers = ctx.job
-        return None, *gradients(function, ctx.saved_tensors, numbers, incoming, needs)
+        function, trained, numbers = ctx.job
+        found = gradients(function, ctx.saved_tensors, numbers, incoming, trained)
+        return None, *map(found.get, trained)
 
 
 _apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, _Graph).apply
-
-
-def _trained(function: GraphFunction, needs: Sequence[bool | None]) -> list[str]:
-    return [name for name, need in zip(function.inputs, needs, strict=False) if need]
 
 
 def _sources(function: GraphFunction, output: str) -> set[str]:
@@ -91,23 +91,24 @@ def _sources(function: GraphFunction, output: str) -> set[str]:
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
-def _constants(function: GraphFunction, needs: tuple[bool | None, ...]) -> list[int]:
-    """Return the places of the outputs that depend on no input that requires grad."""
-    trained = _trained(function, needs)
-    return [i for i, n in enumerate(function.outputs) if _sources(function, n).isdisjoint(trained)]
+def _roles(
+    function: GraphFunction, needs: tuple[bool | None, ...]
+) -> tuple[tuple[str, ...], list[int]]:
+    """Return the inputs that require grad, and the places of the outputs that depend on none."""
+    trained = tuple(itertools.compress(function.inputs, needs))
+    sources = [_sources(function, name) for name in function.outputs]
+    return trained, [place for place, own in enumerate(sources) if own.isdisjoint(trained)]
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
 def _backward_of(
-    function: GraphFunction, arrives: tuple[bool, ...], needs: tuple[bool | None, ...]
-) -> tuple[GraphFunction | None, list[int | None]]:
-    """Return the derivative, and the place of each trained input's gradient among its outputs."""
-    arriving = [name for name, is_given in zip(function.outputs, arrives, strict=True) if is_given]
-    reached = set[str]().union(*[_sources(function, name) for name in arriving])
-    trained = _trained(function, needs)
-    wanted = [name for name in trained if name in reached]
-    places = [wanted.index(name) if name in reached else None for name in trained]
-    return function.backward(arriving, wanted) if wanted else None, places
+    function: GraphFunction, arrives: tuple[bool, ...], wanted: tuple[str, ...]
+) -> tuple[GraphFunction | None, list[str]]:
+    """Return the derivative, and the wanted inputs whose gradients it gives."""
+    arriving = [*itertools.compress(function.outputs, arrives)]
+    sources = set[str]().union(*[_sources(function, name) for name in arriving])
+    reached = [name for name in wanted if name in sources]
+    return function.backward(arriving, reached) if reached else None, reached
 
 
 def _in_pytorch(
@@ -115,9 +116,8 @@ def _in_pytorch(
 ) -> tuple[Tensor, ...]:
     """Compute the outputs in PyTorch's own operations, which have every derivative and device."""
     arguments.check_dense(function.function, dict(zip(function.inputs, tensors, strict=True)))
-    evaluate = process.imported("xnorm._generic.graphs").evaluate
     with routes.without_autocast(tensors[0]):
-        return tuple(evaluate(function, tensors, numbers, routes.is_followed(tensors)))
+        return graphs.evaluate(function, tensors, numbers, routes.is_followed(tensors))
 
 
 def _write(function: GraphFunction, given: tuple[Any, ...], numbers: Scalars) -> tuple[Tensor, ...]:

@@ -24,6 +24,8 @@ _SAVED_AS = {"total": "x", "mean_out": "saved_mean", "rstd_out": "saved_rstd"}
 class Wiring:
     route: Route | None = None
     """If set, what computes the backward call."""
+    backward: Request | None = None
+    """The call that takes the gradients of y and the total, if it gives all that they reach."""
 
     def __init__(self, request: Request, needs: Needs, in_place: bool) -> None:
         """If `in_place`, the forward call writes to the caller's tensors by itself."""
@@ -35,23 +37,24 @@ class Wiring:
         """Of what lies by slot. Each further input would cost the graph's node some time."""
 
         self.scaled = request.dynamic_scale is not None
-        """Whether y has a dynamic scale, so that there is no backward call."""
+        """Whether y has a dynamic scale, and so no gradient."""
+        unread = ("residual", "momentum_array", *roles.written(given))
+        trains_statistics = any(name not in unread for name in roles.by_slice(self.needed))
+        has_backward = function in BACKWARD_OF and not (
+            self.scaled or trains_statistics or "weights" in given
+        )
 
         # The forward call, which also gives the statistics that the backward call can use.
-        if function.normalizes:
-            takes_saved = "saved_rstd" in BACKWARD_OF[function].standing_slots
-        else:
-            takes_saved = function.norm.centered
-        saves = takes_saved and "var" not in given and not self.scaled
-        self.saving = request._replace(saves=saves)
+        takes_saved = has_backward and "saved_rstd" in BACKWARD_OF[function].standing_slots
+        saves = takes_saved and "var" not in given
+        self.saving = request._replace(saves=saves or request.saves)
         computed = self.saving.outputs(given)
         self.outputs = [
             name for name in request.outputs(given) if not (in_place and ROLES[name].updates)
         ]
         self.pick_outputs = picker(tuple(map(computed.index, self.outputs)))
-        self.constants = [
-            i for i, name in enumerate(self.outputs) if ROLES[name].updates or name == "count_out"
-        ]
+        counts = () if "weights" in given else ("count_out",)
+        self.constants = [i for i, n in enumerate(self.outputs) if ROLES[n].updates or n in counts]
         self.result = picker(request.result({n: i for i, n in enumerate(self.outputs)}))
 
         self.request = request._replace(pre=()) if function.adds else request
@@ -64,7 +67,6 @@ class Wiring:
             self.needed = ["x", *(name for name in self.needed if name != "x" and name in own)]
 
         # Each is found among the forward call's arguments, followed by its outputs.
-        unread = ("residual", "momentum_array", *roles.written(given))
         saved = {n: slots.index(n) for n in given if n in own and n not in unread}
         for i, name in enumerate(computed, len(slots)):
             if name == "total" or (saves and name in function.saved):
@@ -73,18 +75,13 @@ class Wiring:
         for_steps = map(slots.index, self.before_add.saved if self.before_add else ())
         self.pick_saved = picker((*saved.values(), *for_steps))
 
-        self.given_statistics = [n for n in roles.by_slice(self.needed) if n not in unread]
-        """The inputs whose gradients no kernel computes."""
-        self.statistics = [n for n in self.outputs if n in function.statistics]
-        """The outputs whose gradients no backward call takes."""
         self.request = self.request._replace(
             further=tuple(name for name in request.further if name not in unread)
         )
-        if function.normalizes:
+        if has_backward:
             self._wire_backward_call()
-        self.is_plain = self.request.pre == request.pre and not (
-            self.scaled or self.statistics or self.given_statistics
-        )
+        has_statistics = any(name in function.statistics for name in self.outputs)
+        self.is_plain = has_backward and self.request.pre == request.pre and not has_statistics
         """Whether the backward call alone gives all gradients."""
 
     def _wire_backward_call(self) -> None:
@@ -109,12 +106,10 @@ class Wiring:
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
 def wiring_of(request: Request, needs: Needs, in_place: bool) -> Wiring | None:
-    """None if the kernels have no backward pass for the call, or may not write to its tensors."""
+    """None if the call adds to a buffer, or may not write to its tensors."""
     given = {n: need for n, need in zip(request.slots(), needs, strict=True) if need is not None}
     spoils = any(given[name] or name not in roles.RUNNING for name in roles.written(given))
-    if request.function.backward or "weights" in given or (in_place and spoils):
-        return None
-    return Wiring(request, needs, in_place)
+    return None if request.accumulate or (in_place and spoils) else Wiring(request, needs, in_place)
 
 
 def _gradient_of(name: str) -> str:

@@ -10,7 +10,7 @@ from xnorm._core.call import Call
 from xnorm._core.plan import find
 from xnorm._libraries import checked
 from xnorm.torch import _internals
-from xnorm.torch._gradients import autograd, dynamic_scale
+from xnorm.torch._gradients import autograd, derived, dynamic_scale
 from xnorm.torch._operators import slow_path, stored
 from xnorm.torch._tensors import library, routes
 from xnorm.torch._tensors.routes import TENSORS, describe
@@ -26,15 +26,19 @@ def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
     return list(slow_path.compute(request, tensors, scalars))
 
 
-def _kernel_with_autograd(keys: DispatchKeySet, tensors: Tensors, *arguments: Any) -> Any:
-    """Run the kernel, with derivatives if a graph from below autograd is replayed above it."""
-    if routes.wants_gradient(tensors) or routes.transforming() or routes.any_tangent(tensors):
-        return _call(tensors, *arguments)
-    below = _internals.keys_after_autograd(keys)
-    if below.highestPriorityTypeId() in _DEVICE_KEYS:
-        return _kernel(tensors, *arguments)  # Compiled code is spared a second dispatch.
-    with _internals.below_autograd():
-        return torch.ops.xnorm.norm_kernel.default.redispatch(below, tensors, *arguments)
+def _with_autograd(name: str, kernel: Any, whole: Any) -> Any:
+    """Return an operator's kernel, with derivatives if its graph is replayed above autograd."""
+
+    def run(keys: DispatchKeySet, tensors: Tensors, *arguments: Any) -> Any:
+        if routes.wants_gradient(tensors) or routes.transforming() or routes.any_tangent(tensors):
+            return whole(tensors, *arguments)
+        below = _internals.keys_after_autograd(keys)
+        if below.highestPriorityTypeId() in _DEVICE_KEYS:
+            return kernel(tensors, *arguments)  # Compiled code is spared a second dispatch.
+        with _internals.below_autograd():
+            return getattr(torch.ops.xnorm, name).default.redispatch(below, tensors, *arguments)
+
+    return run
 
 
 def _kernel(tensors: Tensors, *arguments: Any) -> list[Tensor]:
@@ -99,9 +103,13 @@ def _define() -> None:
         dynamic_scale.refuse_nonzero,
         dynamic_scale.zero_beside,
     )
-    define_opaque("norm_kernel", SCHEMA, _kernel, _fake_kernel)
-    operators.impl("norm_kernel", _kernel_with_autograd, "Autograd", with_keyset=True)
-    operators.impl("norm_kernel", _call, "FuncTorchBatched")
+    for name, schema, kernel, fake, whole in [
+        ("norm_kernel", SCHEMA, _kernel, _fake_kernel, _call),
+        ("norm_gradients", derived.SCHEMA, derived.kernel, derived.fake_kernel, derived.kernel),
+    ]:
+        define_opaque(name, schema, kernel, fake)
+        operators.impl(name, _with_autograd(name, kernel, whole), "Autograd", with_keyset=True)
+        operators.impl(name, whole, "FuncTorchBatched")
     for name, schema, whole in [
         ("norm", SCHEMA, _call),
         ("call", stored.SCHEMA, stored.call),
