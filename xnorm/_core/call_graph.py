@@ -125,7 +125,14 @@ class _Forward:
             counted = v == v if counted is None else counted & (v == v)
         weights = None
         if "weights" in at:
-            weights = m.broadcast(m.where(at["weights"] < 0.0, math.nan, at["weights"]), every)
+            given = m.broadcast(m.where(at["weights"] < 0.0, math.nan, at["weights"]), every)
+
+            def rule(g: Node) -> Iterator[tuple[Node, Node]]:
+                """A weight of 0 has no gradient where it hides what no variance could hold."""
+                d = v - slices.center(slices.kept(v))
+                yield given, m.where((given != 0.0) | (d * d < math.inf), g, 0.0)
+
+            weights = m.written(given, "weights", rule)
         slices = Slices(m, over, None if counted is None else m.broadcast(counted, every), weights)
 
         if call.function.definition:

@@ -234,6 +234,7 @@ class NodeGraph:
                 for target, part in node.rule(
                     self.broadcast(found[node].settled(self), node.labels)
                 ):
+                    assert target.number < node.number
                     if target in leading:
                         add(target, Gradient(part), part.labels | target.labels)
                 continue

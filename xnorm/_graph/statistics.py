@@ -120,7 +120,7 @@ class Slices:
             each = self._spread(g / self._divisor())
             yield v, self.kept(self._weighted(each))
             if self.weights is not None:
-                yield self.weights, self.kept(self.normalized(v, 0.0) * (self.std(v) * each))
+                yield self.weights, self.kept(self._deviation(v) * each)
 
         return self._of_moments(Norm.STANDARD, "mean", v, rule=rule)
 
@@ -128,10 +128,10 @@ class Slices:
         """Return the variance, or for `Norm.RMS` the mean square."""
 
         def rule(g: Node) -> Iterator[tuple[Node, Node]]:
-            z = self.normalized(v, 0.0, norm)
-            yield v, self._weighted(z * (2.0 * g * self.std(v, None, norm) / self._divisor()))
+            d, each = self._deviation(v) if norm.centered else self.kept(v), g / self._divisor()
+            yield v, self._weighted(d * (2.0 * each))
             if self.weights is not None:
-                yield self.weights, self.kept((z * z - 1.0) * (g * found / self._divisor()))
+                yield self.weights, self.kept((d * d - found) * each)
 
         found = self._of_moments(norm, "var", v, rule=rule)
         return found if correction is None else found * self.corrected(correction)
@@ -175,7 +175,8 @@ class Slices:
         by = Normalizer(*[self._of_moments(norm, name, v, *numbers) for name in Normalizer._fields])
         name, share = f"{norm.value} {by.slope.number}", by.share
         if weights is not None:
-            share = m.written(share, name, lambda g: [(self.count(), -g * share * share)])
+            count = self.count()  # A rule can pass a gradient only to an earlier node.
+            share = m.written(share, name, lambda g: [(count, -g * share * share)])
 
         def of_xhat(g: Node) -> Iterator[tuple[Node, Node]]:
             each = share if correction is None else 1.0 / self._divisor()
@@ -199,6 +200,14 @@ class Slices:
         live = by._replace(slope=m.written(by.slope, name, of_slope))
         xhat = m.written(self.kept(formulas.normalized(m, norm, v, by)), name, of_xhat)
         return xhat, live.rstd
+
+    def _deviation(self, v: Node) -> Node:
+        """Return v less its mean, with the digits that a rounded mean would lose."""
+        m, mean, std = self.graph, self.center(v), self.std(v)
+        d = self.normalized(v, 0.0) * std
+        if self.weights is not None:  # An element without weight may differ from all the others.
+            d = m.where(std == 0.0, self.kept(v - mean), d)
+        return m.written(d, "deviation", lambda g: [(v, self.kept(g)), (mean, -self.sum(g))])
 
     def _divisor(self) -> Node:
         """Return the count, or 1 for a slice in which nothing counts."""
