@@ -168,3 +168,15 @@ def test_a_momentum_may_change_before_the_backward_pass():
     momentum /= 2
     plain = xnorm.batch_norm(x)
     assert_close(*(torch.autograd.grad(each.exp().sum(), x) for each in (y, plain)))
+
+
+def test_a_constant_slice_has_the_derivatives_of_the_plain_formula():
+    x = torch.tensor([2.0, 2, 5], dtype=torch.float64, requires_grad=True)
+    weights = torch.tensor([1.0, 3, 0], dtype=torch.float64, requires_grad=True)
+    mean = x @ weights / weights.sum()
+    plain = mean + (x - mean) ** 2 @ weights / weights.sum() + x[:2].var(correction=0)
+    ours = sum(xnorm.moments(x, weights=weights)) + xnorm.moments(x[:2])[1]
+    for _ in range(2):
+        found = [torch.autograd.grad(y, (x, weights), create_graph=True) for y in (ours, plain)]
+        assert_close(*found)
+        ours, plain = (dx[0] + dweights[2] for dx, dweights in found)

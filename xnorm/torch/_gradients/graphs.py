@@ -15,7 +15,6 @@ from xnorm._core.graph_plan import find
 from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm._generic import graphs
 from xnorm._graph.nodes import needed
-from xnorm.torch._internals import may_autocast
 from xnorm.torch._tensors import arguments, routes
 from xnorm.torch._tensors.routes import TENSORS, describe, watched
 from xnorm.torch._tensors.schema import Tensors
@@ -25,8 +24,6 @@ def run(
     function: GraphFunction, tensors: Sequence[Tensor], numbers: Scalars, buffers: Tensors
 ) -> tuple[Tensor, ...]:
     """Compute a fused function. `buffers` has the caller's tensor, or None, for each output."""
-    if may_autocast():
-        _check_autocast(function, tensors[0].device.type)
     for buffer in buffers:
         if buffer is not None:
             return _write(function, (*tensors, *buffers), numbers)
@@ -134,14 +131,3 @@ def _write(function: GraphFunction, given: tuple[Any, ...], numbers: Scalars) ->
     # An output of the generic path may be a view of an input, which an earlier buffer may be.
     outputs = [output.clone() for output in compute(function, tensors, numbers)]
     return tuple([y if t is None else t.copy_(y) for y, t in zip(outputs, buffers, strict=True)])
-
-
-def _check_autocast(function: GraphFunction, device: str) -> None:
-    """Refuse a 16-bit result, which autocast may widen on any device but the CPU."""
-    is_narrow = any(port.dtype in ("float16", "bfloat16") for port in function.outputs.values())
-    if is_narrow and device != "cpu" and routes.has_autocast(device):
-        raise TypeError(
-            f"{function.function.name}: under autocast, PyTorch may give float32 for a result that "
-            "is of 16 bits without it. Return float32, or make the call within "
-            f'torch.autocast("{device}", enabled=False).'
-        )

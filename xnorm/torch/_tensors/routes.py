@@ -119,10 +119,6 @@ def is_followed(tensors: Iterable[Tensor]) -> bool:
     )
 
 
-def has_autocast(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-
-
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     is_known = torch.amp.is_autocast_available(device := x.device.type)
     return torch.autocast(device, enabled=False) if is_known else contextlib.nullcontext()
