@@ -91,8 +91,8 @@ def counts(call, architecture, among=""):
     for (raw, _, _), each in zip(launches, planned.call_args_list, strict=True):
         kernel, size, grid, _ = each.args
         job = kernel.job
-        only_measures_again = job.recipe.saved and kernel.file == "split_measure"
-        if kernel.file.startswith(("merge", "given")) or only_measures_again:
+        only_measures_again = _restores(kernel) and "_measure_" in kernel.name
+        if kernel.file.startswith("merge") or only_measures_again:
             continue
         compiled = nvrtc.compile_kernels(raw.code, architecture)[raw.name]
         code, turns = _issued(kernel, grid, listing(compiled.sass))
@@ -107,6 +107,10 @@ def counts(call, architecture, among=""):
         passes.append(Counts(compiled.registers, compiled.spill_bytes, for_each, sum(moved)))
     registers, spill_bytes, *sums = zip(*passes, strict=True)
     return Counts(max(registers), max(spill_bytes), *map(math.fsum, sums))
+
+
+def _restores(kernel):
+    return any(one.restored for one in kernel.job.recipe.rounds)
 
 
 def listing(sass):
@@ -132,7 +136,7 @@ def _issued(kernel, grid, code):
         own = max(loading, key=lambda one: (one.start, -one.stop))
         turns = grid.steps / (packs if kernel.file.startswith("split") else 1)
     rare = ()
-    if kernel.job.recipe.saved and not kernel.file.startswith("split"):
+    if _restores(kernel) and not kernel.file.startswith("split"):
         rounds = max((one for one in loops if one.start > own.start), key=len)
         skips = (range(i + 1, to) for i, to in jumps if i < rounds.start and rounds.stop <= to)
         rare = min(skips, key=len)

@@ -50,8 +50,8 @@ FAULTS = {
         EmulatorError, "race|barrier|exit",
     ),
     "cluster_exits_early": (
-        CLUSTER, "reduce.cuh", "+= of_block[m][n][rank];",
-        "+= *static_cast<T*>(__cluster_map_shared_rank(&of_block[m][n][rank], rank));",
+        CLUSTER, "reduce.cuh", ", of_block[m][n][rank]);",
+        ", *static_cast<T*>(__cluster_map_shared_rank(&of_block[m][n][rank], rank)));",
         EmulatorError, "exit",
     ),
     "cluster_rank_left_out": (

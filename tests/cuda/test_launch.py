@@ -38,7 +38,7 @@ STRATEGIES = {
     "groups_last": (SPLIT.format("columns"), SPLIT_BACKWARD.format("columns")),
     "split_rows": (
         SPLIT.format("rows"),
-        "split_rows_measure split_rows_project merge_projections split_columns_apply",
+        "split_rows_measure split_rows_project merge_project split_columns_apply",
     ),
     "split_groups": (SPLIT.format("rows"), SPLIT_BACKWARD.format("rows")),
 }
@@ -432,7 +432,7 @@ def test_a_merge_gives_the_same_bits_in_a_launch_of_its_own(
     within = case.check(backends.get("cuda"), np.random.default_rng(1), x)
     with_settings(monkeypatch, block_summaries=0)
     bounds.assert_same_bits(case.check(backends.get("cuda"), np.random.default_rng(1), x), within)
-    assert any("merge_projections" in each.name for each in emulated.launches)
+    assert any("merge_project" in each.name for each in emulated.launches)
 
 
 def test_many_summaries_are_merged_in_float64(emulated, rng, monkeypatch):

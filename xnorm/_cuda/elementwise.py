@@ -14,7 +14,6 @@ from xnorm._core.call import Scalars
 from xnorm._core.geometry import Problem
 from xnorm._core.interfaces import Program, Stream
 from xnorm._cuda import functions, runtime, source, strategies
-from xnorm._math.formulas import Norm
 
 
 def prepare(problem: Problem, /) -> Callable[[int], Program]:
@@ -27,7 +26,7 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
 def _stands_alone(problem: Problem) -> bool:
     """Not in dropout, where neighbours share a draw of random numbers."""
     recipe = problem.recipe
-    return recipe.norm is Norm.NONE and not (recipe.summed or recipe.by_rows or recipe.integers)
+    return not (recipe.rounds or recipe.summed or recipe.by_rows or recipe.integers)
 
 
 def _suits_cupy(problem: Problem) -> bool:
@@ -51,21 +50,19 @@ def _kernel(problem: Problem) -> Any:
 
     values = {name: name for name in recipe.scalars}
     values |= {name: f"loaded<real, {items[name]}>({name})" for name in inputs}
+    values["source"] = values["x"]
     lines = [f"const Element at = {{{', '.join(values.values())}}};"]
-    if recipe.backward:
-        lines.append("const auto found = gradients<real>(at, upstream(at, at.x), at.x, {}, {});")
-        lines += [f"store<{items[name]}>({name}, found.{name});" for name in outputs]
-    else:
-        lines.append(f"store<{items['out']}>(out, output(at, at.x));")
+    lines.append("const Outputs found = last_pass(at, {}, {});")
+    lines += [f"store<{items[name]}>({name}, found.{name});" for name in outputs]
     operation = "\n".join(lines)
     macros = (
         "#define real xnorm_real  // CuPy's headers have a function of this name",
         f"#define REAL_TYPE {real}",
     )
+    mathematics = functions.printed(functions.Printing(recipe, recipe.arithmetic), operation)
     preamble = (
-        source.basics(items.values(), "\n".join(macros)),
+        source.basics(items.values(), "\n".join(macros), mathematics),
         source.read("elementwise.cuh"),
-        functions.printed(recipe, operation, recipe.arithmetic),
         f"struct Element {{ {' '.join(f'real {name};' for name in values)} }};",
     )
     numbers = [f"{recipe.arithmetic} {name}" for name in recipe.scalars]

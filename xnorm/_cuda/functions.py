@@ -1,275 +1,335 @@
-"""A recipe's mathematics, printed as the structs and device functions that the kernels call."""
+"""A recipe's mathematics, printed as the structs and device functions that the kernels call.
+
+Round R is the struct `Round<R>`. Its functions read arrays and numbers from `at`, and the earlier
+rounds' fields from `by`.
+"""
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias, get_type_hints
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
-from xnorm._core import roles
-from xnorm._cuda.symbols import Body, Symbol, partner_of
-from xnorm._graph.expressions import graph
-from xnorm._graph.recipe import At, Recipe
-from xnorm._math import formats, formulas
-from xnorm._math.formulas import Moments, Normalizer, Projection
-from xnorm._math.measuring import Term, merge, plus, product
+from xnorm._cuda.symbols import Body, Symbol, code_of, partner_of
+from xnorm._graph.recipe import At, Recipe, Round
+from xnorm._math import formats
+from xnorm._math.measuring import Term, plus, product
+from xnorm._math.reductions import START, Values
 from xnorm._math.rotation import PASSING
 from xnorm._math.values import Value
 
-Definition: TypeAlias = tuple[str, str]
-"""A function's name and text."""
+# An inner loop may load a slice's fields beside each pack, so they fill whole 16-byte words.
+_FIELDS_ALIGNMENT = 16
+_SOURCE = "at.source"
 
 
-class Totals(NamedTuple):
-    """The sums of the elements' terms, of which a pass has three at most."""
-
-    first: Value
-    second: Value
-    third: Value
+def fields_bytes(recipe: Recipe, itemsize: int) -> int:
+    filled = max(1, len(recipe.fields) * itemsize)
+    return filled + -filled % _FIELDS_ALIGNMENT
 
 
-class Slice(NamedTuple):
-    """All that y or dx needs to know of a slice."""
-
-    by: Normalizer
-    along: Projection
+def summary_width(rounds: Iterable[Round]) -> int:
+    return sum(len(one.reduction.empty) for one in rounds)
 
 
-class _Gradients:
-    """Stands for the struct with a member for each of a recipe's `stored` and `summed`."""
+class Printing(NamedTuple):
+    """What the text depends on."""
+
+    recipe: Recipe
+    adding: str
+    """The dtype in which a residual is added."""
+    kept: tuple[str, ...] = ()
+    """The rounds' `holds` and `keeps` that a lane has registers for."""
+    shared: frozenset[str] = frozenset()
+    """The numbers and the arrays that have one value for all of a lane's elements."""
 
 
-_STRUCTS = (Moments, Normalizer, Projection, Totals, Slice)
-# An inner loop may load a `Slice` beside each pack, so it is padded to whole 16-byte words.
-_ALIGNMENTS = {Slice: 16}
+class Reads(NamedTuple):
+    """The names of the arrays and the kept values that the printed functions read."""
+
+    passes: tuple[frozenset[str], ...]
+    """In each round, and then in the last pass."""
+    settling: frozenset[str]
+    """To find the fields."""
 
 
-def _type_name(kind: Any) -> str:
-    if kind is _Gradients:
-        return "Gradients<T>"
-    return f"{kind.__name__}<T>" if kind in _STRUCTS else "bool" if kind is bool else "T"
+def reads(printing: Printing) -> Reads:
+    texts, source = _printed(printing), printing.recipe.source
+
+    def names(*functions: str) -> frozenset[str]:
+        found = re.findall(r"\bat\.(?:partner\.)?(\w+)", "".join(functions))
+        return frozenset(source if name == "source" else name for name in found)
+
+    rounds = [names(one.get("add", ""), one.get("find", "")) for one in texts.rounds]
+    settling = (one.get(name, "") for one in texts.rounds for name in ("settle", "restore"))
+    restorable = (one["is_restorable"] for one in texts.rounds)
+    return Reads((*rounds, names(texts.others["last_pass"])), names(*settling, *restorable))
 
 
-@functools.cache
-def _members(kind: Any) -> dict[str, Any]:
-    return get_type_hints(kind)
+def printed(printing: Printing, caller: str) -> str:
+    """Return the structs, and the functions that `caller` names. They need kernels/basics.cuh."""
+    recipe, texts = printing.recipe, _printed(printing)
+    names = {*re.findall(r"(\w+)[<()]", caller)}
+
+    def struct(name: str, members: Iterable[str]) -> str:
+        return f"struct {name} {{ {''.join(f'real {member}; ' for member in members)}}};"
+
+    parts = [struct("Kept", printing.kept)]
+    if {"Round", "last_pass"} & names:
+        parts.append(struct(f"alignas({_FIELDS_ALIGNMENT}) Fields", recipe.fields))
+        parts.append(struct("Outputs", (*recipe.stored, *recipe.summed)))
+    if "Round" in names:
+        parts.append("template <int R> struct Round;")
+        for number, members in enumerate(texts.rounds):
+            lines = "\n".join(members.values()).replace("\n", "\n    ")
+            parts.append(f"template <> struct Round<{number}> {{\n    {lines}\n}};")
+    return "\n".join((*parts, *(text for name, text in texts.others.items() if name in names)))
 
 
-@functools.cache
-def size(kind: Any, itemsize: int) -> int:
-    """The bytes of a struct, or of one number."""
-    if kind not in _STRUCTS:
-        return itemsize
-    filled = sum(size(member, itemsize) for member in _members(kind).values())
-    return filled + -filled % _ALIGNMENTS.get(kind, itemsize)
-
-
-def _struct(kind: Any) -> str:
-    members = _members(kind)
-    alignment = f"alignas({_ALIGNMENTS[kind]}) " if kind in _ALIGNMENTS else ""
-    converted = (
-        f"{name}.template as<U>()" if member in _STRUCTS else f"U({name})"
-        for name, member in members.items()
-    )
-    return "\n".join(
-        (
-            f"template <class T> struct {alignment}{kind.__name__} {{",
-            *(f"    {_type_name(member)} {name};" for name, member in members.items()),
-            f"    template <class U> DEVICE {kind.__name__}<U> as() const {{",
-            f"        return {{{', '.join(converted)}}};",
-            "    }",
-            "};",
-        )
-    )
-
-
-_STRUCT_DEFINITIONS = "\n".join(map(_struct, _STRUCTS))
-
-
-def _element(recipe: Recipe, body: Body, code: str) -> dict[str, Symbol]:
-    return {
-        name: Symbol(body, f"{code}.{name}" if name in recipe.integers else f"T({code}.{name})")
-        for name in (*recipe.arrays, *recipe.scalars)
-    }
-
-
-def _paired(recipe: Recipe, m: Body, at: At, xhat: Symbol) -> tuple[At, Symbol]:
-    """An element as `post` sees it, which for a rotation is a `Paired` of kernels/pairs.cuh."""
-    if not recipe.rotation:
-        return at, xhat
-    partners = _element(recipe, m, "at.partner")
-    found: dict[str, Value] = {n: Symbol(m, at[n].code, partners[n]) for n in recipe.arrays}
-    passes = Symbol(m, "at.passes")
-    is_second = Symbol(m, "at.is_second", Symbol(m, "!at.is_second"))
-
-    def turn(v: Symbol) -> Value:
-        other = Symbol(m, partner_of(v).code, Symbol(m, v.code))
-        return m.where(passes, -0.0, m.where(is_second, other, -other))
-
-    for name, entry in zip(recipe.rotation.tables, PASSING, strict=True):
-        found[name] = m.where(passes, entry, found[name])
-    return {**at, **found, "turn": turn}, Symbol(m, xhat.code, Symbol(m, "at.partner_xhat"))
-
-
-def _function(
-    recipe: Recipe,
-    shared: frozenset[str],
-    name: str,
-    result: Any,
-    formula: Callable[..., Value],
-    /,
-    **parameters: Any,
-) -> Definition:
-    """The function that computes `formula(m, *parameters)`, given each parameter's type."""
-    body = Body(int(recipe.arithmetic[-2:]), (f"T(at.{name})" for name in shared))
-
-    def symbols(code: str, kind: Any) -> Any:
-        if kind is At:
-            return _element(recipe, body, code)
-        if kind is _Gradients:
-            return {name: Symbol(body, f"{code}.{name}") for name in recipe.summed}
-        if kind in _STRUCTS:
-            return kind(*(symbols(f"{code}.{n}", k) for n, k in _members(kind).items()))
-        return Symbol(body, code)
-
-    value = formula(body, *(symbols(*parameter) for parameter in parameters.items()))
-    declared = (f"const {'At' if k is At else _type_name(k)}& {n}" for n, k in parameters.items())
-    steps = [graph(one) for one in (recipe.before_add, recipe.pre, recipe.post) if one]
-    is_called = At in parameters.values() and any(one.is_long for one in steps)
-    qualifiers = "__device__ __noinline__" if is_called else "DEVICE"
-    return name, "\n".join(
-        (
-            f"template <class T{', class At' if At in parameters.values() else ''}>",
-            f"{qualifiers} {_type_name(result)} {name}({', '.join(declared)}) {{",
-            *(f"    {line}" for line in body.returning(value)),
-            "}",
-        )
-    )
-
-
-def _added(m: Body, sums: Totals, terms: Sequence[Term]) -> Totals:
-    return Totals(*map(functools.partial(plus, m.fma), sums, terms), *sums[len(terms) :])
-
-
-def _normalizing(recipe: Recipe, shared: frozenset[str]) -> Iterator[Definition]:
-    """The functions from a slice's values to its `Normalizer`, and to xhat."""
-    define, norm, how = functools.partial(_function, recipe, shared), recipe.norm, recipe.measuring
-
-    def with_moment_terms(m: Body, sums: Totals, x: Value, weight: Value, *trial: Value) -> Totals:
-        """For an element that counts."""
-        return _added(m, sums, how.terms(formulas.deviation(m, norm, x, *trial), weight))
-
-    def frequency(m: Body, at: At) -> Value:
-        return recipe.frequency(m, at, recipe.counted(m, at))
-
-    def moments_of(m: Body, sums: Totals, length: Value, scale: Value, pivot: Value) -> Moments:
-        count, sum_d, sum_dd = how.of_sums(sums, length)
-        return how.moments(m, count, scale, pivot, sum_d, sum_dd)
-
-    def statistic(name: str, m: Body, at: At, of: Moments, found: Slice) -> Value:
-        outputs = recipe.statistics(m, at, None if recipe.given else of, found.by)
-        return {**outputs, **recipe.of_piece(found.along)}[name]
-
-    trial = {"scale": Value, "pivot": Value}
-    term = {"x": Value, "weight": Value}
-    yield define("with_moment_terms", Totals, with_moment_terms, sums=Totals, **term, **trial)
-    yield define("moments_of", Moments, moments_of, sums=Totals, length=Value, **trial)
-    yield define("merged", Moments, lambda m, a, b: merge(m, how, a, b), a=Moments, b=Moments)
-    for name in roles.by_slice(roles.outputs(sorted(recipe.arrays))):
-        formula = functools.partial(statistic, name)
-        yield define(name, Value, formula, at=At, of=Moments, found=Slice)
-    round_ = {"of": Moments, "sum_dd": Value, "is_first": bool}
-    yield define("needs_round", bool, lambda *given: how.next_round(*given)[0], **round_)
-    yield define("next_scale", Value, lambda *given: how.next_round(*given)[1], **round_)
-    yield define("next_pivot", Value, lambda *given: how.next_round(*given)[2], **round_)
-    yield define("mean_of", Value, lambda _, of: formulas.mean(of), of=Moments)
-    yield define("normalizer", Normalizer, recipe.normalizer, at=At, of=Moments)
-    yield define(
-        "normalized",
-        Value,
-        lambda m, at, x, by: recipe.kept(m, at, formulas.normalized(m, norm, x, by)),
-        at=At,
-        x=Value,
-        by=Normalizer,
-    )
-    yield define("measured", Value, recipe.measured, at=At)
-    yield define("can_restore", bool, formulas.can_restore, rstd=Value)
-    if recipe.masked:
-        yield define("counted", bool, recipe.counted, at=At)
-    if how.weighted:
-        yield define("frequency", Value, frequency, at=At)
-    if recipe.saved:
-        yield define(
-            "restored_normalizer", Normalizer, recipe.restored_normalizer, at=At, count=Value
-        )
-    if recipe.given:
-        yield define("given_normalizer", Normalizer, recipe.given_normalizer, at=At)
-    elif not recipe.measures:
-        yield define("whole_moments", Moments, lambda _, at: recipe.whole_moments(at), at=At)
-
-
-def _forward(recipe: Recipe, shared: frozenset[str], adding: str) -> Iterator[Definition]:
-    define = functools.partial(_function, recipe, shared)
-
-    def output(m: Body, at: At, xhat: Symbol) -> Value:
-        return recipe.output(m, *_paired(recipe, m, at, xhat))
-
-    def tiled_place(_: Body, *integers: Value) -> Value:
-        return formats.tiled_place(*integers)
-
-    yield _function(replace(recipe, arithmetic=adding), shared, "added", Value, recipe.added, at=At)
-    yield define("output", Value, output, at=At, xhat=Value)
-    if form := recipe.format:
-        yield define("scale_of", Value, form.scale_of, biggest=Value)
-        yield define("prepared", Value, form.prepared, scale=Value)
-        yield define("scaled", Value, form.scaled, v=Value, ready=Value)
-        yield define("tiled_place", Value, tiled_place, row=Value, block=Value, blocks=Value)
-
-
-def _backward(recipe: Recipe, shared: frozenset[str]) -> Iterator[Definition]:
-    define = functools.partial(_function, recipe, shared)
-
-    def with_projection_terms(m: Body, sums: Totals, at: At, *element: Value) -> Totals:
-        return _added(m, sums, recipe.projection_terms(m, at, *element))
-
-    def slice_of(_: Body, at: At, by: Normalizer, length: Value, sums: Totals) -> Slice:
-        if not recipe.projects:
-            return Slice(by, Projection(None, None))
-        return Slice(*recipe.projection(at, by, length, sums[: recipe.projection_sums]))
-
-    def upstream(m: Body, at: At, xhat: Symbol) -> Value:
-        return recipe.upstream(m, *_paired(recipe, m, at, xhat))
-
-    def gradients(m: Body, at: At, upstream: Value, xhat: Value, of: Slice, sums: At) -> Value:
-        """The element's stored gradients, and the sums with its terms added."""
-        along = of.along if recipe.projects else None
-        terms = recipe.gradients(m, *_paired(recipe, m, at, xhat), upstream, along, of.by)
-        added = (plus(m.fma, sums[name], terms[name]) for name in recipe.summed)
-        return *(product(terms[name]) for name in recipe.stored), *added
-
-    yield define("upstream", Value, upstream, at=At, xhat=Value)
-    element = {"at": At, "xhat": Value, "upstream": Value}
-    yield define("with_projection_terms", Totals, with_projection_terms, sums=Totals, **element)
-    yield define("slice_of", Slice, slice_of, at=At, by=Normalizer, length=Value, sums=Totals)
-    parameters = {"at": At, "upstream": Value, "xhat": Value, "of": Slice, "sums": _Gradients}
-    yield define("gradients", _Gradients, gradients, **parameters)
+class _Texts(NamedTuple):
+    rounds: list[dict[str, str]]
+    others: dict[str, str]
 
 
 @functools.lru_cache(maxsize=256)
-def _definitions(recipe: Recipe, adding: str, shared: frozenset[str]) -> tuple[Definition, ...]:
-    last = _backward(recipe, shared) if recipe.backward else _forward(recipe, shared, adding)
-    return (*_normalizing(recipe, shared), *last)
+def _printed(printing: Printing) -> _Texts:
+    numbers = range(len(printing.recipe.rounds))
+    return _Texts([_Round(printing, n).members() for n in numbers], dict(_others(printing)))
 
 
-def printed(recipe: Recipe, caller: str, adding: str, shared: frozenset[str] = frozenset()) -> str:
-    """The structs, and the functions that `caller` names. They need `real` and `DEVICE`.
+class _Function(Body):
+    """A function's body, with the values that it can read. Its numbers have the type T."""
 
-    Each is a template over its number type T, and over the struct `at` that it reads names from.
-    `adding` is the dtype in which a residual is added. `shared` names the numbers and the arrays
-    that have one value for all of a lane's elements.
-    """
-    names = set(re.findall(r"(\w+)[<()]", caller))
-    called = (text for name, text in _definitions(recipe, adding, shared) if name in names)
-    members = "".join(f"T {name}; " for name in (*recipe.stored, *recipe.summed))
-    gradients = f"template <class T> struct Gradients {{ {members}}};"
-    return "\n".join((_STRUCT_DEFINITIONS, gradients, *called))
+    def __init__(self, printing: Printing, arithmetic: str = "", of_element: bool = False) -> None:
+        self.recipe, self.of_element = printing.recipe, of_element
+        shared = [f"T(at.{name})" for name in printing.shared]
+        shared += [f"T(by.{name})" for name in self.recipe.fields if of_element]
+        super().__init__(int((arithmetic or self.recipe.arithmetic)[-2:]), shared)
+
+    def values(self, name: str, count: int) -> list[Symbol]:
+        return [Symbol(self, f"{name}.of[{i}]") for i in range(count)]
+
+    def arrays(self, owner: str = "at") -> dict[str, Symbol]:
+        recipe = self.recipe
+        return {
+            name: Symbol(
+                self, f"{owner}.{name}" if name in recipe.integers else f"T({owner}.{name})"
+            )
+            for name in (*recipe.arrays, *recipe.scalars)
+        }
+
+    def slice(self) -> At:
+        return {**self.arrays(), **self._fields(), "length": Symbol(self, "length")}
+
+    def element(self, kept: Iterable[str]) -> At:
+        """In a rotation, `at` is a `Paired` of kernels/pairs.cuh."""
+        recipe = self.recipe
+
+        def of(owner: str) -> dict[str, Symbol]:
+            own = {name: Symbol(self, f"{owner}.{name}") for name in kept}
+            return self.arrays(owner) | own | {recipe.source: Symbol(self, f"{owner}.source")}
+
+        at: At = {**of("at"), **self._fields()}
+        if not recipe.rotation:
+            return at
+        for name, partner in of("at.partner").items():
+            at[name].partner = None if name in recipe.scalars else partner
+        passes = Symbol(self, "at.passes")
+        is_second = Symbol(self, "at.is_second", Symbol(self, "!at.is_second"))
+
+        def turn(v: Symbol) -> Value:
+            other = Symbol(self, partner_of(v).code, Symbol(self, v.code))
+            return self.where(passes, -0.0, self.where(is_second, other, -other))
+
+        for name, entry in zip(recipe.rotation.tables, PASSING, strict=True):
+            at[name] = self.where(passes, entry, at[name])
+        return {**at, "turn": turn}
+
+    def text(self, head: str, statements: Mapping[str, Value]) -> str:
+        """Each statement is a template that takes its value. A list is that of a struct."""
+        flat = [v for one in statements.values() for v in (one if type(one) is list else [one])]
+        lines = ["using T = real;"] * self.of_element + self.lines(flat)
+        for statement, v in statements.items():
+            code = "{" + ", ".join(map(code_of, v)) + "}" if type(v) is list else code_of(v)
+            lines.append(statement.replace("{}", code) + ";")
+        if self.of_element and self.recipe.is_long:
+            head = head.replace("DEVICE", "__device__ __noinline__")
+        text = "\n    ".join((f"{head} {{", *lines)) + "\n}"
+        # A test for NaN is better off with a conversion that the compiler knows: see pack.cuh.
+        is_x = self.recipe.source == "x"
+        return text.replace(f"{_SOURCE} == {_SOURCE}", "at.x == at.x") if is_x else text
+
+    def _fields(self) -> dict[str, Symbol]:
+        return {name: Symbol(self, f"T(by.{name})") for name in self.recipe.fields}
+
+
+class _Round:
+    """Prints the members of one round's struct. kernels/rounds.cuh shows their use."""
+
+    def __init__(self, printing: Printing, number: int) -> None:
+        self.printing, self.recipe, self.number = printing, printing.recipe, number
+        self.round = one = self.recipe.rounds[number]
+        self.reduction = one.reduction
+        self.earlier = _kept_by(printing, self.recipe.rounds[:number])
+        self.kept = _kept_by(printing, [one])
+        self.finds_first = bool(self.kept) and (one.reduction.tries > 1 or bool(one.restored))
+        self.constants = {
+            "number": number,
+            "totals": len(one.reduction.totals),
+            "trials": len(one.reduction.trial),
+            "tries": one.reduction.tries,
+            "width": summary_width([one]),
+            "widths_before": summary_width(self.recipe.rounds[:number]),
+            "restores": bool(one.restored),
+            "finds_first": self.finds_first,
+        }
+
+    def members(self) -> dict[str, str]:
+        functions = dict(self._of_slice())
+        if self.reduction.totals:
+            functions |= (*self._of_element(), *self._of_summary())
+        constants = ", ".join(f"{name} = {int(v)}" for name, v in self.constants.items())
+        return {"constants": f"static constexpr int {constants};", **functions}
+
+    def _of_element(self) -> Iterator[tuple[str, str]]:
+        head = "template <class At> static DEVICE void {}(const At& at, const Fields& by, {})"
+        if self.finds_first:
+            m = _Function(self.printing, of_element=True)
+            self.round.element(m, at := m.element(self.earlier))
+            kept = {f"kept.{name} = {{}}": at[name] for name in self.kept}
+            yield "find", m.text(head.format("find", "Kept& kept"), kept)
+
+        m, how = _Function(self.printing, of_element=True), self.reduction.totals
+        at = m.element(self.earlier + self.kept * self.finds_first)
+        element = self.round.element(m, at)
+        terms = self.reduction.terms(m, element, m.values("trial", len(self.reduction.trial)))
+        statements, counts = {}, []
+        for i, (total, term) in enumerate(zip(m.values("sums", len(how)), terms, strict=True)):
+            if how[i] == "max":
+                statements[f"{total.code} = max_or_nan({total.code}, {{}})"] = product(term)
+            elif (condition := _counted(m, term)) is not None:
+                statements[f"counts.of[{i}] += {{}}"] = condition
+                counts.append(i)
+            else:
+                statements[f"{total.code} = {{}}"] = plus(m.fma, total, term)
+        if not self.finds_first:
+            statements |= {f"kept.{name} = {{}}": at[name] for name in self.kept}
+        parameters = (
+            "const Values<real, trials>& trial, Values<real, totals>& sums,"
+            " Values<int, totals>& counts, Kept& kept"
+        )
+        yield "add", m.text(head.format("add", parameters), statements)
+        yield _among("is_count", counts)
+        yield _among("is_max", [i for i, one in enumerate(how) if one == "max"])
+        is_source = all(v is at[self.recipe.source] for v in element)
+        self.constants["ignores_zeros"] = (
+            self.reduction.ignores_zeros and is_source and _adds_zeros(self.printing)
+        )
+
+    def _of_summary(self) -> Iterator[tuple[str, str]]:
+        reduction, m = self.reduction, _Function(self.printing)
+        sizes = {"sums": "totals", "trial": "trials", "summary": "width", "other": "width"}
+        declared = {name: f"const Values<T, {size}>& {name}" for name, size in sizes.items()}
+        declared |= {"length": "T length", "is_first": "bool is_first"}
+        sums, trial, summary, other = (m.values(n, self.constants[sizes[n]]) for n in sizes)
+
+        def define(name: str, size: str, v: Value, *parameters: str) -> tuple[str, str]:
+            result = f"Values<T, {size}>" if size else "bool"
+            listed = ", ".join(declared[one] for one in parameters)
+            head = f"template <class T> static DEVICE {result} {name}({listed})"
+            return name, m.text(head, {"return {}": [*v] if size else v})
+
+        yield define("start", "totals", [START[how] for how in reduction.totals])
+        yield define("empty", "width", reduction.empty)
+        yield define("first_trial", "trials", reduction.trial)
+        found = reduction.summary(m, sums, Symbol(m, "length"), trial)
+        yield define("summary", "width", found, "sums", "length", "trial")
+        yield _among("is_tried", [i for i, v in enumerate(found) if trial and v is trial[0]])
+        yield define("merged", "width", reduction.merged(m, summary, other), "summary", "other")
+        guess = reduction.guess(m, summary)
+        self.constants["guesses"] = any(isinstance(v, Symbol) for v in guess)
+        yield define("guess", "trials", guess, "summary")
+        if reduction.tries > 1:
+            again, values = reduction.next_try(m, summary, sums, Symbol(m, "is_first"))
+            yield define("tries_again", "", again, "summary", "sums", "is_first")
+            yield define("next_trial", "trials", values, "summary", "sums", "is_first")
+
+    def _of_slice(self) -> Iterator[tuple[str, str]]:
+        m, recipe = _Function(self.printing), self.recipe
+        known = "const At& at, const Fields& by"
+        head = f"template <class T, class At{{}}> static DEVICE void {{}}({known}, T length, {{}})"
+        summary = "const Values<T, width>& summary"
+
+        def fields(found: Mapping[str, Value]) -> dict[str, Value]:
+            return {f"found.{n} = real({{}})": v for n, v in found.items() if n in recipe.fields}
+
+        found = self.round.settle(m, m.slice(), m.values("summary", self.constants["width"]))
+        yield (
+            "settle",
+            m.text(head.format("", "settle", f"{summary}, Fields& found"), fields(found)),
+        )
+        stores = {
+            f"a.{name}.store_one(t, place, {{}})": v
+            for name, v in found.items()
+            if name in recipe.arrays
+        }
+        types, more = (
+            ", class A, class Table, class Place",
+            "const A& a, const Table& t, Place place",
+        )
+        yield "report", m.text(head.format(types, "report", f"{summary}, {more}"), stores)
+
+        restorable: dict[str, Value] = {"return {}": Symbol(m, "false")}
+        if self.round.restored:
+            restorable["return {}"], found = self.round.restored(m, m.slice())
+            yield "restore", m.text(head.format("", "restore", "Fields& found"), fields(found))
+        head = f"template <class T = real, class At> static DEVICE bool is_restorable({known})"
+        yield "is_restorable", m.text(head, restorable)
+
+
+def _kept_by(printing: Printing, rounds: Iterable[Round]) -> list[str]:
+    return [name for one in rounds for name in (*one.holds, *one.keeps) if name in printing.kept]
+
+
+def _counted(m: Body, term: Term) -> Symbol | None:
+    return m.indicated(term[0]) if len(term) == 1 else None
+
+
+def _among(name: str, numbers: Iterable[int]) -> tuple[str, str]:
+    test = " || ".join(f"i == {number}" for number in numbers) or "false"
+    return name, f"static DEVICE bool {name}(int i) {{ return {test}; }}"
+
+
+def _adds_zeros(printing: Printing) -> bool:
+    """Whether the source is 0 where the arrays are."""
+    m = _Function(printing)
+    lines = m.lines([printing.recipe.added(m, {**m.arrays()})])
+    return lines in ([], ["const auto t0 = T(at.x) + T(at.residual);"])
+
+
+def _others(printing: Printing) -> Iterator[tuple[str, str]]:
+    recipe, m = printing.recipe, _Function(printing, of_element=True)
+    terms = recipe.last_pass(m, m.element(printing.kept)) if recipe.stored + recipe.summed else {}
+    outputs: Values = [
+        *(product(terms[name]) for name in recipe.stored),
+        *(plus(m.fma, Symbol(m, f"sums.{name}"), terms[name]) for name in recipe.summed),
+    ]
+    parameters = "const At& at, const Fields& by, const Outputs& sums"
+    head = f"template <class At> DEVICE Outputs last_pass({parameters})"
+    yield "last_pass", m.text(head, {"return {}": outputs})
+
+    m = _Function(printing, printing.adding)
+    qualifiers = "__device__ __noinline__" if recipe.is_long else "DEVICE"
+    head = f"template <class T, class At> {qualifiers} T added(const At& at)"
+    yield "added", m.text(head, {"return {}": recipe.added(m, {**m.arrays()})})
+
+    def define(name: str, formula: Callable[..., Value], *parameters: str) -> tuple[str, str]:
+        m = _Function(printing)
+        head = f"template <class T> DEVICE T {name}({', '.join(f'T {n}' for n in parameters)})"
+        return name, m.text(head, {"return {}": formula(m, *(Symbol(m, n) for n in parameters))})
+
+    if form := recipe.format:
+        yield define("scale_of", form.scale_of, "biggest")
+        yield define("prepared", form.prepared, "scale")
+        yield define("scaled", form.scaled, "v", "ready")
+        places = "row", "block", "blocks"
+        yield define("tiled_place", lambda _, *given: formats.tiled_place(*given), *places)

@@ -36,6 +36,8 @@ class Grid(NamedTuple):
     """The partial results that make one result."""
     slice_units: int = 1
     """The units that make one slice."""
+    kept: tuple[str, ...] = ()
+    """The costly values that a resident lane has registers for."""
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -3,19 +3,20 @@
 import math
 import struct
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from xnorm._core import dtypes, roles
 from xnorm._core.geometry import Problem
 from xnorm._core.roles import ROLES, Span
-from xnorm._cuda import functions, runtime, settings, source
+from xnorm._cuda import runtime, settings, source
 from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray
 from xnorm._cuda.rows import Row
 from xnorm._cuda.walks import Loops, Walk, without
+from xnorm._graph.norm_recipe import NormRecipe
 
 _MOST_THREADS = 1024
+MOST_POOLED_TERMS = 3
 
 
 class Job:
@@ -23,6 +24,8 @@ class Job:
         assert problem.device is not None
         self.problem, self.recipe, self.device = problem, problem.recipe, problem.device
         self.settings, self.limits = settings.SETTINGS, runtime.limits(problem.device)
+        self.tuned = self.recipe if isinstance(self.recipe, NormRecipe) else None
+        """A built-in norm's recipe, for which the registers are shared out by hand."""
         self.real = np.dtype(self.recipe.arithmetic)
         dtype = problem.arguments[self.recipe.source].dtype
         self.itemsize = dtype.itemsize
@@ -37,7 +40,8 @@ class Job:
         self.adding = self._widest(added if "total" in added else ())
         """The dtype in which a residual is added."""
         addresses, scalars = len(problem.arguments) + 1, len(self.recipe.scalars)
-        self.call = struct.Struct(f"{addresses}P{scalars}{np.dtype(self.adding).char}")
+        numbers = f"{scalars}{np.dtype(self.adding).char}" if scalars else "x"  # an empty struct
+        self.call = struct.Struct(f"{addresses}P{numbers}")
         """The start of a kernel's parameter, which each call fills: `Parameter` in tile.cuh."""
 
         dims, summed = problem.dims, self.recipe.summed
@@ -53,6 +57,10 @@ class Job:
         inputs, outputs = roles.inputs(self.arrays), roles.outputs(self.arrays)
         self.element_inputs, self.slice_inputs = roles.by_element(inputs), roles.by_slice(inputs)
         self.statistics = roles.by_slice(outputs)
+        self.takes_wholes = any(name.startswith("whole") for name in self.slice_inputs)
+        """Whether it is given summaries of whole slices, which are settled in float64."""
+        self.reads = any(one.reduction.totals for one in self.recipe.rounds)
+        """Whether a round reads the elements."""
         self.element_outputs = tuple(name for name in roles.by_element(outputs) if name != "total")
         """What the last pass writes."""
         widens = dtypes.arithmetic(dtype.name) != self.real.name and "weights" not in self.arrays
@@ -84,6 +92,11 @@ class Job:
         unit = without(self.loops, position + segment)
         return Walk(self.sizes, unit, position, across, self.pack, segment)
 
+    def pooled_terms(self, walk: Walk) -> int:
+        """Return how many of a round's totals go through a block's shared memory at once."""
+        most = max(len(one.reduction.totals) for one in self.recipe.rounds)
+        return min(most, MOST_POOLED_TERMS) if walk.across else 1
+
     def innermost(self, loops: Loops) -> Loops:
         """Those of the loops that no other lies inside."""
         return self.loops[max(without(self.loops, loops), default=-1) + 1 :]
@@ -92,16 +105,14 @@ class Job:
         return {name: self.arrays[name] for name in names}
 
     def operands_spanning_slices(self) -> tuple[str, ...]:
-        """The steps' arrays that have a value for each element of a slice."""
+        """The operands that have a value for each element of a slice."""
         operands = (name for name in self.element_inputs if ROLES[name].span is Span.OPERAND)
         return tuple(n for n in operands if all(self.arrays[n].strides[i] for i in self.reduced))
 
     def in_scratch(
-        self, kind: Any, loops: Loops, offset: str, piece_stride: str = ""
+        self, c_type: str, size: int, loops: Loops, offset: str, piece_stride: str = ""
     ) -> DeviceArray:
-        """A dense array of floats, or of a printed struct, with an item along these loops."""
-        c_type = "real" if kind is float else f"{kind.__name__}<real>"
-        size = functions.size(kind, self.real.itemsize)
+        """A dense array with an item of so many bytes along these loops."""
         strides = tuple(
             size * self.size_of(loops[loops.index(i) + 1 :]) if i in loops else 0
             for i in self.loops

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from xnorm._core import roles
 from xnorm._core.roles import ROLES, Span
-from xnorm._cuda import runtime, source
+from xnorm._cuda import functions, runtime, source
 from xnorm._cuda.grids import WARP, Grid, ceil_div
 from xnorm._cuda.job import Job
 from xnorm._cuda.layouts import WIDEST_ACCESS, DeviceArray, Layouts, divisor
@@ -22,13 +22,14 @@ REGISTER = 4
 """Bytes."""
 
 SLICES = "slices"
-"""The scratch array with all that is known of each slice."""
+"""The scratch array with each slice's fields."""
 
 
 class ScratchLayout(NamedTuple):
-    """The offsets of what launches hand to each other. The pieces' moments come first."""
+    """The offsets of what launches hand to each other. The pieces' summaries come first."""
 
-    projected: int = 0
+    all_summaries: int = 0
+    """How many each round has."""
     slices: int = 0
     partials: int = 0
     partial_bytes: int = 0
@@ -70,6 +71,7 @@ class Kernel:
         *,
         held: Iterable[str] = (),
         single: Iterable[str] = (),
+        kept: tuple[str, ...] = (),
         shared_bytes: int = 0,
         **macros: Any,
     ) -> None:
@@ -78,6 +80,8 @@ class Kernel:
         self.name = f"{job.problem.name}_{strategy}_{job.problem.arguments['x'].dtype.name}"
         self.arrays, self.held, self.single = dict(sorted(arrays.items())), {*held}, sorted(single)
         self.shared_bytes, self.macros = shared_bytes, macros
+        self.printing = functions.Printing(job.recipe, job.adding, kept)
+        self.is_resident = file in ("resident", "persistent")
         rotation = job.recipe.rotation
         self.rotates = rotation is not None and rotation.tables[0] in arrays
         if job.row and self.rotates:
@@ -135,8 +139,8 @@ class Kernel:
         variant = self._variant(grain, wide, len(numbers), len(divisors))
         c_types = [array.c_type for array in self.arrays.values()]
         constant = (n for n in variant.fixed if not self._differs_in_a_pack(self.arrays[n]))
-        shared = (*job.recipe.scalars, *constant)
-        text = source.kernel(self.file, job.recipe, variant, c_types, printed, job.adding, shared)
+        printing = self.printing._replace(shared=frozenset((*job.recipe.scalars, *constant)))
+        text = source.kernel(self.file, printing, variant, c_types, printed)
         call_bytes = job.call.size
         padding = bytes(-call_bytes % 8)
         ending = struct.pack(f"{len(numbers)}q", *numbers) + b"".join(map(divisor, divisors))
@@ -156,6 +160,10 @@ class Kernel:
 
     def _variant(self, grain: int, wide: bool, numbers: int, divisors: int) -> Variant:
         job, recipe, arrays = self.job, self.job.recipe, self.arrays
+        loads, adds = self._loads(grain), {"x", "total"} <= arrays.keys()
+        first = (*recipe.added_arrays, *(name for one in recipe.rounds[:1] for name in one.reads))
+        before_last = self._settling().union(first, *(one.reads for one in recipe.rounds))
+        is_fixed_first = recipe.backward or not before_last.isdisjoint(loads["fixed"])
         return Variant(
             kernel_name=self.name,
             real_type=source.C_TYPES[recipe.arithmetic],
@@ -175,21 +183,30 @@ class Kernel:
             single=self.single,
             stored=[name for name in recipe.stored if name in arrays],
             summed=[name for name in recipe.summed if name in arrays],
-            statistics=[name for name in job.statistics if name in arrays],
-            stores="out" in arrays,
+            source=[recipe.source] if recipe.source in arrays and not adds else [],
+            fields=[SLICES] if SLICES in arrays else [],
+            reports=any(name in arrays for name in job.statistics),
+            stores=bool(job.element_outputs),
             scaled="scale_out" in arrays,
             pads=self.padding_threads > 0,
-            eager=self.bounds.eager,
+            backward=recipe.backward,
+            fixed_first=is_fixed_first or self.bounds.eager,
+            drops_first="index" in first,
             scales_blocks="scale_out" in arrays and 0 < job.scale_lanes <= WARP,
-            adds={"x", "total"} <= arrays.keys(),
-            **self._loads(grain),
+            adds=adds,
+            **loads,
             **self.macros,
         )
+
+    def _settling(self) -> frozenset[str]:
+        """The inputs that all lanes of a resident kernel need, to settle their slice."""
+        return functions.reads(self.printing).settling if self.is_resident else frozenset()
 
     def _loads(self, grain: int) -> dict[str, Any]:
         """When each input is loaded: see kernels/operands.cuh."""
         walk, arrays, job = self.walk, self.arrays, self.job
-        read = {SLICES, "total", *roles.inputs(job.arrays), *self.held} - {*self.single, "index"}
+        single = {*self.single} - self._settling()
+        read = {SLICES, "total", *roles.inputs(job.arrays), *self.held} - {*single, "index"}
         if {"x", "total"} <= arrays.keys():
             read.remove("total")
         inputs = [name for name in arrays if name in read]

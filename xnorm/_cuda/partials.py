@@ -57,7 +57,7 @@ class Writer:
         piece_stride = f"({len(names)} * t.partial_bytes)"
         offsets = (f"p.table.partials + {i} * p.table.partial_bytes" for i in range(len(names)))
         return {
-            name: job.in_scratch(float, self._spanned, offset, piece_stride)
+            name: job.in_scratch("real", job.real.itemsize, self._spanned, offset, piece_stride)
             for name, offset in zip(names, offsets, strict=True)
         }
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-import math
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from xnorm._cuda import grids
+from xnorm._core import roles
+from xnorm._cuda import grids, holding
 from xnorm._cuda.grids import WARP, Grid, ceil_div
 from xnorm._cuda.job import Job
 from xnorm._cuda.launches import REGISTER, Kernel, Launch, Planner, ScratchLayout
@@ -16,23 +17,21 @@ from xnorm._cuda.settings import Resident
 from xnorm._cuda.walks import Walk, among, without
 
 _STATIC_SHARED = 2048
-"""Bytes that the sums of a block with one team take, at most."""
+"""Bytes that a block with one team takes for up to six totals, at most."""
 _POOLED_TERMS = 5
-"""With several teams, each kind of sum has shared memory for its terms: three, and two."""
+"""With several teams, shared memory is set aside for so many sums of each thread."""
 _FREE_SCRATCH = 12 << 20
 """Bytes of partial sums that the promise on memory allows, beside a twelfth of x."""
 
 
 def planner(job: Job) -> Planner | None:
     """None if the slices must be split."""
-    if not job.recipe.measures or job.channels or job.scale_lanes > WARP:
+    if not job.reads or job.takes_wholes or job.channels or job.scale_lanes > WARP:
         return None
-    if not job.recipe.backward:
-        return _forward(job)
     if not job.recipe.summed:
-        return _backward(job, job.walk(job.reduced))
+        return _summing(job, job.walk(job.reduced)) if job.recipe.backward else _forward(job)
     if walk := _by_segments(job):
-        return _backward(job, walk)
+        return _summing(job, walk)
     # A sum for each position is a waste where many positions share a parameter.
     wasteful = among(job.reduced, job.shared) and job.slice_length > 2 * job.settings.long_run
     return None if wasteful else _persistent(job)
@@ -48,76 +47,53 @@ def _by_segments(job: Job) -> Walk | None:
     return job.walk(position, segment) if long or needs_no_partials else None
 
 
+def _choices(job: Job, walk: Walk) -> tuple[Resident, ...]:
+    settings, recipe = job.settings, job.recipe
+    is_light = not (recipe.backward or recipe.summed) and (job.tuned or not holding.operands(job))
+    if walk.across:
+        return settings.columns if is_light else settings.columns_backward
+    if is_light:
+        return settings.rows_in_float64 if job.sums_in_float64 else settings.rows
+    if not job.tuned:
+        return settings.rows_of_several_arrays
+    return settings.rows_backward_16_bit if job.pack == 8 else settings.rows_backward
+
+
 def _candidates(job: Job, walk: Walk) -> Iterator[tuple[Resident, Grid]]:
     """The grids that hold a slice, best first."""
-    settings = job.settings
-    if not job.recipe.backward:
-        rows = settings.rows_in_float64 if job.sums_in_float64 else settings.rows
-        choices = settings.columns if walk.across else rows
-    elif walk.across:
-        choices = settings.columns_backward
-    else:
-        choices = settings.rows_backward_16_bit if job.pack == 8 else settings.rows_backward
-    for choice in choices:
-        room = choice.registers * REGISTER // (_held_bytes(job, walk, choice) * job.pack)
+    for choice, kept in itertools.product(_choices(job, walk), holding.kept_choices(job)):
+        room = choice.registers * REGISTER // (holding.bytes_of(job, walk, choice, kept) * job.pack)
         bounds = dataclasses.replace(
             choice, packs=min(max(1, choice.packs // job.sides), grids.power_below(room))
         )
         for block in choice.blocks if room >= choice.least_packs else ():
             if grid := grids.resident(job, walk, bounds, block):
-                yield bounds, grid
-
-
-def _fills_registers(job: Job, walk: Walk, itemsize: int) -> bool:
-    """Narrow items share a register only if one load brings them, which an odd width prevents."""
-    run = job.pack if walk.across else math.gcd(job.pack, job.size_of(walk.position))
-    return run * itemsize >= REGISTER
-
-
-def _is_packed(job: Job, walk: Walk, bounds: Resident) -> bool:
-    recipe = job.recipe
-    computed = recipe.pre or recipe.source != "x" or recipe.format
-    wanted = bounds.packed or recipe.backward or recipe.masked
-    return wanted and not computed and _fills_registers(job, walk, job.itemsize)
-
-
-def _held_bytes(job: Job, walk: Walk, bounds: Resident) -> int:
-    """What a lane keeps of each element while its team sums."""
-    recipe, real = job.recipe, job.real.itemsize
-
-    def as_loaded(itemsize: int) -> int:
-        return itemsize if _fills_registers(job, walk, itemsize) else REGISTER
-
-    if not recipe.backward:
-        x = job.itemsize if _is_packed(job, walk, bounds) else real
-        return x + as_loaded(1) * ("where" in job.arrays)
-    names = ("x", "dy", *job.operands_spanning_slices())
-    loaded = sum(as_loaded(job.arrays[name].itemsize) for name in names)
-    return loaded + real * (bool(recipe.pre) + bool(recipe.post))
+                yield bounds, grid._replace(kept=kept)
 
 
 def _kernel(
     job: Job, file: str, walk: Walk, grid: Grid, outputs: Mapping[str, DeviceArray], **options: Any
 ) -> Kernel:
-    bounds, recipe = grid.bounds, job.recipe
+    bounds = grid.bounds
     assert isinstance(bounds, Resident)
     # What comes from device memory and is needed before the sums must not wait to be loaded.
-    operands = job.operands_spanning_slices()
-    held = [n for n in operands if walk.moves("unit", job.arrays[n].strides)]
-    if not recipe.backward:
-        held = [n for n in held if n in recipe.measured_arrays + recipe.added_arrays][:2]
+    held = [n for n in holding.operands(job) if walk.moves("unit", job.arrays[n].strides)]
     return Kernel(
         job,
         file,
         f"cluster_{walk.orientation}" if grid.cluster > 1 else walk.orientation,
         walk,
         bounds,
-        job.named(job.element_inputs + job.slice_inputs) | dict(outputs),
-        held=held,
-        single=() if recipe.backward else job.slice_inputs,
+        job.named(job.element_inputs + job.slice_inputs + job.statistics) | dict(outputs),
+        held=held[:2] if job.tuned and not job.recipe.backward else held,
+        single=job.slice_inputs,
+        kept=grid.kept,
+        settled=len(job.recipe.rounds),
+        pooled_terms=job.pooled_terms(walk),
         cluster=grid.cluster,
         prefetches=bounds.prefetches,
-        packed=_is_packed(job, walk, bounds),
+        packed=holding.is_packed(job, walk, bounds),
+        recomputes=not job.tuned,
         **options,
     )
 
@@ -137,8 +113,8 @@ def _forward(job: Job) -> Planner | None:
     walk = job.walk(job.reduced)
     if not (grid := _first_grid(job, walk)):
         return None
-    outputs = job.named(job.arrays.keys() - {*job.element_inputs, *job.slice_inputs})
-    make = functools.partial(_kernel, job, "resident_forward", walk, outputs=outputs)
+    outputs = job.named(roles.outputs(job.arrays))
+    make = functools.partial(_kernel, job, "resident", walk, outputs=outputs)
     usual, lone = make(grid), make(_alone(job, grid))
 
     def plan(size: int) -> tuple[list[Launch], ScratchLayout]:
@@ -164,13 +140,13 @@ def _alone(job: Job, grid: Grid) -> Grid:
     return grid._replace(bounds=bounds)
 
 
-def _backward(job: Job, walk: Walk) -> Planner | None:
+def _summing(job: Job, walk: Walk) -> Planner | None:
     """A team has one slice, and sums any gradients over the positions of each segment."""
     if not (grid := _first_grid(job, walk)):
         return None
     shares_lanes = bool(job.recipe.summed) and not walk.across
     pieces = ceil_div(grid.segment_lanes, WARP) if shares_lanes else 1
-    make = functools.partial(_kernel, job, "resident_backward", walk, grid)
+    make = functools.partial(_kernel, job, "resident", walk, grid)
     writer = Writer(job, walk.position, functools.partial(make, shares_lanes=shares_lanes))
 
     def plan(size: int) -> tuple[list[Launch], ScratchLayout]:
@@ -184,7 +160,8 @@ def _backward(job: Job, walk: Walk) -> Planner | None:
 def _shared_packs(job: Job, bounds: Resident, grid: Grid, pack_bytes: int) -> tuple[int, int]:
     """For how many packs' sums a lane wants shared memory, and for how many there is room."""
     pooling = bounds.max_threads * job.pack * job.real.itemsize * _POOLED_TERMS * (grid.teams > 1)
-    free = job.limits.shared_bytes - _STATIC_SHARED - pooling
+    totals = sum(len(one.reduction.totals) for one in job.recipe.rounds)
+    free = job.limits.shared_bytes - _STATIC_SHARED * ceil_div(totals, 6) - pooling
     wanted = max(0, bounds.packs - bounds.sum_registers * REGISTER // pack_bytes)
     return wanted, free // (pack_bytes * bounds.max_threads)
 
@@ -198,7 +175,7 @@ def _persistent(job: Job) -> Planner | None:
     sum_bytes = job.real.itemsize * (1 if must_pool else job.pack)
     # In a batch of one, an operand's gradient may join the parameters'. That must not change the
     # grid, and with it the bits of dx. So sums for which there is no room are left to spill.
-    usual = 2 if job.recipe.pre or job.recipe.post else gradients
+    usual = 2 if job.tuned and (job.tuned.pre or job.tuned.post) else gradients
     for bounds, grid in _candidates(job, flat):
         wanted, room = _shared_packs(job, bounds, grid, usual * sum_bytes)
         if wanted <= room:
@@ -214,7 +191,7 @@ def _persistent(job: Job) -> Planner | None:
         walk = job.walk(job.reduced, own if pooled else shared)
         make = functools.partial(
             _kernel,
-            *(job, "persistent_backward", walk, grid),
+            *(job, "persistent", walk, grid),
             shared_bytes=shared_bytes,
             register_packs=bounds.packs - shared_packs,
             steps_segments=not pooled,

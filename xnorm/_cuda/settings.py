@@ -117,6 +117,14 @@ class Settings:
         Resident(packs=4, max_threads=256, extra_arrays=1, registers=96, blocks=(Block(256),)),
         *_LONG_BACKWARD,
     )
+    # A graph that holds other arrays beside x, or sums an output.
+    rows_of_several_arrays: tuple[Resident, ...] = (
+        _TINY_BACKWARD,
+        Resident(packs=4, max_threads=256, extra_arrays=1, registers=96,
+                 blocks=(*_NARROW, Block(256))),
+        Resident(packs=8, max_threads=256, extra_arrays=0, registers=128, blocks=(Block(256),)),
+        *_LONG_BACKWARD,
+    )
     columns: tuple[Resident, ...] = (
         Resident(packs=8, max_threads=256, registers=64, prefetches=False, blocks=_COLUMNS),
     )

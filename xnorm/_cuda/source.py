@@ -4,13 +4,14 @@ CuPy's disk cache does not see into included files, so they are joined into one 
 """
 
 import functools
+import re
 from collections.abc import Collection
 from importlib import resources
 
 from xnorm._core.dtypes import PAIRS
 from xnorm._cuda import functions
+from xnorm._cuda.symbols import FLOAT_TYPES
 from xnorm._cuda.variant import Variant
-from xnorm._graph.recipe import Recipe
 from xnorm._math.formats import E8M0, FLOAT4
 
 _SMALL_FLOATS = {
@@ -22,10 +23,7 @@ _SMALL_FLOATS = {
 }
 C_TYPES = {
     **_SMALL_FLOATS,
-    "float16": "__half",
-    "bfloat16": "__nv_bfloat16",
-    "float32": "float",
-    "float64": "double",
+    **FLOAT_TYPES,
     "int8": "signed char",
     "uint8": "unsigned char",
     "int16": "short",
@@ -43,16 +41,13 @@ _NARROW_HEADERS = {
     "__nv_bfloat16": "cuda_bf16.h",
 }
 
-_RESIDENT = ("measure", "pairs", "resident")
+_LAST_PASS = ("pairs", "rounds", "gradient", "outputs")
 _NEEDS = {
-    "resident_forward": (*_RESIDENT, "scales"),
-    "resident_backward": (*_RESIDENT, "gradient", "pack_gradients", "differentiate"),
-    "persistent_backward": (*_RESIDENT, "gradient", "pack_gradients", "differentiate"),
-    "split_measure": ("measure", "sweep", "pieces"),
-    "split_project": ("measure", "pairs", "sweep", "pieces", "slices"),
-    "split_apply": ("pairs", "gradient", "pack_gradients", "scales", "sweep", "slices"),
-    "given_statistics": (),
-    "merge_slices": ("slices",),
+    "resident": (*_LAST_PASS, "held", "scales"),
+    "persistent": (*_LAST_PASS, "held"),
+    "split_round": ("pairs", "rounds", "sweep", "slices", "pieces"),
+    "split_apply": (*_LAST_PASS, "scales", "sweep", "slices"),
+    "merge_slices": ("pairs", "rounds", "slices"),
     "merge_gradients": ("gradient",),
 }
 """The headers of each kernel, beyond those that all have."""
@@ -68,27 +63,26 @@ def whole_cluster(blocks: int, threads: int) -> str:
     return macros + read("whole_cluster.cu")
 
 
-def basics(c_types: Collection[str], macros: str) -> str:
-    """What a kernel with these items begins with."""
+def basics(c_types: Collection[str], macros: str, mathematics: str) -> str:
+    """What a kernel with these items begins with, up to its printed mathematics."""
+    c_types = {*c_types, *re.findall(r"rounded_to<(\w+)>", mathematics)}
     narrow = sorted({_NARROW_HEADERS[name] for name in c_types if name in _NARROW_HEADERS})
     small = [read("small_floats.cuh")] if {*_SMALL_FLOATS.values()} & {*c_types} else []
-    return "\n".join((*(f"#include <{h}>" for h in narrow), macros, read("basics.cuh"), *small))
+    includes = (f"#include <{header}>" for header in narrow)
+    return "\n".join((*includes, macros, read("basics.cuh"), *small, mathematics))
 
 
 def kernel(
     file: str,
-    recipe: Recipe,
+    printing: functions.Printing,
     variant: Variant,
     c_types: Collection[str],
     layouts: str,
-    adding: str,
-    shared: Collection[str],
 ) -> str:
-    """The source of a RawKernel. `functions.printed` explains `adding` and `shared`."""
-    macros = variant.printed(recipe)
+    """The source of a RawKernel."""
+    macros = variant.printed()
     names = ("pack", "operands", "reduce", *_NEEDS[file], *["padding"] * variant.pads)
     headers = (read(f"{name}.cuh") for name in names)
-    places = read("tile.cuh"), read("rows.cuh") if recipe.by_rows else ""
+    places = read("tile.cuh"), read("rows.cuh") if printing.recipe.by_rows else ""
     body = "\n".join((*places, layouts, *headers, read(f"{file}.cu")))
-    mathematics = functions.printed(recipe, macros + body, adding, frozenset(shared))
-    return "\n".join((basics(c_types, macros), mathematics, body))
+    return "\n".join((basics(c_types, macros, functions.printed(printing, body)), body))

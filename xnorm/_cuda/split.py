@@ -1,4 +1,4 @@
-"""Plans that sweep a slice in pieces: to measure it, to project, and to apply what they found.
+"""Plans that sweep a slice in pieces: once for each round, and then for the last pass.
 
 Each piece leaves a summary in the scratch. The next pass merges a slice's summaries for itself if
 they are few. Otherwise a launch in between does. Both give the same bits.
@@ -6,7 +6,7 @@ they are few. Otherwise a launch in between does. Both give the same bits.
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from xnorm._cuda import functions, grids
@@ -16,14 +16,13 @@ from xnorm._cuda.launches import SLICES, Kernel, Launch, Planner, ScratchLayout,
 from xnorm._cuda.layouts import DeviceArray
 from xnorm._cuda.partials import Writer
 from xnorm._cuda.walks import Loops, Walk, among, without
-from xnorm._math.formulas import Moments
 
-_MOST_SLICES = 128
-"""Of a block that merges for itself. They take 48 bytes of shared memory each, in float32."""
+_MOST_SLICES, _MOST_FIELDS_BYTES = 128, 12 << 10
+"""Of a block that merges for itself, and has their fields in shared memory."""
 
 
 def planner(job: Job) -> Planner:
-    return _Given(job).plan if job.recipe.given else _Split(job).plan
+    return _Split(job).plan if job.reads or job.takes_wholes else _Given(job).plan
 
 
 def _swept(job: Job) -> Loops:
@@ -51,31 +50,40 @@ def _applying_walk(job: Job) -> Walk:
 
 
 def _sweep(
-    job: Job, stage: str, walk: Walk, arrays: Mapping[str, DeviceArray], **options: Any
+    job: Job,
+    file: str,
+    strategy: str,
+    walk: Walk,
+    arrays: Mapping[str, DeviceArray],
+    **options: Any,
 ) -> Kernel:
-    strategy = f"{'given' if job.recipe.given else 'split'}_{walk.orientation}_{stage}"
+    """`strategy` has a place for the walk's orientation."""
     bounds, steady = grids.sweeping_bounds(job, walk), not among(walk.position, job.kept)
-    return Kernel(job, f"split_{stage}", strategy, walk, bounds, arrays, steady=steady, **options)
+    name = strategy.format(walk.orientation)
+    return Kernel(job, file, name, walk, bounds, arrays, steady=steady, **options)
 
 
-def _by_slice(
-    job: Job, file: str, strategy: str, arrays: Mapping[str, DeviceArray], **options: Any
-) -> Kernel:
+def _by_slice(job: Job, strategy: str, arrays: Mapping[str, DeviceArray], **options: Any) -> Kernel:
     walk, bounds = Walk(job.sizes, job.kept, (), False, 1), job.settings.merge_slices
-    arrays = job.named(job.slice_inputs + job.statistics) | dict(arrays)
-    return Kernel(job, file, strategy, walk, bounds, arrays, single=job.slice_inputs, **options)
+    arrays, single = job.named(job.slice_inputs) | dict(arrays), job.slice_inputs
+    return Kernel(job, "merge_slices", strategy, walk, bounds, arrays, single=single, **options)
 
 
 class _Given:
-    """With the caller's statistics, there is only the last pass."""
+    """Where no round reads the elements, there is only the last pass."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.walk = job, _applying_walk(job)
         inputs = job.named(job.element_inputs + job.slice_inputs)
-        self.writer = Writer(
-            job, self.walk.position, lambda out: _sweep(job, "apply", self.walk, {**inputs, **out})
-        )
-        self.statistics = _by_slice(job, "given_statistics", "given_statistics", {})
+        is_wide = any(inputs[name].value == "double" for name in job.slice_inputs)
+        options = {"settled": len(job.recipe.rounds), "merges_wide": is_wide, "given": True}
+
+        def apply(outputs: Mapping[str, DeviceArray]) -> Kernel:
+            arrays = {**inputs, **outputs}
+            return _sweep(job, "split_apply", "given_{}_apply", self.walk, arrays, **options)
+
+        self.writer = Writer(job, self.walk.position, apply)
+        self.statistics = _by_slice(job, "given_statistics", job.named(job.statistics), **options)
 
     def plan(self, size: int) -> tuple[list[Launch], ScratchLayout]:
         job, grid = self.job, grids.applying(self.job, self.walk, size)
@@ -93,26 +101,23 @@ class _Split:
         self.summing, self.applying = _summing_walk(job, _swept(job)), _applying_walk(job)
         pieces = grids.sweeping(job, self.summing, stand_in).pieces
         self.summaries = pieces * job.size_of(job.channels)
-        self.slices = {SLICES: job.in_scratch(functions.Slice, job.kept, "p.table.slices")}
-        self.projecting_merges = self._can_merge(self.summing)
-        self.applying_merges = bool(job.element_outputs) and self._can_merge(self.applying)
+        size = functions.fields_bytes(recipe, job.real.itemsize)
+        self.slices = {SLICES: job.in_scratch("Fields", size, job.kept, "p.table.slices")}
+        self.most_slices = min(_MOST_SLICES, _MOST_FIELDS_BYTES // size)
+        rounds, summing_merges = recipe.rounds, self._can_merge(self.summing)
+        reading = [number for number, one in enumerate(rounds) if one.reduction.totals]
+        # A slice that cannot be restored is rare, and a pass that merges can read it too.
+        self.catches_up = bool(rounds[0].restored) and reading[:2] == [0, 1] and summing_merges
 
-        # The launches before the last pass: a sweep, or else a merge.
         self.kernels: list[Kernel] = []
-        # A slice that cannot be restored is rare, and a pass that merges can measure it too.
-        if recipe.measures and not (recipe.saved and recipe.projects and self.projecting_merges):
-            self.kernels.append(self._measure())
-        if recipe.projection_sums:
-            if not self.projecting_merges:
-                self.kernels.append(self._merge(projections=False))
-            inputs = {*job.element_inputs} - {"dresidual"}
-            self.kernels.append(self._pass("project", self.summing, inputs, {}))
-        if not self.applying_merges:
-            self.kernels.append(self._merge(projections=recipe.projects))
-        spent = {*recipe.added_arrays} - {*recipe.integers}
-        inputs = {*job.element_inputs} - spent | {recipe.source}
-        apply = functools.partial(self._pass, "apply", self.applying, inputs)
-        self.writer = Writer(job, self.applying.position, apply)
+        """The launches before the last pass: a sweep, or else a merge."""
+        for number in reading[self.catches_up :]:
+            if number and not summing_merges:
+                self.kernels.append(self._merge(number))
+            self.kernels.append(self._round(number))
+        if not (job.element_outputs and self._can_merge(self.applying)):
+            self.kernels.append(self._merge(len(rounds)))
+        self.writer = Writer(job, self.applying.position, self._apply)
 
     def plan(self, size: int) -> tuple[list[Launch], ScratchLayout]:
         job = self.job
@@ -130,10 +135,9 @@ class _Split:
     def _scratch(self, size: int) -> ScratchLayout:
         job, real = self.job, self.job.real.itemsize
         count = job.size_of(job.kept, size)
-        projected = padded(count * self.summaries * functions.size(Moments, real))
-        projections = count * self.summaries * bool(job.recipe.projection_sums)
-        slices = projected + padded(projections * functions.size(functions.Totals, real))
-        return ScratchLayout(projected, slices, size=slices + count * self.slices[SLICES].itemsize)
+        summaries = count * self.summaries
+        slices = padded(summaries * functions.summary_width(job.recipe.rounds) * real)
+        return ScratchLayout(summaries, slices, size=slices + count * self.slices[SLICES].itemsize)
 
     def _grid(self, walk: Walk, size: int) -> Grid:
         slice_units = self.job.size_of(among(walk.unit, self.job.reduced))
@@ -143,7 +147,7 @@ class _Split:
     def _can_merge(self, walk: Walk) -> bool:
         """Whether a block's units are those of a few neighbouring slices, with few summaries."""
         job, settings = self.job, self.job.settings
-        if not job.recipe.measures or walk.unit[: len(job.kept)] != job.kept:
+        if job.takes_wholes or walk.unit[: len(job.kept)] != job.kept:
             return False
         grid = self._grid(walk, job.problem.outer_size)
         units = grid.teams * (walk.pack if walk.across else 1)
@@ -152,38 +156,51 @@ class _Split:
             self.summaries <= settings.warp_summaries
             and slices * self.summaries <= settings.block_summaries
         )
-        return few and slices <= _MOST_SLICES
+        return few and slices <= self.most_slices
 
-    def _measure(self) -> Kernel:
+    def _round(self, number: int) -> Kernel:
         job, recipe = self.job, self.job.recipe
-        names = {"saved_rstd", *recipe.added_arrays, *recipe.measured_arrays} & recipe.arrays
-        return _sweep(job, "measure", self.summing, job.named(names), single=names & {"saved_rstd"})
+        one, catches_up = recipe.rounds[number], self.catches_up and number == 1
+        names = {recipe.source, *one.reads, *(recipe.rounds[0].reads if catches_up else ())}
+        names |= {*recipe.added_arrays} if not number else set()
+        return self._pass(
+            "split_round",
+            one.name,
+            self.summing,
+            job.named(names & recipe.arrays),
+            settled=number,
+            catches_up=catches_up,
+            pooled_terms=job.pooled_terms(self.summing),
+        )
 
-    def _merge(self, projections: bool) -> Kernel:
-        job = self.job
+    def _apply(self, outputs: Mapping[str, DeviceArray]) -> Kernel:
+        job, recipe = self.job, self.job.recipe
+        spent = {*recipe.added_arrays} - {*recipe.integers}
+        names = {*job.element_inputs} - spent | {recipe.source}
+        names |= {*job.statistics} if self._can_merge(self.applying) else set()
+        arrays = job.named(names) | dict(outputs)
+        return self._pass("split_apply", "apply", self.applying, arrays, settled=len(recipe.rounds))
+
+    def _merge(self, settled: int) -> Kernel:
+        """Only the last stores the statistics, as a running one must move once."""
+        job, rounds = self.job, self.job.recipe.rounds
         return _by_slice(
             job,
-            "merge_slices",
-            "merge_projections" if projections else "merge_moments",
-            self.slices,
-            merges_projections=projections,
-            merges_wide=self.summaries > job.settings.warp_summaries or not job.recipe.measures,
+            f"merge_{rounds[settled - 1].name}",
+            self.slices | job.named(job.statistics if settled == len(rounds) else ()),
+            settled=settled,
+            merges_wide=self.summaries > job.settings.warp_summaries or job.takes_wholes,
         )
 
     def _pass(
-        self, stage: str, walk: Walk, inputs: Iterable[str], outputs: Mapping[str, DeviceArray]
+        self, file: str, stage: str, walk: Walk, arrays: dict[str, DeviceArray], **options: Any
     ) -> Kernel:
-        """A sweep that needs to know the slices."""
+        """A sweep, with what it needs to know of the slices."""
         job = self.job
-        arrays = job.named(inputs) | dict(outputs)
-        if not self._can_merge(walk):
-            return _sweep(job, stage, walk, arrays | self.slices)
-        return _sweep(
-            job,
-            stage,
-            walk,
-            arrays | job.named(job.slice_inputs + job.statistics),
-            single=job.slice_inputs,
-            most_slices=_MOST_SLICES,
-            merges_projections=stage == "apply" and job.recipe.projects,
-        )
+        if options["settled"] and not self._can_merge(walk):
+            arrays |= self.slices
+        else:
+            arrays |= job.named(job.slice_inputs)
+            most_slices = self.most_slices if options["settled"] else 0
+            options |= {"single": job.slice_inputs, "most_slices": most_slices}
+        return _sweep(job, file, f"split_{{}}_{stage}", walk, arrays, **options)

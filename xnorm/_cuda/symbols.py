@@ -8,6 +8,14 @@ from typing import Any
 from xnorm._math import standard, trigonometry
 from xnorm._math.values import Draw, Value
 
+FLOAT_TYPES = {
+    "float16": "__half",
+    "bfloat16": "__nv_bfloat16",
+    "float32": "float",
+    "float64": "double",
+}
+_CHOICE = "{0} ? {1} : {2}"
+
 
 def _operator(template: str) -> Callable[..., Any]:
     return lambda self, *other: self.body.define(template, self, *other)
@@ -53,12 +61,9 @@ def partner_of(value: Value) -> Value:
 
 
 def code_of(value: Value) -> str:
-    """A symbol, a number, or a tuple of them, which initializes a struct. None is 0."""
     if isinstance(value, Symbol):
         return value.code
-    if isinstance(value, tuple):
-        return "{" + ", ".join(map(code_of, value)) + "}"
-    number = 0.0 if value is None else float(value)
+    number = float(value)
     if math.isfinite(number):
         return f"T({number!r})"
     # NVRTC has no INFINITY or NAN.
@@ -116,6 +121,8 @@ class Body:
         """`shared` are the expressions that have one value for all of a lane's elements."""
         self.bits, self._shared = bits, {*shared}
         self._temporaries: dict[str, str] = {}
+        self._definitions: dict[str, tuple[str, str, tuple[Value, ...]]] = {}
+        """Each temporary's expression, and the template and the operands that make it."""
 
     @property
     def words(self) -> _Words:
@@ -130,6 +137,7 @@ class Body:
     def _temporary(self, template: str, *operands: Value) -> Symbol:
         expression = template.format(*map(code_of, operands))
         name = self._temporaries.setdefault(expression, f"t{len(self._temporaries)}")
+        self._definitions.setdefault(name, (expression, template, operands))
         if all(map(self.is_shared, operands)):
             self._shared.add(name)
         return Symbol(self, name)
@@ -139,18 +147,33 @@ class Body:
 
     def subroutine(self, formula: Callable[..., Value], *arguments: Value) -> Symbol:
         body, places = Body(self.bits), range(len(arguments))
-        lines = body.returning(formula(body, *(Symbol(body, f"a{i}") for i in places)))
+        result = formula(body, *(Symbol(body, f"a{i}") for i in places))
+        lines = *body.lines([result]), f"return {code_of(result)};"
         text = f"[]({', '.join(f'T a{i}' for i in places)}) {{ {' '.join(lines)} }}"
         function = self._temporary("{0}", Symbol(self, text))
         listed = "".join(f", {{{i + 1}}}" for i in places)
         return self.define(f"out_of_line({{0}}{listed})", function, *arguments)
 
-    def returning(self, result: Value) -> list[str]:
-        lines = [f"const auto {name} = {code};" for code, name in self._temporaries.items()]
-        return [*lines, f"return {code_of(result)};"]
+    def lines(self, results: Iterable[Value]) -> list[str]:
+        """Return the statements that these values need."""
+        needed, found = {*map(code_of, results)}, []
+        for name, (expression, _, operands) in reversed(self._definitions.items()):
+            if name in needed:
+                needed.update(map(code_of, operands))
+                found.append(f"const auto {name} = {expression};")
+        return found[::-1]
+
+    def indicated(self, value: Value) -> Symbol | None:
+        """Return the condition, if the value is 1 where that holds and 0 elsewhere."""
+        _, template, operands = self._definitions.get(code_of(value), ("", "", ()))
+        is_indicator = template == _CHOICE and [*map(code_of, operands[1:])] == ["T(1.0)", "T(0.0)"]
+        return operands[0] if is_indicator else None
+
+    def rounded_to(self, v: Value, dtype: str) -> Symbol:
+        return self.define(f"rounded_to<{FLOAT_TYPES[dtype]}>({{0}})", v)
 
     narrow = _function("T(real({0}))")
-    where = _function("{0} ? {1} : {2}")
+    where = _function(_CHOICE)
     fma = _function("fma({0}, {1}, {2})")
     abs = _function("fabs({0})")
     maximum, minimum = standard.maximum, standard.minimum

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from xnorm._graph.recipe import Recipe
 from xnorm._math.formats import TILE_BLOCKS, TILE_ROWS
-from xnorm._math.formulas import PIVOT_MOVES, Norm
 
 Names: TypeAlias = Sequence[str]
 """Printed as a list: a macro that applies another to each name."""
@@ -53,19 +51,25 @@ class Variant:
     """The late inputs that are prefetched, as there are no registers to load them early."""
     late_ahead: int
     """By how many packs a resident kernel loads the late inputs ahead of their use."""
-    eager: bool
-    """Whether the fixed inputs are loaded before a sum that does not need them."""
+    source: Names
+    """x or a residual's total, if the kernel loads the array that the formulas read."""
+    fields: Names
+    """The scratch array of the slices' fields, if the kernel has it."""
     single: Names
     stored: Names
     """The outputs with a value for each element, but for a residual's total."""
     summed: Names
     """The gradients that are sums, or the partial sums that stand in for them."""
-    statistics: Names
-    """The outputs with a value for each slice."""
 
     # This kernel's part in the recipe
+    settled: int = 0
+    """The rounds that it settles, or whose fields it is given."""
+    reports: bool
+    """Whether it stores their outputs with a value for each slice."""
     stores: bool
-    """Whether it has `out`. A call may want the statistics alone."""
+    """Whether the last pass has an output. A call may want the statistics alone."""
+    pooled_terms: int = 1
+    """How many totals of columns go through shared memory at once."""
     scaled: bool
     """Whether it finds dynamic scales."""
     adds: bool
@@ -89,6 +93,13 @@ class Variant:
     """Whether it does, and their length is odd."""
 
     # Resident kernels
+    backward: bool
+    fixed_first: bool
+    """Whether the fixed inputs are loaded before the rounds."""
+    drops_first: bool
+    """Whether the source, or the first round, draws random numbers."""
+    recomputes: bool = False
+    """Whether a pass holds no value for the next, other than those that are kept."""
     packed: bool = False
     """Whether a lane holds x as it loaded it, and widens it at each use."""
     shares_lanes: bool = False
@@ -105,37 +116,16 @@ class Variant:
     """Whether all positions of a unit lie in one slice."""
     most_slices: int = 0
     """If a block merges its slices' pieces itself, how many slices it has room for."""
-    merges_projections: bool = False
-    """Whether a merge takes in the pieces' projections, beside their moments."""
+    given: bool = False
+    """Whether no round reads x, so that the last pass settles them itself."""
+    catches_up: bool = False
+    """Whether it also does the first round, for the slices that cannot be restored."""
     merges_wide: bool = False
-    """Whether a merge is in float64."""
+    """Whether slices are merged and settled in float64."""
 
-    def printed(self, recipe: Recipe) -> str:
-        macros = vars(self) | _of_recipe(recipe)
+    def printed(self) -> str:
+        macros = vars(self) | {"tile_rows": TILE_ROWS, "tile_blocks": TILE_BLOCKS}
         return "\n".join(_define(name.upper(), value) for name, value in macros.items())
-
-
-def _of_recipe(recipe: Recipe) -> dict[str, int | str]:
-    return {
-        "source": recipe.source,
-        "centered": recipe.norm.centered,
-        "pivot_moves": PIVOT_MOVES,
-        "tile_rows": TILE_ROWS,
-        "tile_blocks": TILE_BLOCKS,
-        "backward": recipe.backward,
-        "given": recipe.given,
-        "elementwise": recipe.norm is Norm.NONE,
-        "saved": recipe.saved,
-        "measures": recipe.measures,
-        "projects": recipe.projects,
-        "projection_sums": recipe.projection_sums,
-        "masked": recipe.masked,
-        "weighted": recipe.measuring.weighted,
-        "pre": bool(recipe.pre),
-        "drops_first": "index" in recipe.added_arrays + recipe.measured_arrays,
-        "before_add": bool(recipe.before_add),
-        "post": bool(recipe.post),
-    }
 
 
 def _define(name: str, value: int | str | Names) -> str:

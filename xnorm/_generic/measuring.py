@@ -88,7 +88,7 @@ def measure(
     # As in a kernel's first round. XLA sums x * x much sooner than the squares of a difference.
     sum_dd = squares(x)
     first = how.moments(m, count, one, zero, summed(x), sum_dd)
-    again, *_ = how.next_round(m, first, sum_dd, True)
+    again, *_ = how.next_try(m, first, sum_dd, True)
     return either(~again, first, about_the_mean)
 
 

@@ -29,10 +29,7 @@ _XHAT_FIELDS = ("scale", "pivot", "gain", "shift")
 
 @dataclass(frozen=True, kw_only=True)
 class NormRecipe(Recipe):
-    """With `Norm.NONE` it has no round, and is the recipe of `elementwise`.
-
-    A backend may put an element's `measured` value into `at` under that name.
-    """
+    """With `Norm.NONE` it has no round, and is the recipe of `elementwise`."""
 
     norm: Norm = Norm.NONE
     post: Expression | None = None
@@ -58,7 +55,8 @@ class NormRecipe(Recipe):
         parameters = [f"slice_{name}" for name in ("weight", "bias") if name in self.folded]
         fields = (*(Normalizer._fields if self.backward else _XHAT_FIELDS), *parameters)
         restored = self._restored if self.saved else None
-        first = Round("measure", self._settle_moments, fields, restored=restored)
+        holds = ("measured",) if self.pre else ()
+        first = Round("measure", self._settle_moments, fields, restored=restored, holds=holds)
         if self.measures:
             reduction, reads = Spread(self.measuring), self.measured_arrays
             first = replace(first, reduction=reduction, element=self._measured_element, reads=reads)

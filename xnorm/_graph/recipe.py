@@ -55,6 +55,8 @@ class Round:
     """
     restored: Callable[[Math, At], tuple[Value, Named]] | None = None
     """Gives a condition, and the fields of a slice for which that spares the round."""
+    holds: tuple[str, ...] = ()
+    """Values that `element` leaves in `at`, which a backend may hold in place of their inputs."""
 
 
 @dataclass(frozen=True)

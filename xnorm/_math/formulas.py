@@ -6,7 +6,7 @@ A backend measures a slice, or each piece of a long one, like this:
 2. If `scale_for` the mean of d² is not 1, take that scale and sum again.
 3. While `pivot_is_far`, move the pivot to the mean and sum again, `PIVOT_MOVES` times at most.
 
-`Measuring.next_round` chooses among them, and most data needs step 1 alone. The pieces' `Moments`
+`Measuring.next_try` chooses among them, and most data needs step 1 alone. The pieces' `Moments`
 are merged, and become the `Normalizer` that turns x into xhat. The backward pass then sums g and
 g * xhat, where g = dy * weight, and turns them into the `Projection` that dx needs.
 """

@@ -68,10 +68,10 @@ class Measuring:
         scale = formulas.scale_for_weights(m, scale, count) if self.weighted else scale
         return m.where(count == 0.0, 1.0, scale) if self.masked else scale
 
-    def next_round(
+    def next_try(
         self, m: Math, slice_: Moments, sum_dd: Value, is_first: Value
     ) -> tuple[Value, Value, Value]:
-        """Whether a round's sums call for another, and the scale and the pivot that it takes."""
+        """Whether a try's sums call for another, and the scale and the pivot that it takes."""
         pivot = slice_.pivot
         wanted = self.scale_for(m, slice_.count, sum_dd, pivot)
         rescales = is_first & (wanted != 1.0)

@@ -57,6 +57,15 @@ class Reduction:
     def tries(self) -> int:
         return 1
 
+    @property
+    def ignores_zeros(self) -> bool:
+        """Whether an element of zeros adds nothing, so that a backend need not leave it out."""
+        return False
+
+    def guess(self, m: Math, summary: Values) -> Values:
+        """Return values for a first try, from the summary of a few of the piece's elements."""
+        return self.trial
+
     def terms(self, m: Math, element: Values, trial: Values) -> list[Term]:
         """Return what an element, given by its values, adds to each total."""
         raise NotImplementedError
@@ -143,6 +152,13 @@ class Spread(Reduction):
     def tries(self) -> int:
         return 2 + formulas.PIVOT_MOVES * self.how.norm.centered
 
+    @property
+    def ignores_zeros(self) -> bool:
+        return not (self.how.norm.centered or self.how.masked)
+
+    def guess(self, m: Math, summary: Values) -> Values:
+        return (1.0, formulas.mean(Moments(*summary))) if self.how.norm.centered else self.trial
+
     def terms(self, m: Math, element: Values, trial: Values) -> list[Term]:
         how, (x, counted, weight, *_) = self.how, (*element, None, None)
         if not how.weighted:
@@ -161,7 +177,7 @@ class Spread(Reduction):
     def next_try(
         self, m: Math, summary: Values, totals: Values, is_first: Value
     ) -> tuple[Value, Values]:
-        again, *trial = self.how.next_round(m, Moments(*summary), totals[0], is_first)
+        again, *trial = self.how.next_try(m, Moments(*summary), totals[0], is_first)
         return again, trial
 
     def merged(self, m: Math, a: Values, b: Values, may_be_empty: bool = True) -> Values:
@@ -240,6 +256,10 @@ class Together(Reduction):
     @property
     def tries(self) -> int:
         return max([part.tries for part in self.parts], default=1)
+
+    def guess(self, m: Math, summary: Values) -> Values:
+        own = zip(self.parts, self.each(summary), strict=True)
+        return [v for part, found in own for v in part.guess(m, found)]
 
     def each(self, values: Values, like: str = "empty") -> list[Values]:
         """Cut a summary into each part's, or else the values that are `like` totals or a trial."""

@@ -21,6 +21,19 @@ template <class A> constexpr bool is_float8 = same<A, __nv_fp8_e4m3> || same<A, 
 template <class A>
 constexpr bool is_narrower_float = same<A, float> || same<A, __half> || same<A, __nv_bfloat16>;
 
+// A round's totals, trial values or summary.
+template <class T, int N>
+struct Values {
+    T of[N ? N : 1];
+
+    template <class U>
+    DEVICE Values<U, N> as() const {
+        Values<U, N> found = {};
+        UNROLL for (int i = 0; i < N; ++i) found.of[i] = U(of[i]);
+        return found;
+    }
+};
+
 // A long expression calls its costly operations, which keeps the time to compile it in proportion.
 template <class F, class... T>
 __device__ __noinline__ auto out_of_line(F function, T... arguments) {
@@ -28,11 +41,15 @@ __device__ __noinline__ auto out_of_line(F function, T... arguments) {
 }
 
 // Makes the compiler forget how a value came about, and so all that it has worked out from it.
-template <class T>
+// Unless IN_PLACE, it may do so later, and drops a value that nothing uses.
+template <bool IN_PLACE = true, class T>
 DEVICE void forget(T& value) {
     unsigned words[(sizeof(T) + 3) / 4] = {};
     memcpy(words, &value, sizeof value);
-    UNROLL for (unsigned& word : words) asm volatile("" : "+r"(word));
+    UNROLL for (unsigned& word : words) {
+        if constexpr (IN_PLACE) asm volatile("" : "+r"(word));
+        else asm("" : "+r"(word));
+    }
     memcpy(&value, words, sizeof value);
 }
 
@@ -66,6 +83,18 @@ template <class T, class Item>
 DEVICE T widened(Item item) {
     if constexpr (sizeof(Item) == 2) return T(float(item));
     else return T(item);
+}
+
+template <class Item, class T>
+DEVICE T rounded_to(T v) { return widened<T>(rounded<Item>(v)); }
+
+template <class T>
+DEVICE T max_or_nan(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (same<T, float>) asm("max.ftz.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    if constexpr (same<T, float>) return a;
+#endif
+    return a > b || a != a ? a : b;
 }
 
 DEVICE unsigned low_word(float v) { return __float_as_uint(v); }

@@ -37,7 +37,8 @@ DEVICE void pad_scales(const Arguments& a, const Table& t);
     DEVICE void body(const Arguments& a, const Table& t)
 
 #define VALUE_MEMBER(name) name##_layout::Value name;
-struct Element : Scalars {
+struct Element : Scalars, Kept {
+    real source;  // x, or a residual's total
     FIXED(VALUE_MEMBER)
     EARLY(VALUE_MEMBER)
     LATE(VALUE_MEMBER)
@@ -55,9 +56,17 @@ struct Element : Scalars {
         DEVICE void fill(Element& at, int e) const { LIST(FILL) }                        \
         DEVICE void repack() { LIST(REPACK) }                                            \
     };
-INPUTS(Fixed, FIXED)  // the same at every position, so loaded once
-INPUTS(Early, EARLY)  // from device memory, so PACKS of them are in flight before the first is used
-INPUTS(Late, LATE)    // from the cache, so loaded when needed
+INPUTS(Fixed, FIXED)     // the same at every position, so loaded once
+INPUTS(Streamed, EARLY)  // from device memory, so PACKS of them are in flight before the first is used
+INPUTS(Late, LATE)       // from the cache, so loaded when needed
+
+#define FILL_SOURCE(name) at.source = name.summed(e);
+struct Early : Streamed {
+    DEVICE void fill(Element& at, int e) const {
+        Streamed::fill(at, e);
+        SOURCE(FILL_SOURCE)
+    }
+};
 
 // Calls visit(k, place, late) for each of a lane's packs that exists. The compiler moves no load
 // ahead of a store, so this does, by up to LATE_AHEAD packs as those that are done free registers.
@@ -102,18 +111,21 @@ DEVICE Single single(const Arguments& a, const Table& t, Place place) {
     return at;
 }
 
-// Stores the statistics of one slice, which must exist. A running one replaces its input.
-#define STORE_STATISTIC(name) a.name.store_one(t, place, name(at, moments, found));
-template <class T>
-DEVICE void store_statistics(
-    const Arguments& a, const Table& t, Place place, const Moments<T>& moments, const Slice<T>& found) {
-    const Single at = single(a, t, place);
-    STATISTICS(STORE_STATISTIC)
+#if ADDS
+// Stores a residual's total, and gives what it has stored.
+DEVICE void store_total(
+    const Arguments& a, const Table& t, Place place, const Fixed& fixed, const Early& early,
+    real (&source)[PACK]) {
+    x_layout::Value totals[PACK];
+    Late late;
+    late.load(a, t, place);
+    UNROLL for (int e = 0; e < PACK; ++e)
+        totals[e] = added<x_layout::Value>(element(a, e, fixed, early, late));
+    a.total.store(t, place, totals);
+    total_layout::Item items[PACK];
+    round_all(items, totals);
+    Run<total_layout::Item, PACK> stored;
+    memcpy(&stored, items, sizeof items);
+    UNROLL for (int e = 0; e < PACK; ++e) source[e] = stored.value<real>(e);
 }
-
-// Whether the forward call's statistics serve this slice, so that it need not be measured.
-template <class At>
-DEVICE bool is_restorable(const At& at) {
-    if constexpr (SAVED) return can_restore(at.saved_rstd);
-    else return false;
-}
+#endif

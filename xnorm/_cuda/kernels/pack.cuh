@@ -137,9 +137,11 @@ struct Pack {
         }
     }
 
-    // Makes the compiler forget what it has widened, which would take twice the registers.
+    // Makes the compiler forget what it has widened, which would take twice the registers, or if
+    // it RECOMPUTES, all that it has found.
     DEVICE void repack() {
-        if constexpr (sizeof(Item) < sizeof(real)) UNROLL for (auto& run : runs) forget(run);
+        if constexpr (RECOMPUTES) UNROLL for (auto& run : runs) forget<false>(run);
+        else if constexpr (sizeof(Item) < sizeof(real)) UNROLL for (auto& run : runs) forget(run);
     }
 
     template <class T>

@@ -1,57 +1,52 @@
 // What one piece of each unit leaves in the scratch: a summary, beside those of its slice.
 
-// Has a team's first lane write summary_of(u) for each of its units.
-template <class SummaryOf>
-DEVICE void store_summaries(char* summaries, const Table& t, Place first, SummaryOf summary_of) {
-    const auto own = reinterpret_cast<decltype(summary_of(0))*>(summaries) + first.piece;
-    UNROLL for (int u = 0; u < UNITS; ++u)
-        if (lane() == 0 && exists(t, first, u)) own[(first.unit + u) * t.pieces] = summary_of(u);
-}
-
-// Whether a unit of this block lies in a slice that must be measured.
-DEVICE bool must_measure(const Arguments& a, const Table& t, Place first) {
-    if (!SAVED) return true;
+// Whether a unit of this block lies in a slice that the first round must read.
+DEVICE bool must_summarize(const Arguments& a, const Table& t, Place first) {
+    if (!Round<0>::restores) return true;
     bool must = false;
     UNROLL for (int u = 0; u < UNITS; ++u) {
         const Place place = element_of(head_of(first), u);
-        must |= exists(t, place) && !is_restorable(single(a, t, place));
+        must |= exists(t, place) && !Round<0>::is_restorable(single(a, t, place), {});
     }
     return __syncthreads_or(must);
 }
 
-// A residual add measures the total that it has stored.
+// A residual add reads the total that it has stored.
 #if ADDS
-struct Measured : Pack<total_layout> {
+struct Swept : Pack<total_layout> {
     DEVICE void load(const Arguments& a, const Table& t, Place place) { Pack::load(a.total, t, place); }
+    DEVICE void fill(Element& at, int e) const { at.source = (*this)[e]; }
 };
-
-DEVICE void read_source(
-    const Arguments&, const Table&, Place, const Fixed&, const Measured& stored, real (&x)[PACK]) {
-    UNROLL for (int e = 0; e < PACK; ++e) x[e] = stored[e];
-}
 #else
-using Measured = Early;
+using Swept = Early;
 #endif
 
-DEVICE void measure_piece(const Arguments& a, const Table& t, Place first) {
-    Fixed fixed;
-    fixed.load(a, t, head_of(first));
+template <class Of>
+DEVICE void summarize_piece(
+    const Arguments& a, const Table& t, Place first, const Fixed& fixed, const Fields (&by)[UNITS]) {
     const Index left = Index(t.positions) - first.piece * piece_length(t);
+    Summary<Of> summary[UNITS];
+    Trial<Of> trial[UNITS];
+    UNROLL for (auto& one : trial) one = Of::template first_trial<real>();
 
-    // A single channel often lies far from 0. The mean of the piece's start is then a pivot that
-    // spares a second reading of the whole.
-    Moments<real> moments[UNITS] = {};
-    ROLLED for (int steps = CENTERED && ACROSS ? PACKS : t.steps;; steps = t.steps) {
+    // A single channel often lies far from 0. A guess from the piece's start then spares a second
+    // reading of the whole.
+    ROLLED for (int steps = Of::guesses && ACROSS ? PACKS : t.steps;; steps = t.steps) {
         const auto each_pack = [&](auto visit) {
-            sweep<Measured>(a, t, first, steps, [&](Place place, const Measured& inputs) {
-                real x[PACK];
-                read_source(a, t, place, fixed, inputs, x);
-                visit(place, x, Counted(a, t, place, fixed, inputs));
+            sweep<Swept>(a, t, first, steps, [&](Place place, const Swept& inputs) {
+                Late late;
+                late.load(a, t, place);
+                Kept unused[PACK];
+                visit(place, unused, fixed, inputs, late);
             });
         };
-        measure<PACK>(t, first, real(min(left, Index(steps) * lanes() * SPAN)), each_pack, moments);
+        const real length = real(min(left, Index(steps) * lanes() * SPAN));
+        summarize<Of, PACK>(a, t, first, length, each_pack, by, trial, summary);
         if (steps == t.steps) break;
-        UNROLL for (int u = 0; u < UNITS; ++u) moments[u].pivot = mean_of(moments[u]);
+        if constexpr (Of::guesses) UNROLL for (int u = 0; u < UNITS; ++u) trial[u] = Of::guess(summary[u]);
     }
-    store_summaries(a.scratch, t, first, [&](int u) { return moments[u]; });
+
+    Summary<Of>* const own = summaries_of<Of>(a, t) + first.piece;
+    UNROLL for (int u = 0; u < UNITS; ++u)
+        if (lane() == 0 && exists(t, first, u)) own[(first.unit + u) * t.pieces] = summary[u];
 }

@@ -9,14 +9,25 @@ constexpr unsigned WHOLE_WARP = 0xffffffff;
 template <class T>
 DEVICE T shuffled(T v, int distance) { return __shfl_xor_sync(WHOLE_WARP, v, distance, WARP); }
 
-// These sum v[m][n] for each m < M and n < N.
+template <class T, int N>
+DEVICE Values<T, N> shuffled(Values<T, N> values, int distance) {
+    UNROLL for (T& v : values.of) v = shuffled(v, distance);
+    return values;
+}
+
+// These "sum" v[m][n] for each m < M and n < N. `How` says what that means for each m.
 #define EACH_VALUE UNROLL for (int m = 0; m < M; ++m) UNROLL for (int n = 0; n < N; ++n)
 
+struct Adding {
+    template <class T> static DEVICE T none(int) { return 0; }
+    template <class T> static DEVICE void join(int, T& a, T b) { a += b; }
+};
+
 // Over the lanes of a warp whose numbers differ by least, 2 * least, ..., less than `beyond`.
-template <int M, int N, class T, int ROWS, int COLUMNS>
-DEVICE void warp_sum(T (&v)[ROWS][COLUMNS], int least, int beyond) {
+template <class How, int N, class T, int M, int COLUMNS>
+DEVICE void warp_sum(T (&v)[M][COLUMNS], int least, int beyond) {
     for (int distance = least; distance < beyond; distance *= 2) {
-        EACH_VALUE v[m][n] += shuffled(v[m][n], distance);
+        EACH_VALUE How::join(m, v[m][n], shuffled(v[m][n], distance));
     }
 }
 
@@ -38,8 +49,8 @@ DEVICE void enter_cluster() {
 //
 // A barrier costs a fence and empties the L1 cache, so a sum has only one. The buffers alternate:
 // a block that has passed the last sum's barrier knows that all have read the sum before that.
-template <int M, int N, class T, int ROWS, int COLUMNS>
-DEVICE void sum_over_cluster(T (&v)[ROWS][COLUMNS]) {
+template <class How, int N, class T, int M, int COLUMNS>
+DEVICE void sum_over_cluster(T (&v)[M][COLUMNS]) {
     __shared__ T buffers[2][M][N][CLUSTER];
     if (last_buffer() == NEITHER) __cluster_barrier_wait();  // all blocks run
     last_buffer() = last_buffer() == EVEN ? ODD : EVEN;
@@ -52,48 +63,58 @@ DEVICE void sum_over_cluster(T (&v)[ROWS][COLUMNS]) {
     __cluster_barrier_wait();    // all have
     EACH_VALUE {
         v[m][n] = of_block[m][n][0];
-        UNROLL for (int rank = 1; rank < CLUSTER; ++rank) v[m][n] += of_block[m][n][rank];
+        UNROLL for (int rank = 1; rank < CLUSTER; ++rank) How::join(m, v[m][n], of_block[m][n][rank]);
     }
 }
 #else
 DEVICE void enter_cluster() {}
 #endif
 
-template <int M, int N, class T, int ROWS, int COLUMNS>
-DEVICE void sum_over_block_x(T (&v)[ROWS][COLUMNS]) {
-    if (blockDim.x < WARP) return warp_sum<M, N>(v, 1, blockDim.x);
-    warp_sum<M, N>(v, 1, WARP);
+template <class How, int N, class T, int M, int COLUMNS>
+DEVICE void sum_over_block_x(T (&v)[M][COLUMNS]) {
+    if (blockDim.x < WARP) return warp_sum<How, N>(v, 1, blockDim.x);
+    warp_sum<How, N>(v, 1, WARP);
     if (blockDim.x == WARP) return;
     __shared__ T of_warp[M][N][MAX_THREADS / WARP];
     const int warps = blockDim.x / WARP, first = threadIdx.y * warps, i = threadIdx.x % WARP;
     if (i == 0) EACH_VALUE of_warp[m][n][first + threadIdx.x / WARP] = v[m][n];
     __syncthreads();  // all warps have written
-    EACH_VALUE v[m][n] = i < warps ? of_warp[m][n][first + i] : T{};
+    EACH_VALUE v[m][n] = i < warps ? of_warp[m][n][first + i] : How::template none<T>(m);
     __syncthreads();  // all have read, so the next sum may write
-    warp_sum<M, N>(v, 1, WARP);
+    warp_sum<How, N>(v, 1, WARP);
 }
 
-template <int M, int N, class T, int ROWS, int COLUMNS>
-DEVICE void sum_over_x(T (&v)[ROWS][COLUMNS]) {
-    sum_over_block_x<M, N>(v);
+template <class How, int N, class T, int M, int COLUMNS>
+DEVICE void sum_over_x(T (&v)[M][COLUMNS]) {
+    sum_over_block_x<How, N>(v);
 #if CLUSTER > 1
-    sum_over_cluster<M, N>(v);
+    sum_over_cluster<How, N>(v);
 #endif
 }
 
-template <int M, int N, class T, int ROWS, int COLUMNS>
-DEVICE void sum_over_y(T (&v)[ROWS][COLUMNS]) {
-    warp_sum<M, N>(v, blockDim.x, WARP);
+// All sums over y take turns in this memory, POOLED_TERMS values at a time.
+template <class T, int N>
+DEVICE auto& pool() {
+    __shared__ T of_thread[POOLED_TERMS][N][MAX_THREADS];
+    return of_thread;
+}
+
+#define EACH_POOLED EACH_VALUE if (m / POOLED_TERMS == turn)
+template <class How, int N, class T, int M, int COLUMNS>
+DEVICE void sum_over_y(T (&v)[M][COLUMNS]) {
+    warp_sum<How, N>(v, blockDim.x, WARP);
     const int threads = blockDim.x * blockDim.y, pitch = max(int(blockDim.x), WARP);
     if (threads == pitch) return;
-    __shared__ T of_thread[M][N][MAX_THREADS];
-    EACH_VALUE of_thread[m][n][thread_number()] = v[m][n];
-    __syncthreads();  // all threads have written
-    EACH_VALUE v[m][n] = of_thread[m][n][threadIdx.x];
-    ROLLED for (int i = threadIdx.x + pitch; i < threads; i += pitch) {
-        EACH_VALUE v[m][n] += of_thread[m][n][i];
+    auto& of_thread = pool<T, N>();
+    UNROLL for (int turn = 0; turn * POOLED_TERMS < M; ++turn) {
+        EACH_POOLED of_thread[m % POOLED_TERMS][n][thread_number()] = v[m][n];
+        __syncthreads();  // all threads have written
+        EACH_POOLED v[m][n] = of_thread[m % POOLED_TERMS][n][threadIdx.x];
+        ROLLED for (int i = threadIdx.x + pitch; i < threads; i += pitch) {
+            EACH_POOLED How::join(m, v[m][n], of_thread[m % POOLED_TERMS][n][i]);
+        }
+        __syncthreads();  // all have read, so the next sum may write
     }
-    __syncthreads();  // all have read, so the next sum may write
 }
 
 // True if it is for any thread that this one must stay in step with. A team's lanes must agree,
@@ -104,37 +125,43 @@ DEVICE bool any_team(bool condition) {
     return within_warps ? __any_sync(WHOLE_WARP, condition) : __syncthreads_or(condition);
 }
 
-// A thread's running sums of TERMS terms, of which there may be three. Element e of a pack goes to chain
-// e % CHAINS: more chains are shorter, and so more exact.
-template <int TERMS, int CHAINS = UNITS, class T = real>
+// A thread's running sums of TERMS terms. Element e of a pack goes to chain e % CHAINS: more chains
+// are shorter, and so more exact.
+template <int TERMS, int CHAINS, class T = real, class How = Adding>
 struct Sums {
-    T of[3][CHAINS] = {};
+    T of[TERMS][CHAINS];
 
-    DEVICE Totals<T> operator[](int e) const {
-        return {of[0][e % CHAINS], of[1][e % CHAINS], of[2][e % CHAINS]};
+    DEVICE Sums() {
+        UNROLL for (int m = 0; m < TERMS; ++m) UNROLL for (T& v : of[m]) v = How::template none<T>(m);
     }
 
-    DEVICE void set(int e, Totals<T> sums) {
-        of[0][e % CHAINS] = sums.first, of[1][e % CHAINS] = sums.second, of[2][e % CHAINS] = sums.third;
+    DEVICE Values<T, TERMS> operator[](int e) const {
+        Values<T, TERMS> sums;
+        UNROLL for (int m = 0; m < TERMS; ++m) sums.of[m] = of[m][e % CHAINS];
+        return sums;
+    }
+
+    DEVICE void set(int e, const Values<T, TERMS>& sums) {
+        UNROLL for (int m = 0; m < TERMS; ++m) of[m][e % CHAINS] = sums.of[m];
     }
 
     DEVICE void join_chains() {
-        UNROLL for (int term = 0; term < TERMS; ++term)
-            UNROLL for (int e = 1; e < CHAINS; ++e) of[term][0] += of[term][e];
+        UNROLL for (int m = 0; m < TERMS; ++m)
+            UNROLL for (int e = 1; e < CHAINS; ++e) How::join(m, of[m][0], of[m][e]);
     }
 
     // Leaves the sums of the pack's unit u in (*this)[u].
     DEVICE void sum_over_lanes() {
         if constexpr (ACROSS) {
-            sum_over_y<TERMS, UNITS>(of);
+            sum_over_y<How, UNITS>(of);
         } else {
             join_chains();
-            sum_over_x<TERMS, 1>(of);
+            sum_over_x<How, 1>(of);
         }
     }
 
     DEVICE void sum_over_teams() {
-        if constexpr (ACROSS) sum_over_block_x<TERMS, CHAINS>(of);
-        else sum_over_y<TERMS, CHAINS>(of);
+        if constexpr (ACROSS) sum_over_block_x<How, CHAINS>(of);
+        else sum_over_y<How, CHAINS>(of);
     }
 };

@@ -60,7 +60,7 @@ struct Table {
     long long pack_distance;  // the positions from one of a lane's packs to the next
     Divisor pieces, steps, segment_lanes, slice_units;  // see `Grid`
     long long ahead, scale_lanes, summaries;
-    long long projected, slices, partials, partial_bytes;  // see `ScratchLayout`
+    long long all_summaries, slices, partials, partial_bytes;  // see `ScratchLayout`
     long long numbers[NUMBERS];  // those that the layouts refer to
     Divisor divisors[DIVISORS];
 };

@@ -1,4 +1,4 @@
-// The gradients in one pass, for slices that fit in a team's registers and share their parameters.
+// A whole recipe, for slices that fit in a team's registers and share their summed outputs.
 //
 // A block is persistent: a lane keeps its positions from slice to slice, and sums their gradients.
 // It steps through the units, which share the parameters of their segment, and pools its teams'
@@ -73,7 +73,8 @@ KERNEL {
         Held held;
         held.load(a, t, place);
         if (PREFETCHES) prefetch_early(a, t, next);
-        differentiate(a, t, place, held, [&](int k, auto add) { lane_sums.change(a, k, add); });
+        held.run_rounds(a, t, place);
+        held.store_outputs(a, t, place, [&](int k, auto add) { lane_sums.change(a, k, add); });
     }
 
     Place first = place_in(t, turn - end);
