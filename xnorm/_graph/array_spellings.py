@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import array_api_compat as compat
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -34,7 +35,8 @@ def reduced(
     """Record a reduction. With a dtype, both x and the result are cast to it."""
     axes = axis if type(axis) is int else _axes(trace, x, axis)
     x = x if dtype is None else cast(trace, x, dtype)
-    name = trace.line(f"{operation}[{axes}]", [trace.word(x), *map(trace.word, more)])
+    words = [trace.word(x), trace.word(*more)] if more else [trace.word(x)]
+    name = trace.line(f"{operation}[{axes}]", words)
     y = StandIn(trace, name if keepdims else trace.line(f"squeeze[{axes}]", [name]))
     return y if dtype is None else cast(trace, y, dtype)
 
@@ -196,6 +198,19 @@ def _filled(number: int) -> Spelling:
     )
 
 
+def _created(name: str) -> Spelling:
+    """Return a function that takes no stand-in, and that the call's own library computes."""
+    return lambda trace, *args, **options: getattr(compat.array_namespace(trace.example()), name)(
+        *args, **options
+    )
+
+
+def _as_array(trace: Any, x: Any, /, dtype: Any = None, **options: Any) -> Any:
+    if type(x) is not StandIn:
+        return _created("asarray")(trace, x, dtype=dtype, **options)
+    return x if dtype is None and not options else cast(trace, x, dtype or x.dtype, **options)
+
+
 FUNCTIONS: Table = {
     **spellings.FUNCTIONS,
     **{name: _total(name) for name in ("sum", "mean")},
@@ -212,6 +227,8 @@ FUNCTIONS: Table = {
     "round": of_floats(spellings.FUNCTIONS["round"]),
     "zeros_like": _filled(0),
     "ones_like": _filled(1),
+    "asarray": _as_array,
+    **{name: _created(name) for name in ("arange", "linspace", "zeros", "ones", "full", "eye")},
 }
 """The namespace of whole arrays, by the array API's names."""
 
@@ -225,6 +242,8 @@ _NUMPY: Table = {
     "transpose": permute,
     "swapaxes": swap_axes,
     **dict.fromkeys(["ravel", "flatten"], lambda trace, x, /: reshape(trace, x, -1)),
+    "shape": lambda trace, x, /: trace.shape(x),
+    "ndim": lambda trace, x, /: len(trace.shape(x)),
     "copy": lambda trace, x, /: trace.value(x),
     "__getitem__": _indexed,
     "__len__": lambda trace, x, /: trace.shape(x)[0],
@@ -232,8 +251,8 @@ _NUMPY: Table = {
 
 _REFUSALS = {
     "branching": "a fused function cannot branch on an array's values: write xp.where(x > 0, a, b)",
-    "reading": "a fused function gets stand-ins, which hold no number: write x for float(x), and "
-    "xp.exp(x) for math.exp(x)",
+    "reading": "a fused function gets stand-ins, which hold no number: write x for float(x) or "
+    "np.asarray(x), and xp.exp(x) for math.exp(x)",
     "indexing": "a fused function can index only with None, : and ..., or take basic slices of an "
     "argument: write xp.where(mask, a, x) for x[mask] = a",
     "writing": "a fused function may not write to an argument, a view or `out=`: write a = a + b",
@@ -245,12 +264,14 @@ _ATTRIBUTES: Table = {
     "dtype": lambda trace, x: trace.dtype(x),
     "ndim": lambda trace, x: len(trace.shape(x)),
     "size": lambda trace, x: math.prod(trace.shape(x)),
+    "device": lambda trace, x: compat.device(trace.example()),
     "T": permute,
     "mT": lambda trace, x: swap_axes(trace, x, -1, -2),
 }
 _CONSTANTS: Table = {
     name: lambda trace, _, name=name: getattr(trace.dialect.module, name)
-    for name in ("bool", "int32", "int64", "float16", "float32", "float64", "finfo")
+    for name in """bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 finfo
+    iinfo""".split()  # noqa: SIM905
 }
 _CONSTANTS["linalg"] = lambda trace, namespace: namespace
 
@@ -259,13 +280,16 @@ class ArrayDialect(Dialect):
     """The names and the dtypes of NumPy's whole arrays, which are CuPy's too."""
 
     functions, numpy, torch = FUNCTIONS, _NUMPY, Table()
-    methods = Table((name, one) for name, one in _NUMPY.items() if hasattr(np.ndarray, name))
+    methods = Table(
+        (name, one) for name, one in _NUMPY.items() if callable(getattr(np.ndarray, name, None))
+    )
     attributes, constants = _ATTRIBUTES, _CONSTANTS
     module: Any = np
 
     def advice(self, action: str) -> str:
         known = ", ".join(sorted(self.functions))
-        return _REFUSALS.get(action, f"xnorm cannot fuse {action}: write it with {known}")
+        other = f"compute it outside the function, or write it with {known}"
+        return _REFUSALS.get(action, f"xnorm cannot fuse {action}: {other}")
 
     def dtype(self, given: Any) -> Any:
         """Return the library's dtype for a name, or for whatever else its casts take."""

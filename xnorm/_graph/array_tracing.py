@@ -65,6 +65,10 @@ class ArrayTrace(Trace):
         """Return a size that the function gave as a plain integer."""
         return operator.index(given)
 
+    def example(self) -> Any:
+        """Return a real array of the call's library and device."""
+        self.refuse("device")
+
     def is_condition(self, value: Any) -> bool:
         return shapes.category(self.dtype(value)) == 0
 

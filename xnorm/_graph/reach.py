@@ -65,9 +65,10 @@ def is_closed(f: Any, depth: int = 4) -> bool:
         return False
     has_more = f.__closure__ or f.__defaults__ or f.__kwdefaults__
     for value in held(f) if has_more else map(scope.get, names):
-        if type(value) in _BARE or _is_of_a_library(value):
-            continue
-        if not is_closed(value, depth - 1):
+        if (kind := type(value)) is FunctionType:
+            if not (is_library(value.__module__) or is_closed(value, depth - 1)):
+                return False
+        elif kind not in _BARE and not _is_of_a_library(value):
             return False
     return True
 

@@ -39,9 +39,9 @@ class Trace:
 
     def line(self, operation: str, words: list[str]) -> str:
         """Record an operation, and return the name of its result."""
-        count = len(self._lines)
-        name = self._lines.setdefault(f"{operation} {' '.join(words)}", _NAMES[count])
-        if count == MAX_OPERATIONS and len(self._lines) > count:
+        count = len(lines := self._lines)
+        name = lines.setdefault(f"{operation} {' '.join(words)}", _NAMES[count])
+        if count == MAX_OPERATIONS and len(lines) > count:
             raise ValueError(f"a call may have at most {MAX_OPERATIONS} operations, got more")
         return name
 
@@ -64,7 +64,7 @@ class Trace:
             return self._outside(value)
         if value.trace is not self:
             raise TypeError(
-                "this stand-in belongs to another call of a step's function: do not keep "
+                "this stand-in belongs to another call of a traced function: do not keep "
                 "stand-ins, and give an inner function those that it needs as operands"
             )
         return value.name
@@ -253,7 +253,7 @@ class StandIn:
     __pandas_priority__ = 10_000
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # A frozen one takes three times as long to make.
 class Namespace:
     """The array API's namespace for the stand-ins of one trace. `expose` adds its functions."""
 
@@ -284,9 +284,10 @@ def _method(name: str) -> Callable[..., Any]:
 
 def _function(name: str) -> Callable[..., Any]:
     def function(self: Namespace, *args: Any, **keywords: Any) -> Any:
-        if name not in (table := self.trace.dialect.functions):
-            self.trace.refuse(name)
-        return table[name](self.trace, *args, **keywords)
+        trace = self.trace
+        if name not in (table := trace.dialect.functions):
+            trace.refuse(name)
+        return table[name](trace, *args, **keywords)
 
     return function
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from xnorm._api.fusion.tracing import check_library
+from xnorm._api.fusion.libraries import check_library
 from xnorm._core import process
 from xnorm._core.call import complaint
 from xnorm._core.functions import Function
@@ -36,7 +36,8 @@ class Arguments:
     ) -> None:
         self._function, self._named = function, (parameters, len(args), keywords)
         self.values = values = [*args, *keywords.values()]
-        self.places = places = list[int]()
+        self.places: list[int] = []
+        places = self.places
         libraries, labelled = [], []
         for place, value in enumerate(values):
             if library := _LIBRARIES.get(kind := type(value)):

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from xnorm._core import call_graph, checks, dtypes, roles
-from xnorm._core.call import Call, Scalars, Spec, complaint
+from xnorm._core.call import Call, Scalars, Spec
 from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays
 from xnorm._core.request import Options, Request, known_request
 from xnorm._core.roles import ROLES, Span
 from xnorm._graph.array_spellings import reshape
 from xnorm._graph.tracing import StandIn
+from xnorm._libraries import identify
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,22 +26,23 @@ class BuiltIn:
 def record(
     trace: Any, function: Function, options: Options, arrays: Arrays, scalars: Scalars
 ) -> Any:
-    """Record a call, whose arguments are those of `dispatch`, and return its result."""
+    """Record a call of `dispatch`, and return its result. If no graph can hold it, say why."""
     request = known_request(function, options)
-    given = {name: trace.value(array) for name, array in request.by_name(arrays).items()}
-    for name in roles.written(given):
-        need = "be left out in a fused function, which may write no array"
-        raise TypeError(complaint(function, name, need, "an array"))
+    given = request.by_name(arrays)
+    if written := roles.written(given):
+        if not {*written} <= {*roles.RUNNING} or any(type(given[n]) is StandIn for n in written):
+            trace.refuse("writing")
+        return "running statistics"
+    given = {name: v if type(v) is StandIn else _operand(trace, v) for name, v in given.items()}
     specs = [(name, Spec(tuple(v.shape), _name_of(v.dtype))) for name, v in given.items()]
     found = _checked(request, tuple(specs))
     if found.obstacle:
-        raise TypeError(
-            f"{function.name} with {found.obstacle} has no place in a fused function: return its "
-            "arguments, and call it on the results"
-        )
+        return found.obstacle
     call, place = found.call, len(trace.built_ins)
     trace.built_ins += (found,)
-    words = [_shaped(trace, given[name], call.aligned[name]).name for name in found.arrays]
+    words = [
+        _shaped(trace, trace.value(given[name]), call.aligned[name]).name for name in found.arrays
+    ]
     words += map(trace.word, scalars)
     outputs = {}
     for name, (shape, dtype) in call.outputs.items():
@@ -50,6 +52,15 @@ def record(
         is_shaped = not dropped and shape == call.shape
         outputs[name] = y if is_shaped else StandIn(trace, reshape(trace, y, shape).name)
     return request.result(outputs)
+
+
+def _operand(trace: Any, value: Any) -> Any:
+    """Return an argument as an array. A list or a number joins x's library."""
+    if hasattr(value, "shape"):
+        return value
+    array = identify.from_plain(trace.function, "an operand", value)
+    is_tensor = trace.library == "torch"
+    return trace.dialect.module.as_tensor(array, device=trace.like.device) if is_tensor else array
 
 
 def _shaped(trace: Any, v: StandIn, shape: tuple[int, ...]) -> StandIn:

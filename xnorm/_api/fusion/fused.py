@@ -44,7 +44,7 @@ class Fused:
             self._parameters = ()
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        if "torch" in _MODULES and _plugins.observer and _plugins.observer.is_compiling():
+        if (compiler := _MODULES.get("torch.compiler")) and compiler.is_dynamo_compiling():
             return _plugins.tensor_tracing.eagerly(self._call, args, keywords)
         return self._call(args, keywords)
 
@@ -54,7 +54,7 @@ class Fused:
         `dy` is the gradient of the result. For several results it is a tuple, in which None stands
         for zeros. With `wanted=`, some arguments' names or positions, the others get None.
         """
-        if "torch" in _MODULES and _plugins.observer and _plugins.observer.is_compiling():
+        if (compiler := _MODULES.get("torch.compiler")) and compiler.is_dynamo_compiling():
             return _plugins.tensor_tracing.eagerly(self._backward, dy, args, keywords)  # type: ignore[no-any-return]
         return self._backward(dy, args, keywords)
 
@@ -121,7 +121,8 @@ class Fused:
             trace = kind(self._function, self.__wrapped__, given.library, given.like)
         try:
             trace.follow(values, places, keywords)
-            results.lower(trace)
+            if trace.obstacle is None:
+                results.lower(trace, trace.results)
         except (AttributeError, *errors.MISFITS) as error:
             found = errors.explained(error, trace, lambda t: t.follow(values, places, keywords))
             if found is error:

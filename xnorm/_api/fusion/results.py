@@ -1,14 +1,14 @@
 """From a finished trace to the function's results, or to its gradients."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import array_api_compat as compat
 import numpy as np
 
 from xnorm._api.fusion import running
+from xnorm._api.fusion.libraries import check_library
 from xnorm._api.fusion.lowering import Program, program
-from xnorm._api.fusion.tracing import FusedTrace, check_library
 from xnorm._core import dtypes
 from xnorm._core.call import Array, complaint
 from xnorm._core.interfaces import Arrays
@@ -16,19 +16,15 @@ from xnorm._graph.shapes import category
 from xnorm._graph.tracing import StandIn
 from xnorm._libraries import identify
 
+if TYPE_CHECKING:
+    from xnorm._api.fusion.tracing import FusedTrace
 
-def lower(trace: FusedTrace) -> None:
-    """Give the trace its program, and the graph function for its values."""
-    words = []
-    for y in trace.results:
-        if type(y) is not StandIn:
-            if not hasattr(y, "shape"):
-                need = "a fused function must return an array or a tuple of them"
-                raise TypeError(f"{need}, got {type(y).__name__}")
-            y = trace.value(y)
-        words.append(y.name if y.trace is trace else trace.word(y))
-    if not words:
-        raise TypeError("a fused function must return an array or a tuple of them, got ()")
+
+def lower(trace: "FusedTrace", values: Sequence[Any]) -> None:
+    """Give the trace the program of these results, and the graph function for its integers."""
+    words: tuple[str, ...] = ()
+    for y in values or [()]:
+        words += (y.name if type(y) is StandIn and y.trace is trace else _word(trace, y),)
     trace.program = found = program(
         trace.function,
         trace.dialect,
@@ -36,28 +32,60 @@ def lower(trace: FusedTrace) -> None:
         tuple(trace.inputs.items()),
         tuple(trace.numbers),
         trace.built_ins,
-        tuple(words),
+        words,
     )
     trace.graph_function = (
         found.graph_function if found.is_plain else found.for_values(trace.arrays, trace.numbers)
     )
 
 
-def computed(trace: FusedTrace, out: Any) -> Any:
+def _word(trace: "FusedTrace", y: Any) -> str:
+    if not hasattr(y, "shape"):
+        need = "a fused function must return an array or a tuple of them"
+        raise TypeError(f"{need}, got {type(y).__name__ if y != () else y}")
+    return trace.word(y)
+
+
+def realized(trace: "FusedTrace", values: Sequence[Any]) -> Arrays:
+    """Return the values with arrays in place of stand-ins, which are computed if need be."""
+    known = dict(trace.arrays)
+    words = {trace.word(one): one for one in values if type(one) is StandIn}
+    if pending := {word: one for word, one in words.items() if word not in known}:
+        lower(trace, [*pending.values()])
+        known.update(zip(pending, _outputs(trace, None), strict=True))
+    return tuple([known[one.name] if type(one) is StandIn else one for one in values])
+
+
+def require_whole(trace: "FusedTrace", use: str) -> None:
+    if trace.obstacle:
+        raise TypeError(
+            f"{trace.function.name}: {use} needs a function that is fused as a whole, and "
+            f"{trace.obstacle} runs by itself: call that outside the function"
+        )
+
+
+def computed(trace: "FusedTrace", out: Any) -> Any:
     """Return what the function would have returned."""
-    found = outputs(trace, out)
+    found = _outputs(trace, out) if trace.obstacle is None else outputs(trace, out)
     return found[0] if trace.kind is None else packed(trace, found)
 
 
-def packed(trace: FusedTrace, found: Sequence[Any]) -> Any:
+def packed(trace: "FusedTrace", found: Sequence[Any]) -> Any:
     if trace.kind is None:
         return found[0]
     return trace.kind._make(found) if hasattr(trace.kind, "_make") else tuple(found)
 
 
-def outputs(trace: FusedTrace, out: Any) -> Arrays:
+def outputs(trace: "FusedTrace", out: Any) -> Arrays:
+    if trace.obstacle and out is None:
+        return realized(trace, trace.results)
+    require_whole(trace, "out=")
+    return _outputs(trace, out)
+
+
+def _outputs(trace: "FusedTrace", out: Any) -> Arrays:
     found, function = trace.program, trace.graph_function
-    arrays, numbers = found.pick_arrays(trace.arrays), _numbers(trace)
+    arrays, numbers = found.pick_arrays(trace.arrays), _numbers(trace) if found.numbers else ()
     buffers = found.no_buffers if out is None else _buffers(trace, out)
     if found.is_plain:
         return running.run(function, trace.library, arrays, numbers, buffers)
@@ -75,8 +103,9 @@ def outputs(trace: FusedTrace, out: Any) -> Arrays:
     return running.written(ys, later)
 
 
-def gradients(trace: FusedTrace, asked: tuple[Any, Sequence[int]]) -> dict[int, Array]:
+def gradients(trace: "FusedTrace", asked: tuple[Any, Sequence[int]]) -> dict[int, Array]:
     """From dy and the wanted arguments' places, return the gradients of those that are floats."""
+    require_whole(trace, "backward")
     found, function, (dy, places) = trace.program, trace.graph_function, asked
     arrays = {f"array{place}": place for place in places}
     arrays = {n: p for n, p in arrays.items() if n in trace.arrays and _is_float(trace.arrays[n])}
@@ -96,7 +125,7 @@ def gradients(trace: FusedTrace, asked: tuple[Any, Sequence[int]]) -> dict[int, 
     return {place: _gathered(trace, name, parts) for name, place in arrays.items()}
 
 
-def entries(trace: FusedTrace, name: str, value: Any) -> Sequence[Any]:
+def entries(trace: "FusedTrace", name: str, value: Any) -> Sequence[Any]:
     """Return an entry of `out` or `dy` for each result."""
     if trace.kind is None:
         return (value,)
@@ -107,7 +136,7 @@ def entries(trace: FusedTrace, name: str, value: Any) -> Sequence[Any]:
     return value
 
 
-def _numbers(trace: FusedTrace) -> tuple[float, ...]:
+def _numbers(trace: "FusedTrace") -> tuple[float, ...]:
     return tuple(map(float, trace.program.pick_numbers(trace.numbers)))
 
 
@@ -115,7 +144,7 @@ def _is_float(array: Array) -> bool:
     return category(array.dtype) == 2
 
 
-def _buffers(trace: FusedTrace, out: Any) -> Arrays:
+def _buffers(trace: "FusedTrace", out: Any) -> Arrays:
     found, buffers = trace.program, tuple(entries(trace, "out", out))
     for name, word, one in zip(trace.graph_function.outputs, found.results, buffers, strict=True):
         if one is None:
@@ -131,7 +160,7 @@ def _buffers(trace: FusedTrace, out: Any) -> Arrays:
     return buffers
 
 
-def _checked_gradient(trace: FusedTrace, name: str, word: str, dy: Any) -> Array:
+def _checked_gradient(trace: "FusedTrace", name: str, word: str, dy: Any) -> Array:
     if type(dy) is not type(trace.like) or trace.library == "dask":
         dy = identify.unwrapped(dy)
         if identify.library_of(trace.function, name, dy) == identify.PLAIN:
@@ -146,23 +175,22 @@ def _checked_gradient(trace: FusedTrace, name: str, word: str, dy: Any) -> Array
     return dy
 
 
-def _check_shape(trace: FusedTrace, found: Program, name: str, word: str, array: Array) -> None:
+def _check_shape(trace: "FusedTrace", found: Program, name: str, word: str, array: Array) -> None:
     if array.shape != (shape := found.described[word].shape):
         need = f"have the result's shape {shape}"
         raise ValueError(complaint(trace.function, name, need, tuple(array.shape)))
 
 
-def _gathered(trace: FusedTrace, name: str, parts: dict[str, Array]) -> Array:
+def _gathered(trace: "FusedTrace", name: str, parts: dict[str, Array]) -> Array:
     """Return an array's gradient, as the sum of those of the whole and of its slices."""
     sources = trace.program.sources
     if (total := parts.get(name)) is None:
-        array = trace.arrays[name]
-        array = np.asarray(array) if isinstance(array, np.ndarray) else array
-        total = compat.array_namespace(array).zeros_like(array)
+        array, xp = trace.arrays[name], compat.array_namespace(trace.like)
+        total = xp.zeros_like(xp.asarray(array) if isinstance(array, np.ndarray) else array)
     for word, gradient in parts.items():
         if sources[word].array == name and (part := sources[word].part):
             if compat.is_jax_array(gradient):
-                total = compat.array_namespace(gradient).asarray(total).at[part].add(gradient)
+                total = total.at[part].add(gradient)
             else:
                 total[part] += gradient
     return total

@@ -9,21 +9,24 @@ import numpy as np
 from numpy import ndarray
 
 from xnorm import _plugins
+from xnorm._api.dispatch import dispatch
 from xnorm._api.elementwise import elementwise
+from xnorm._api.fusion import results
 from xnorm._api.fusion.built_ins import BuiltIn, record
-from xnorm._api.fusion.dialects import namespace_dialect
+from xnorm._api.fusion.libraries import check_library, namespace_dialect
 from xnorm._api.fusion.lowering import Program
-from xnorm._core.call import Array, complaint
+from xnorm._core.call import Array, Scalars
 from xnorm._core.functions import Function
 from xnorm._core.graph_function import GraphFunction
+from xnorm._core.interfaces import Arrays
+from xnorm._core.request import Options
 from xnorm._graph import reach
 from xnorm._graph.array_spellings import NUMPY
 from xnorm._graph.array_tracing import ArrayTrace
-from xnorm._graph.expressions import Expression
+from xnorm._graph.expressions import OUTSIDE, Expression
 from xnorm._graph.snapshots import Observer, Snapshot
 from xnorm._graph.steps import Step
 from xnorm._graph.tracing import StandIn
-from xnorm._libraries import identify, tables
 
 _EXPONENTS = frozenset([-2, -1, -0.5, 0.5, 1, 2, 3, 4])
 """These are part of the code, since a general power takes several times as long."""
@@ -38,6 +41,10 @@ class FusedTrace(ArrayTrace):
 
     built_ins: tuple[BuiltIn, ...] = ()
     """The calls of xnorm's own functions, which `call` lines name by their places here."""
+    obstacle: str | None = None
+    """The last call that no graph could hold, and that ran by itself."""
+    arrays: dict[str, Array]
+    """The arguments and the arrays from outside, by their words."""
     results: tuple[Any, ...]
     kind: type | None
     """The type of the tuple that the function returned, if it did."""
@@ -47,7 +54,7 @@ class FusedTrace(ArrayTrace):
 
     def __init__(self, function: Function, f: Callable[..., Any], library: str, like: Array):
         self._lines, self.parameters, self.dialect = {}, [], NUMPY
-        self.inputs, self.numbers, self.outside, self.arrays = {}, {}, {}, dict[str, Array]()
+        self.inputs, self.numbers, self.outside, self.arrays = {}, {}, {}, {}
         self.function, self.f, self.library, self.like = function, f, library, like
         if library == "torch":
             self.dialect = _plugins.tensor_tracing.current_dialect(like)
@@ -67,7 +74,8 @@ class FusedTrace(ArrayTrace):
             inputs[name] = array.shape, array.dtype if is_numpy else self.dialect.dtype_of(array)
             values[place] = stand_in = StandIn(self, name)
             stand_in.holds = "array"
-        self._watch_arguments()
+        if not reach.is_closed(self.f):
+            self._watch_arguments()
         if keywords:
             count = len(values) - len(keywords)
             result = self.f(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
@@ -86,6 +94,8 @@ class FusedTrace(ArrayTrace):
                 raise ValueError(_CHANGES_ARRAY)
 
     def apply(self, operation: str, arguments: Sequence[Any]) -> StandIn:
+        if len(arguments) == 1:  # in half the time
+            return StandIn(self, self.line(operation, [self.word(arguments[0])]))
         if operation == "pow" and (exponent := self.number(arguments[1])) in _EXPONENTS:
             operation = f"pow[{exponent}]"
         return StandIn(self, self.line(operation, [*map(self.word, arguments)]))
@@ -94,12 +104,28 @@ class FusedTrace(ArrayTrace):
         """Record a step as `elementwise` runs it, which gives it a dtype and an index."""
         return elementwise(v, Step("step", expression, tuple(arguments)))  # type: ignore[no-any-return]
 
-    call = record
+    def call(self, function: Function, options: Options, arrays: Arrays, scalars: Scalars) -> Any:
+        if type(found := record(self, function, options, arrays, scalars)) is not str:
+            return found
+        # What it takes is computed now, and its results are further arrays of the trace.
+        self.obstacle = f"{function.name} with {found}"
+        self.check_unchanged()
+        return self._taken(dispatch(function, options, results.realized(self, arrays), scalars))
+
+    def example(self) -> Array:
+        return self.like
+
+    def _taken(self, result: Any) -> Any:
+        if isinstance(result, tuple):
+            return getattr(result, "_make", tuple)(map(self._taken, result))
+        if result is None:
+            return None
+        self.parameters.append(name := f"{OUTSIDE}{len(self.parameters)}")
+        self.inputs[name], self.arrays[name] = (result.shape, result.dtype), result
+        return StandIn(self, name)
 
     def _watch_arguments(self) -> None:
         """Watch the arguments that the function could change by another name."""
-        if self.library == "dask" or reach.is_closed(self.f):
-            return
         observer = _observer()
         unseen = [one for one in self.arrays.values() if not observer.counts_changes(one)]
         is_exposed = bool(unseen) and reach.can_reach(
@@ -144,18 +170,6 @@ class TensorTrace(FusedTrace):
                 "apply an autograd.Function: do that outside it, or write .detach() and .float()"
             )
         return FusedTrace.line(self, operation, words)
-
-
-def check_library(function: Function, name: str, array: Array, library: str) -> None:
-    """Refuse an array that cannot be computed with those of this library."""
-    own = identify.library_of(function, name, array)
-    beside = {"dask": ("numpy", "cupy"), "cupy": ("numpy",), "jax.numpy": ("numpy",)}
-    if isinstance(array, np.matrix) or (own != library and own not in beside.get(library, ())):
-        need = f"be an array of {library}" + ", or an argument" * identify.has_labels(array)
-        raise TypeError(complaint(function, name, need, tables.type_name(array)))
-    if own != "torch" and any(size is None or size != size for size in array.shape):
-        need = "have known sizes (see Dask's compute_chunk_sizes)"
-        raise ValueError(complaint(function, name, need, f"shape {array.shape}"))
 
 
 def _observer() -> Observer:

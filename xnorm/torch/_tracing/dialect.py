@@ -125,6 +125,19 @@ def _divide(trace: Any, a: Any, b: Any, /, *, rounding_mode: str | None = None) 
     return divide(trace, a, b, rounding_mode=rounding_mode)
 
 
+def _masked_fill(trace: Any, x: Any, /, mask: Any, value: Any) -> Any:
+    if category(dtype := trace.dtype(x)) < 2:
+        raise TypeError(f"expected a tensor of floats, got {dtype}: write torch.where")
+    return trace.apply("where", (mask, value, x))
+
+
+def _chunk(trace: Any, x: Any, /, chunks: int, dim: int = 0) -> Any:
+    size, before = trace.shape(x)[dim], (slice(None),) * (dim % len(trace.shape(x)))
+    step = max(-(-size // chunks), 1)
+    starts = range(0, size or chunks, step)
+    return tuple(trace.value(x)[(*before, slice(start, start + step))] for start in starts)
+
+
 def _on_stand_in(function: Callable[..., Any]) -> Spelling:
     return lambda trace, x, /, *args, **options: function(trace.value(x), *args, **options)
 
@@ -158,6 +171,9 @@ _FUNCTIONS: Table = {
     "transpose": lambda trace, x, /, dim0, dim1: arrays.swap_axes(trace, x, dim0, dim1),
     "unsqueeze": lambda trace, x, /, dim: arrays.expand_dims(trace, x, dim),
     "contiguous": lambda trace, x, /: arrays.view(trace, x, "contiguous"),
+    "detach": lambda trace, x, /: arrays.view(trace, x, "detach"),
+    "masked_fill": _masked_fill,
+    "chunk": _chunk,
     "clone": lambda trace, x, /: trace.value(x),
     "positive": lambda trace, x, /: x,
     "elu": _elu,
@@ -178,10 +194,11 @@ _KEEP_INTEGERS = """add subtract multiply floor_divide remainder fma negative ab
 round floor ceil trunc where clip maximum minimum max min sum relu""".split()  # noqa: SIM905
 
 _BY_THEIR_NAMES = """layer_norm rms_norm group_norm rsqrt reciprocal exp expm1 log log1p log2 log10
-sinh cosh softplus""".split()  # noqa: SIM905
+sinh cosh softplus logsumexp""".split()  # noqa: SIM905
 _AUTOCAST_OPERATORS = {
     **{name: f"{name}.default" for name in _BY_THEIR_NAMES},
     **dict.fromkeys(["pow", "square"], "pow.Tensor_Scalar"),
+    **{name: f"{name}.int" for name in ("softmax", "log_softmax")},
     "sum": "sum.dim_IntList",
     "norm": "linalg_vector_norm.default",
 }

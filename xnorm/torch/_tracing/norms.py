@@ -87,4 +87,30 @@ def normalize(x: Any, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Any:
     return x / x.norm(p, dim, True).clamp_min(eps)
 
 
+def _shifted(x: Any, dim: Any, dtype: Any) -> Any:
+    if dim is None:
+        raise TypeError("dim must be given")
+    x = x if dtype is None else x.to(dtype)
+    return x - x.amax(dim, True).detach()
+
+
+def softmax(x: Any, dim: Any = None, dtype: Any = None, _stacklevel: int = 0) -> Any:
+    powers = (shifted := _shifted(x, dim, dtype)).exp()
+    return _result("softmax", shifted, powers / powers.sum(dim, True), None, None)
+
+
+def log_softmax(x: Any, dim: Any = None, dtype: Any = None, _stacklevel: int = 0) -> Any:
+    shifted = _shifted(x, dim, dtype)
+    y = shifted - shifted.exp().sum(dim, True).log()
+    return _result("log_softmax", shifted, y, None, None)
+
+
+def logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
+    top = x.amax(dim, True).detach()
+    top = top.where(top.isfinite(), 0)
+    y = _result("logsumexp", top, (x - top).exp().sum(dim, True).log() + top, None, None)
+    return y if keepdim else y.squeeze(dim).clone()
+
+
 NORMS = (layer_norm, rms_norm, group_norm, instance_norm, batch_norm, normalize)
+NORMS += (softmax, log_softmax, logsumexp)  # type: ignore[assignment]

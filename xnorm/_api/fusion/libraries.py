@@ -1,14 +1,29 @@
-"""The dtypes of an array library that is neither NumPy's like nor PyTorch, such as JAX."""
+"""Which libraries' arrays go together, and the dtypes of a library such as JAX."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
+from xnorm._core.call import Array, complaint
+from xnorm._core.functions import Function
 from xnorm._graph.array_spellings import NUMPY, ArrayDialect
 from xnorm._graph.shapes import category
+from xnorm._libraries import identify, tables
 
 _WEAK = (bool, int, float)
+
+
+def check_library(function: Function, name: str, array: Array, library: str) -> None:
+    """Refuse an array that cannot be computed with those of this library."""
+    own = identify.library_of(function, name, array)
+    beside = {"dask": ("numpy", "cupy"), "cupy": ("numpy",), "jax.numpy": ("numpy",)}
+    if isinstance(array, np.matrix) or (own != library and own not in beside.get(library, ())):
+        need = f"be an array of {library}" + ", or an argument" * identify.has_labels(array)
+        raise TypeError(complaint(function, name, need, tables.type_name(array)))
+    if own != "torch" and any(size is None or size != size for size in array.shape):
+        need = "have known sizes (see Dask's compute_chunk_sizes)"
+        raise ValueError(complaint(function, name, need, f"shape {array.shape}"))
 
 
 class NamespaceDialect(ArrayDialect):
