@@ -316,19 +316,21 @@ class GraphRecipe(Recipe):
         for number, words in enumerate(passes[:-1], 1):
             own = {*self._by_element(words, earlier)} - earlier
             later = [word for rest in passes[number:] for word in rest]
-            costs = {}
-            for word in own.intersection(self._by_element(later, own)):
-                behind = [w for w in self._by_element([word], earlier) if w not in earlier]
-                cost = sum(self._is_costly(w) for w in behind)
-                if cost and not NODE_OPERATIONS[self._lines[word].operation].gives_condition:
-                    costs[word] = cost, -int(word[1:])
-            found.append(tuple(sorted(costs, key=costs.__getitem__, reverse=True)))
-            earlier.update(costs)
+            wanted, kept = {*self._by_element(later, own)}, list[str]()
+            for word in self._by_element(words, earlier):
+                if word in own & wanted and self._is_worth_keeping(word, {*earlier, *kept}):
+                    kept.append(word)
+            found.append(tuple(kept))
+            earlier.update(kept)
         return found
 
-    def _is_costly(self, word: str) -> bool:
-        line = self._lines[word]
-        return line.by_element and (line.operation in _ELEMENTARY or self._is_random(word))
+    def _is_worth_keeping(self, word: str, kept: set[str]) -> bool:
+        """Return whether a number takes a long formula, or a division of what is kept."""
+        behind = [w for w in self._by_element([word], kept) if self._lines[w].by_element]
+        operations = {self._lines[w].operation for w in behind if w not in kept}
+        costly = COSTLY if not kept.isdisjoint(behind) else _ELEMENTARY
+        is_number = not NODE_OPERATIONS[self._lines[word].operation].gives_condition
+        return is_number and not operations.isdisjoint({*costly, "uniform", "uniform_by_array"})
 
     @functools.cached_property
     def _calls_costly(self) -> bool:

@@ -30,9 +30,17 @@ NODE_OPERATIONS = {
     **{f"to_{dtype}": _cast(dtype) for dtype in _DTYPES},
     "quick_exp": OPERATIONS["exp"]._replace(value=lambda m, v: m.quick_exp(v)),
     "quick_divide": OPERATIONS["divide"]._replace(value=lambda m, a, b: m.quick_divide(a, b)),
+    # A gradient times a slope that can be infinite, and the same if the gradient can be too.
+    "passed": OPERATIONS["multiply"]._replace(
+        value=lambda m, g, by: m.where(g == 0.0, 0.0, g * by)
+    ),
+    "passed_either": OPERATIONS["multiply"]._replace(
+        value=lambda m, g, by: m.where((g == 0.0) | (by == 0.0), 0.0, g * by)
+    ),
     "same": Operation(lambda m, v: v, (lambda *_: 1.0,)),
 }
 """A step's operations, the casts, those that slopes are made of, and one that no kernel sees."""
+PRODUCTS = ("multiply", "passed", "passed_either", "fma", "square")
 
 
 def _operators(operation: str) -> tuple[Any, Any]:
@@ -216,7 +224,7 @@ class NodeGraph:
         for node in self.nodes:
             if not leading.isdisjoint(node.arguments):
                 leading.add(node)
-            if node.over is None and (node.operation in UNBOUNDED or large & {*node.arguments}):
+            if node.over is None and (_overflows(node) or not large.isdisjoint(node.arguments)):
                 large.add(node)
         found: dict[Node, Gradient] = {}
 
@@ -247,6 +255,10 @@ class NodeGraph:
 
     def _summed(self, gradient: Gradient, labels: Labels, over: Labels) -> Node:
         terms, by = self.broadcast(gradient.settled(self), labels), self.grouped
+        if terms.operation == "multiply" and terms.arguments[1].labels.isdisjoint(over):
+            # A factor that all terms share waits for the sum, and the sum need not wait for it.
+            inner, factor = terms.arguments
+            return self.apply("multiply", self._summed(Gradient(inner), labels, over), factor)
         if by is None or by.group not in over:
             return self.sum(terms, over)
         return self.sum(
@@ -261,16 +273,28 @@ class NodeGraph:
         if name == "divide" and place == 1 and (extra := node.labels - own.labels):
             # One division for the sum, and not one for each of its terms.
             total = self._summed(arriving.times(self, node, False), node.labels, extra)
-            return Gradient(total).times(self, -1.0 / own, True), own.labels
+            return self._passed(Gradient(total), -1.0 / own), own.labels
         operation = NODE_OPERATIONS[name]
         conditions = [self._as_condition(one) for one in node.arguments[: operation.conditions]]
         numbers = map(self.as_number, node.arguments[operation.conditions :])
         slope = operation.slopes[place](self, node, *conditions, *numbers)  # type: ignore[misc]
-        if name in ("multiply", "fma") and not large.isdisjoint(node.arguments[:2]):
-            name = "square"
-        # What only a slice or a parameter decides is finite wherever the function is of any use.
-        is_steep = name in UNBOUNDED and getattr(slope, "labels", node.labels) == node.labels
-        return arriving.times(self, slope, is_steep), node.labels
+        if name == "divide" and place == 1:
+            slope = -node * (1.0 / own)  # The other slope has this division too.
+        is_steep = (
+            name == "sqrt"
+            or _overflows(node)
+            or (name in PRODUCTS and _factor(node, place) in large)
+        )
+        if type(slope) is not Node or not (is_steep or arriving.is_steep):
+            return arriving.times(self, slope, False), node.labels
+        # These alone have an infinite slope at a finite value, which may then meet a flat part.
+        found = self._passed(arriving, slope)
+        return found._replace(is_steep=found.is_steep or name in ("sqrt", "pow")), node.labels
+
+    def _passed(self, gradient: Gradient, slope: Node) -> Gradient:
+        """Return a product in which 0 times infinity is 0: a flat part passes no gradient."""
+        operation = "passed_either" if gradient.is_steep else "passed"
+        return gradient._replace(value=self.apply(operation, gradient.value, slope))
 
     def _as_condition(self, v: Node) -> Node:
         return v if self.as_number(v) is not v else v != 0.0
@@ -295,6 +319,21 @@ class NodeGraph:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)
+
+
+def _overflows(v: Node) -> bool:
+    """Return whether a value can be infinite while the function is not.
+
+    A divisor that a whole slice shares is not 0 wherever the function is of any use.
+    """
+    if v.operation in ("divide", "quick_divide"):
+        return v.arguments[1].labels == v.labels
+    return v.operation in UNBOUNDED - {"square", "sqrt"} or v.operation == "quick_exp"
+
+
+def _factor(product: Node, place: int) -> Node:
+    """Return the argument that a product's slope by another is made of."""
+    return product.arguments[0 if place or product.operation == "square" else 1]
 
 
 def _is_one(v: Node) -> bool:

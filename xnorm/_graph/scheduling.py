@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from xnorm._graph.graph_recipe import GraphRecipe, spelled
-from xnorm._graph.nodes import NO_LABELS, Labels, Node, needed
+from xnorm._graph.nodes import NO_LABELS, PRODUCTS, Labels, Node, needed
 from xnorm._graph.operations import COSTLY
 
 LONG_SLICE = 1 << 16
@@ -78,7 +78,7 @@ class _Scheduler:
     ) -> None:
         self._sizes, self._name, self._backward, self._cut = sizes, name, backward, cut
         self._by = next(iter(outputs.values())).graph.grouped
-        self._pending = self._with_split_sums(outputs)
+        self._pending = self._rewritten(outputs)
         nodes = needed(self._pending.values())
         self._stored = {node: node.note for node in nodes if node.operation == "input"}
         self._numbers = {node: node.note for node in nodes if node.operation == "number"}
@@ -98,9 +98,14 @@ class _Scheduler:
                 kernels += self._with_groups(self._kernel(work))
         return Schedule(tuple(kernels), self._temporaries, self._counts)
 
-    def _with_split_sums(self, outputs: Mapping[str, Node]) -> dict[str, Node]:
-        """Take a sum in two steps, if another reduction of its domain runs over the first's."""
+    def _rewritten(self, outputs: Mapping[str, Node]) -> dict[str, Node]:
+        """Return the outputs in a form that takes fewer kernels and divisions.
+
+        A sum is taken in two steps, if another reduction of its domain runs over the first's. A
+        gradient multiplies by the reciprocal of a shared divisor, which its slopes need anyway.
+        """
         nodes, new = needed(outputs.values()), dict[Node, Node]()
+        exact = _decisive(nodes) if self._backward else {*nodes}
         kinds = dict.fromkeys((_domain(node), node.over) for node in nodes if node.over)
         for node in nodes:
             m, arguments, whole = node.graph, [new[one] for one in node.arguments], node.over
@@ -108,6 +113,11 @@ class _Scheduler:
                 parts = [over for domain, over in kinds if domain == _domain(node) and over < whole]
                 if parts and self._size(part := max(parts, key=self._size)) >= _WORTH_STORING:
                     new[node] = m.sum(m.sum(arguments[0], part), whole - part)
+                    continue
+            if node.operation == "divide" and node not in exact:
+                dividend, divisor = arguments
+                if divisor.labels < node.labels:
+                    new[node] = dividend * (1.0 / divisor)
                     continue
             new[node] = m.add(node.operation, arguments, node.labels, whole, node.note)
         return {name: new[node] for name, node in outputs.items()}
@@ -284,6 +294,16 @@ class _Scheduler:
         labels, by = {*labels}, self._by
         size = math.prod([self._sizes[label] for label in labels])
         return size // max(self._sizes[by.group], 1) if by and by.element in labels else size
+
+
+def _decisive(nodes: list[Node]) -> set[Node]:
+    """Return the values whose last bit may decide a comparison, or be magnified, at an element."""
+    found = set[Node]()
+    for node in reversed(nodes):
+        is_smooth = node.operation in (*PRODUCTS, "add", "negative", "divide", "same")
+        if node.operation not in ("sum", "mean") and (node in found or not is_smooth):
+            found.update(node.arguments)
+    return found
 
 
 def _domain(reduction: Node) -> Labels:

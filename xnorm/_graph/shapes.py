@@ -11,6 +11,7 @@ the reshape of an empty array has new labels, since it has no element to follow.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -98,6 +99,15 @@ def _placed(
     axes = {name: labels.new_axes(shape) for name, shape in shapes}
     for i, line in enumerate(map(parsed, lines)):
         axes[f"t{i}"] = labels.of_result(line, [axes.get(word, []) for word in line.words])
+    reductions = [
+        (f"t{i}", parsed(line).words[0])
+        for i, line in enumerate(lines)
+        if parsed(line).operation in REDUCTIONS
+    ]
+    for (a, of_a), (b, of_b) in itertools.combinations(reductions, 2):
+        labels.unite_slices(
+            (axes[a], axes.get(of_a, [])), (axes[b], axes.get(of_b, [])), axes.values()
+        )
     for name, own in axes.items():
         final = tuple(map(labels.current, own))
         if len(set(flat := sum(final, ()))) < len(flat):
@@ -182,6 +192,29 @@ class _Labels:
         if operation == "squeeze" and not any(x[i] for i in chosen):
             return [axis for i, axis in enumerate(x) if i not in chosen]
         raise ValueError(f"cannot {operation} the axes {tuple(numbers)} of shape {_shape(x)}")
+
+    def unite_slices(
+        self,
+        first: tuple[list[Axis], list[Axis]],
+        second: tuple[list[Axis], list[Axis]],
+        values: Iterable[list[Axis]],
+    ) -> None:
+        """Let two reductions, each a result and its argument, run together if they can.
+
+        Arrays that never meet, as in `std(a) / std(b)`, have no labels in common but those kept.
+        """
+        (kept, a), (also_kept, b) = (
+            [self.current(sum(v, ())) for v in one] for one in (first, second)
+        )
+        if kept != also_kept or [label.size for label in a] != [label.size for label in b]:
+            return
+        pairs = [(p, q) for p, q in zip(a, b, strict=True) if p != q]
+        own, other = ({pair[side] for pair in pairs} for side in (0, 1))
+        if not pairs or (own | other) & {*kept} or own & other:
+            return
+        labelled = ({*self.current(sum(v, ()))} for v in values)
+        if not any(own & labels and other & labels for labels in labelled):
+            self._replaced |= {q: (p,) for p, q in pairs}
 
     def _broadcast(self, a: list[Axis], b: list[Axis]) -> list[Axis]:
         rank = max(len(a), len(b))
