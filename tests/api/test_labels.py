@@ -306,10 +306,9 @@ def test_bad_labels_are_named(table, cube):
             call()
 
 
-def test_a_dataset_is_refused(cube):
-    for arguments in ([cube.to_dataset()], [cube, cube.to_dataset()]):
-        with pytest.raises(TypeError, match=r"must be one DataArray .* got Dataset"):
-            xnorm.layer_norm(*arguments)
+def test_a_dataset_beside_a_data_array_is_refused(cube):
+    with pytest.raises(TypeError, match=r"must be one DataArray .* got Dataset"):
+        xnorm.layer_norm(cube, cube.to_dataset())
 
 
 def test_columns_of_any_dtype_of_numbers():

@@ -6,6 +6,7 @@ import array_api_compat as compat
 import numpy as np
 
 from xnorm import _plugins
+from xnorm._api.labels import datasets
 from xnorm._api.labels.containers import Container, container
 from xnorm._api.labels.matching import Match
 from xnorm._core import dtypes
@@ -22,11 +23,27 @@ def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
     given = [*a, *b]
     if all(hasattr(type(field), "untyped_storage") for field in given):
         return _plugins.tensor_summaries.merged(given)  # type: ignore[no-any-return]
+    if any(map(datasets.is_dataset, given)):
+        return _by_variable(given)
     if not (labelled := [v for v in given if identify.has_labels(v)]):
         return _merged(given)
     like = container(SUMMARIZE, "the first summary", labelled[0])
     both = _merged([_in_order_of(like, v) if identify.has_labels(v) else v for v in given])
     return Summary(*map(like.like, both))
+
+
+def _by_variable(given: list[Any]) -> Summary[Any]:
+    held = [list(v.data_vars) if datasets.is_dataset(v) else type(v).__name__ for v in given]
+    for other in held:
+        if type(other) is str or type(held[0]) is str or set(other) != set(held[0]):
+            need = "be Datasets with the same variables"
+            raise ValueError(f"Summary.merge: all fields must {need}, got {held[0]} and {other}")
+    found = {}
+    for key in held[0]:
+        with datasets.naming(key):
+            found[key] = merged(*[Summary(*[v[key] for v in given[i : i + 3]]) for i in (0, 3)])
+    parts = [{key: one[i] for key, one in found.items()} for i in range(3)]
+    return Summary(*[type(given[0])(part, attrs=given[0].attrs) for part in parts])
 
 
 def _in_order_of(like: Container, field: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import array_api_compat as compat
 
+from xnorm._api.labels import datasets
 from xnorm._api.labels.containers import Container, Xarray, container
 from xnorm._api.labels.matching import Match
 from xnorm._core import dtypes, process, roles
@@ -30,16 +31,26 @@ def run(
     scalars: Scalars,
 ) -> Any:
     """Return the function's result with labels. `dispatch` computes it for plain arrays."""
-    x = container(function, "x", values[0])
-    options = _with_numbered_axes(x, options)
+
+    def outputs(options: Options, given: dict[str, Any]) -> dict[str, Any]:
+        x = container(function, "x", given["x"])
+        options = _with_numbered_axes(x, options)
+        request = known_request(function, options)
+        call = _Labels(request, x, given)
+        result = dispatch(function, options, request.by_slot(call.arrays), scalars)
+        call.store_buffers()
+        names = request.result({name: name for name in request.outputs(given)})
+        pairs = zip(_leaves(names), _leaves(result), strict=True)
+        return {name: call.labelled(name, array) for name, array in pairs if name}
+
+    def of_variable(axis: Any, given: dict[str, Any]) -> dict[str, Any]:
+        return outputs(options if function.is_elementwise else (*options, ("axis", axis)), given)
+
     request = known_request(function, options)
     given = request.by_name(values)
-    call = _Labels(request, x, given)
-    result = dispatch(function, options, request.by_slot(call.arrays), scalars)
-    call.store_buffers()
-    names = request.result({name: name for name in request.outputs(given)})
-    outputs = zip(_leaves(names), _leaves(result), strict=True)
-    return request.result({name: call.labelled(name, array) for name, array in outputs if name})
+    if datasets.is_dataset(given["x"]):
+        return request.result(datasets.outputs(request, given, of_variable))
+    return request.result(outputs(options, given))
 
 
 class _Labels:
