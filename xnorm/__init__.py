@@ -107,6 +107,7 @@ def _observer() -> _Any:
 
 
 _plugins.LOADERS.update(
+    dtensor_graphs=lambda: _from_torch("xnorm.torch._distributed.graphs"),
     observer=_observer,
     summaries=lambda: _process.imported("xnorm._api.summary"),
     tensor_graphs=lambda: _from_torch("xnorm.torch._gradients.graphs"),

@@ -22,7 +22,7 @@ ROWS = Case("layer_norm", (6, 48))
 @pytest.fixture
 def pieces(backend, monkeypatch):
     """Makes a `Chunked` whose stages run on the backend."""
-    kernel, stages = tasks._kernel, set()
+    kernel, stages = tasks.norm_kernel, set()
 
     def on_backend(request, arrays, scalars):
         stages.add(request.stage)
@@ -32,7 +32,7 @@ def pieces(backend, monkeypatch):
         moved = {name: backend.from_numpy(np.asarray(a)) for name, a in arrays.items()}
         return {name: backend.to_numpy(a) for name, a in kernel(request, moved, scalars).items()}
 
-    monkeypatch.setattr(tasks, "_kernel", on_backend)
+    monkeypatch.setattr(tasks, "norm_kernel", on_backend)
     if backend.name == "generic":
         monkeypatch.setattr(_libraries, "has_kernels", lambda _: False)
     with dask.config.set(scheduler="synchronous"):

@@ -68,11 +68,11 @@ def _function(call: Call) -> GraphFunction:
     inputs = {}
     for name in roles.inputs(call.given):
         if (aligned := call.aligned.get(name, call.aligned.get(f"d{name}"))) is not None:
-            axes = _axes(call.given[name].shape, aligned)
+            axes = axes_of(call.given[name].shape, aligned)
             inputs[name] = Port(m.input(name, sum(axes, ())), axes, call.given[name].dtype)
     numbers = call.request.scalars()
     nodes = {name: m.number(name) for name in numbers} | {n: p.node for n, p in inputs.items()}
-    found = _Forward(call, m, nodes, _axes(call.shape, call.shape)).outputs()
+    found = _Forward(call, m, nodes, axes_of(call.shape, call.shape)).outputs()
     if call.function.backward:
         wanted = [nodes[ROLES[name].gradient_of or "x"] for name in call.outputs]
         gradients = m.gradients([(found["out"], nodes["dy"])], wanted)
@@ -80,7 +80,7 @@ def _function(call: Call) -> GraphFunction:
         if "dresidual" in nodes:
             found["out"] += nodes["dresidual"]
     outputs = {
-        name: Port(found[name], _axes(shape, call.aligned[name]), call.bits_of.get(name, dtype))
+        name: Port(found[name], axes_of(shape, call.aligned[name]), call.bits_of.get(name, dtype))
         for name, (shape, dtype) in call.outputs.items()
     }
     sizes = {axis: size for axis, size in enumerate(call.shape) if size != 1}
@@ -89,7 +89,7 @@ def _function(call: Call) -> GraphFunction:
     )
 
 
-def _axes(shape: Shape, aligned: Shape) -> Axes:
+def axes_of(shape: Shape, aligned: Shape) -> Axes:
     """Return the labels along each axis of an array that has this aligned shape."""
     labels, found = iter([axis for axis, size in enumerate(aligned) if size != 1]), []
     for size in shape:

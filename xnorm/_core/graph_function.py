@@ -44,6 +44,11 @@ class GraphFunction:
     def shape(self, axes: Axes) -> Shape:
         return tuple([math.prod([self.sizes[label] for label in axis]) for axis in axes])
 
+    def steps(self, labels: Sequence[int]) -> dict[int, int]:
+        """Return the step along each of these labels, of an index that counts them in C order."""
+        sizes = [self.sizes[label] for label in labels]
+        return {label: math.prod(sizes[i + 1 :]) for i, label in enumerate(labels)}
+
     @functools.cached_property
     def is_empty(self) -> bool:
         """Whether an array or a value has no elements. No kernel takes such a function."""
@@ -75,7 +80,7 @@ class GraphFunction:
     def tangent(self, moving: Sequence[str]) -> "GraphFunction":
         """Return the function that gives the tangents of `float_outputs`: `backward`, transposed.
 
-        After this one's inputs, it takes ones like those outputs, and the `moving` inputs' tangents.
+        After this one's inputs, it takes ones like those outputs, and the tangents of `moving`.
         """
         backward = self.backward(self.float_outputs, moving)
         return backward.backward([*backward.outputs], [*backward.inputs][len(self.inputs) :])

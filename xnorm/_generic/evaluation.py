@@ -144,7 +144,7 @@ class Evaluation:
             # No saved mean was used, so the third sum has nothing to correct.
             summed = recipe.projection_terms(m, at, xhat, upstream)[:2]
             sums = [m.sum(product(term), axes) for term in summed]
-            _, along = recipe.projection(at, by, m.count(xhat, axes), sums)
+            _, along = recipe.projection(at, by, m.count(xhat.shape, axes), sums)
         if recipe.pre:
             along = along and Projection(*map(self._screened, along))
             by = by._replace(slope=self._screened(by.slope))

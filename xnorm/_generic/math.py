@@ -94,9 +94,12 @@ class ArrayMath:
             return self.sum(v, axes) - math.inf
         return self.xp.max(v, axis=axes, keepdims=True) if axes else v
 
-    def count(self, v: Value, axes: tuple[int, ...]) -> Value:
+    def spread(self, v: Value, shape: tuple[int, ...]) -> Value:
+        return v if v.shape == shape else self.xp.broadcast_to(v, shape)
+
+    def count(self, shape: tuple[int, ...], axes: tuple[int, ...]) -> Value:
         """How many elements `sum` adds, which may be a tracer's symbol."""
-        size = math.prod(v.shape[axis] for axis in axes)
+        size = math.prod(shape[axis] for axis in axes)
         return self.xp.full((), size, dtype=self.dtype, device=self.device)
 
     def count_true(self, condition: Value, axes: tuple[int, ...]) -> Value:

@@ -39,7 +39,7 @@ def measure(
     can branch for the whole array, and takes each further step only if some slice needs it.
     """
     x = kept(m, counted, x)
-    count = m.count(x, axes) if counted is None else m.count_true(counted, axes)
+    count = m.count(x.shape, axes) if counted is None else m.count_true(counted, axes)
     count, zero = count if weights is None else m.sum(weights, axes), m.value(0.0)
 
     def weighted(v: Value) -> Value:

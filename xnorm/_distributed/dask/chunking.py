@@ -1,120 +1,104 @@
-"""The pieces into which x's chunks cut a call, and the block of each array that a piece meets.
+"""The pieces into which chunks cut a call, and the block of each array that a piece meets.
 
-A piece is a chunk of x, or the part of one that lies within a group or holds only whole groups.
-So each piece is a box in the call's shape, where the channel axis is two axes.
+A piece is a box, with a range of each label. Labels are numbered from 0 here.
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self, TypeAlias
 
-import dask.array as da
-
-from xnorm._core.call import Array, Call, Shape
+from xnorm._core.call import Shape
+from xnorm._core.graph_function import Axes
 
 Index: TypeAlias = tuple[int, ...]
 Chunks: TypeAlias = tuple[Shape, ...]
 
 
-class Chunking:
-    """An array is described to it by its aligned shape, which tells along what it broadcasts."""
+class Placing(NamedTuple):
+    """How an array lies among the labels."""
 
-    def __init__(self, call: Call, chunks: Chunks) -> None:
-        self._axes = [_Axis(sizes) for sizes in chunks]
-        if len(call.shape) > len(chunks):
-            assert isinstance(call.request.axis, int)
-            channel = call.request.axis % len(chunks)
-            self._axes[channel] = _ChannelAxis(chunks[channel], call.shape[channel + 1])
-        first = self.extent((0,) * len(chunks))
-        self.splits_slices = any(axis.splits_groups for axis in self._axes) or any(
-            first[axis] < call.shape[axis] for axis in call.reduced
-        )
+    aligned: Shape
+    """Its size along each. If that is not the label's own, every piece meets all of it."""
+    axes: Axes
+
+    @classmethod
+    def by_labels(cls, aligned: Shape) -> Self:
+        return cls(aligned, tuple((label,) for label in range(len(aligned))))
+
+
+@dataclass(frozen=True)
+class Chunking:
+    sizes: Chunks
+    """For each label, the pieces' sizes along it."""
+
+    @classmethod
+    def of(
+        cls, shape: Shape, chunked: Iterable[tuple[Axes, Chunks]], every: Sequence[Axes]
+    ) -> Self:
+        """Cut each label as the first array that has it does, as far as `every` one can follow."""
+        found: dict[int, Shape] = {}
+        for axes, chunks in chunked:
+            for labels, sizes in zip(axes, chunks, strict=True):
+                found = _by_label(labels, shape, sizes) | found
+        # A block is one range of an axis, so the labels outside a cut one are cut into ones.
+        joined = [labels for axes in every for labels in axes if labels[1:]]
+        for labels in joined * len(joined):
+            if cut := [i for i, label in enumerate(labels) if found.get(label, ())[1:]]:
+                found |= {label: (1,) * shape[label] or (0,) for label in labels[: cut[-1]]}
+        return cls(tuple(found.get(label, (size,)) for label, size in enumerate(shape)))
+
+    @property
+    def cut(self) -> set[int]:
+        return {label for label, sizes in enumerate(self.sizes) if sizes[1:]}
 
     def pieces(self) -> Iterator[Index]:
-        return itertools.product(*(range(len(axis.sizes)) for axis in self._axes))
+        return itertools.product(*(range(len(sizes)) for sizes in self.sizes))
 
-    def extent(self, piece: Index) -> Shape:
-        """The piece's shape, with the channel axis as two."""
-        return sum((axis.extent(i) for axis, i in zip(self._axes, piece, strict=True)), ())
+    def start(self, piece: Index) -> Index:
+        return tuple(starts[i] for starts, i in zip(self._starts, piece, strict=True))
 
-    def first_index(self, piece: Index) -> int:
-        """That of the piece's first element in x, in C order."""
-        index = 0
-        for axis, i in zip(self._axes, piece, strict=True):
-            index = index * axis.starts[-1] + axis.starts[i]
-        return index
+    def extent(self, piece: Index, aligned: Shape | None = None) -> Shape:
+        """Return the shape of a piece, or of an array's block for it."""
+        along = self._along(aligned) if aligned else self.sizes
+        return tuple(sizes[min(i, len(sizes) - 1)] for sizes, i in zip(along, piece, strict=True))
 
-    def chunks(self, aligned: Shape) -> Chunks:
-        """The array's chunks, in as many dimensions as x has."""
-        return tuple(axis.blocks(sizes)[0] for axis, sizes in self._along(aligned))
+    def chunks(self, placing: Placing) -> Chunks:
+        along = self._along(placing.aligned)
+        each = (itertools.product(*[along[label] for label in axis]) for axis in placing.axes)
+        return tuple(tuple(map(math.prod, sizes)) for sizes in each)
 
-    def blocks(self, aligned: Shape) -> dict[Index, Index]:
-        """The array's block for each piece."""
-        per_axis = (axis.blocks(sizes)[1] for axis, sizes in self._along(aligned))
-        return dict(zip(self.pieces(), itertools.product(*per_axis), strict=True))
+    def block(self, piece: Index, placing: Placing) -> Index:
+        """Return the place of an array's block for a piece."""
+        along, found = self._along(placing.aligned), []
+        for axis in placing.axes:
+            place = 0
+            for label in axis:
+                place = place * len(along[label]) + min(piece[label], len(along[label]) - 1)
+            found.append(place)
+        return tuple(found)
 
-    def cut(self, array: Array, aligned: Shape) -> Array:
-        """Any input, as a Dask array with those chunks."""
-        chunks = self.chunks(aligned)
-        array = array.reshape(tuple(map(sum, chunks)))
-        if isinstance(array, da.Array):
-            return array.rechunk(chunks)
-        return da.from_array(array, chunks)
+    def _along(self, aligned: Shape) -> list[Shape]:
+        own = zip(self.sizes, self._starts, aligned, strict=True)
+        return [sizes if starts[-1] == size else (size,) for sizes, starts, size in own]
 
-    def _along(self, aligned: Shape) -> Iterator[tuple["_Axis", Shape]]:
-        sizes = iter(aligned)
-        return ((axis, tuple(itertools.islice(sizes, axis.rank))) for axis in self._axes)
-
-
-class _Axis:
-    """One axis of x."""
-
-    rank = 1
-    splits_groups = False
-
-    def __init__(self, sizes: Shape) -> None:
-        self.sizes = tuple(size for size in sizes if size)
-        self.starts = (0, *itertools.accumulate(self.sizes))
-
-    def extent(self, piece: int) -> Shape:
-        return (self.sizes[piece],)
-
-    def blocks(self, aligned: Shape) -> tuple[Shape, Index]:
-        """The block sizes of an array that is this long here, and the block of each piece."""
-        # An array that is shorter than x, as scales are, lies along an axis that is not cut.
-        if (length := math.prod(aligned)) != self.starts[-1]:
-            return (length,), (0,) * len(self.sizes)
-        return self.sizes, tuple(range(len(self.sizes)))
+    @cached_property
+    def _starts(self) -> list[Index]:
+        return [(0, *itertools.accumulate(sizes)) for sizes in self.sizes]
 
 
-class _ChannelAxis(_Axis):
-    """The axis that stands for two: groups, and the channels of a group."""
-
-    rank = 2
-
-    def __init__(self, sizes: Shape, group_size: int) -> None:
-        self._group_size = group_size
-        # A cut inside a group is joined by cuts at both ends of that group.
-        cuts = {0, *itertools.accumulate(sizes)}
-        cuts |= {near for cut in cuts for near in (cut - cut % group_size, cut + -cut % group_size)}
-        self._cuts = sorted(cuts)
-        self.splits_groups = any(cut % group_size for cut in cuts)
-        super().__init__(_gaps(self._cuts))
-
-    def extent(self, piece: int) -> Shape:
-        size = self.sizes[piece]
-        return max(size // self._group_size, 1), min(size, self._group_size)
-
-    def blocks(self, aligned: Shape) -> tuple[Shape, Index]:
-        groups, channels = aligned
-        if groups == 1 or channels > 1:
-            return super().blocks(aligned)
-        # A value per group: the pieces of one group meet the same block.
-        first_groups = [cut // self._group_size for cut in self._cuts]
-        block_of = {group: block for block, group in enumerate(dict.fromkeys(first_groups))}
-        return _gaps(block_of), tuple(block_of[group] for group in first_groups[:-1])
-
-
-def _gaps(cuts: Iterable[int]) -> Shape:
-    return tuple(end - start for start, end in itertools.pairwise(cuts))
+def _by_label(labels: Sequence[int], shape: Shape, chunks: Shape) -> dict[int, Shape]:
+    """Return the cuts of an axis's labels that are nearest to its chunks, and make none larger."""
+    found, sizes = dict[int, Shape](), [size for size in chunks if size]
+    for i, label in enumerate(labels if sizes else ()):
+        inner = math.prod([shape[one] for one in labels[i + 1 :]])
+        if sum(sizes) == shape[label] * inner and not any(size % inner for size in sizes):
+            found[label] = tuple(size // inner for size in sizes)
+        else:
+            most = max(max(sizes) // inner, 1)
+            found[label] = tuple(min(most, shape[label] - n) for n in range(0, shape[label], most))
+        if max(sizes) >= inner:
+            return {one: (shape[one],) for one in labels} | found
+    return found

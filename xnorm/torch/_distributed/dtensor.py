@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from xnorm._core.call import Call, Scalars, Shape, complaint, label
+from xnorm._core.call import Call, Scalars, Shape
+from xnorm._core.call_graph import function_of
 from xnorm._core.request import Request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
-from xnorm._distributed.stages import Stages, check_scale_layout, for_pieces
+from xnorm._distributed.norm_stages import NormStages, check_scale_layout, for_pieces
+from xnorm._distributed.stages import on_rank
 from xnorm._libraries import checked
-from xnorm.torch._distributed import local_tensors, split_slices
+from xnorm.torch._distributed import graphs, local_tensors, split_slices
 from xnorm.torch._gradients import autograd
 from xnorm.torch._tensors import routes
 from xnorm.torch._tensors.schema import Tensors
@@ -27,16 +29,19 @@ _WHOLE, _SUMMED = Replicate(), Partial()
 
 
 def compute(
-    request: Request, tensors: Tensors, scalars: Scalars, kept: dict[str, Tensor] | None = None
+    request: Request, tensors: Tensors, scalars: Scalars, kept: list[Tensor] | None = None
 ) -> Sequence[Tensor]:
-    """The outputs of a call that has a DTensor among its arguments. `kept` is `split_slices`'s."""
-    named = _on_one_mesh(request, request.by_name(tensors))
+    """The outputs of a call that has a DTensor among its arguments. `kept` is `on_rank`'s."""
+    named = local_tensors.on_one_mesh(request.function, request.by_name(tensors))
     call = checked(request, named)
     check_scale_layout(call, "a DTensor")
     sharding = _Sharding(call, named["x"], may_span=split_slices.serves(call, named))
+    if call.is_graph and (any(sharding.spans) or call.function.reduces_to is not None):
+        function = function_of(call)
+        return graphs.compute(function, [named[name] for name in function.inputs], scalars)
     in_stages = any(sharding.spans) and call.recipe.measures
     if in_stages and routes.wants_gradient(tensors):
-        route = functools.partial(compute, kept={})
+        route = functools.partial(compute, kept=[])
         return autograd.compute(request, request.by_slot(named), scalars, route, both=True)
     if groups := request.num_groups:
         groups //= sharding.ranks_along(*sharding.slicing.parameter_axes)
@@ -48,31 +53,14 @@ def compute(
         if not sharding.is_first_to_share(name, tuple(named[name].shape)):
             own[name] = torch.zeros_like(own[name])  # or each rank would add the buffer
     if in_stages:
-        stages = Stages(call, request, scalars, routes.on_piece)
-        kept = {} if kept is None else kept
-        outputs = split_slices.outputs(stages, own, sharding.mesh, sharding.spans, kept)
+        stages = NormStages(call, request, scalars, routes.on_piece).split()
+        merged = functools.partial(split_slices.merged_on, sharding.mesh, sharding.spans)
+        outputs = on_rank(stages, own, (), merged, [] if kept is None else kept)
     else:
         tensors = request.by_slot(own)
         found = autograd.compute(request, tensors, scalars, routes.indirect(tensors))
         outputs = dict(zip(call.outputs, found, strict=True))
     return [sharding.joined(call, name, outputs[name], named) for name in call.outputs]
-
-
-def _on_one_mesh(request: Request, named: dict[str, Tensor]) -> dict[str, DTensor]:
-    """A plain tensor may be a rank's part or the whole, so only a single number is taken as one."""
-    first, mesh = next((n, t.device_mesh) for n, t in named.items() if isinstance(t, DTensor))
-    found = {}
-    for name, tensor in named.items():
-        if tensor.ndim == 0 and not isinstance(tensor, DTensor):
-            tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
-        if not isinstance(tensor, DTensor):
-            need = f"be a DTensor, as {label(request.function, first)} is"
-            raise TypeError(complaint(request.function, name, need, "a plain tensor or a list"))
-        if tensor.device_mesh != mesh:
-            need = f"be on {label(request.function, first)}'s mesh {mesh}"
-            raise ValueError(complaint(request.function, name, need, tensor.device_mesh))
-        found[name] = tensor
-    return found
 
 
 class _Sharding:
@@ -103,14 +91,12 @@ class _Sharding:
         )
 
     def first_index(self) -> int:
-        """That of this rank's first element in x, in C order. Shards are `torch.chunk`'s."""
+        """Return the index of this rank's first element in x, in C order."""
         index = 0
         for axis, length in enumerate(map(int, self.x.shape)):
-            start, rest = 0, length
-            for dimension in (d for d, cut in enumerate(self.cuts) if cut == axis):
-                most = -(-rest // self.mesh.size(dimension))
-                before = min(most * self.mesh.get_local_rank(dimension), rest)
-                start, rest = start + before, min(most, rest - before)
+            start, _ = local_tensors.own_range(
+                self.mesh, [cut == axis for cut in self.cuts], length
+            )
             index = index * length + start
         return index
 

@@ -4,14 +4,17 @@ DTensor's own `to_local` and `from_local` can lose terms of a second derivative,
 all of it. Here each direction is the other's backward pass.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import Size, Tensor, dtype, uint8
-from torch.autograd import Function
+from torch import Size, Tensor, autograd, dtype, uint8
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from xnorm._core import geometry
+from xnorm._core.call import complaint, label
+from xnorm._core.functions import Function
 
 Placements: TypeAlias = tuple[Placement, ...]
 
@@ -26,6 +29,33 @@ class Parts(NamedTuple):
 
     def of_gradient(self) -> "Parts":
         return Parts(self.mesh, self.shape, self.gradients, self.values)
+
+
+def on_one_mesh(function: Function, named: dict[str, Tensor]) -> dict[str, DTensor]:
+    """Return the arguments as DTensors. Of plain tensors, only a single number is surely whole."""
+    first, mesh = next((n, t.device_mesh) for n, t in named.items() if isinstance(t, DTensor))
+    found = {}
+    for name, tensor in named.items():
+        if tensor.ndim == 0 and not isinstance(tensor, DTensor):
+            tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+        if not isinstance(tensor, DTensor):
+            need = f"be a DTensor, as {label(function, first)} is"
+            raise TypeError(complaint(function, name, need, "a plain tensor or a list"))
+        if tensor.device_mesh != mesh:
+            need = f"be on {label(function, first)}'s mesh {mesh}"
+            raise ValueError(complaint(function, name, need, tensor.device_mesh))
+        found[name] = tensor
+    return found
+
+
+def own_range(mesh: DeviceMesh, cuts: Sequence[bool], length: int) -> tuple[int, int]:
+    """Return the start and the size of this rank's shard of an axis. Shards are `torch.chunk`'s."""
+    start = 0
+    for dimension in itertools.compress(range(mesh.ndim), cuts):
+        most = -(-length // mesh.size(dimension))
+        before = min(most * mesh.get_local_rank(dimension), length)
+        start, length = start + before, min(most, length - before)
+    return start, length
 
 
 def local(tensor: DTensor, parts: Parts) -> Tensor:
@@ -77,7 +107,7 @@ def _joined(shard: Tensor, parts: Parts, strides: Any, placements: Placements) -
     return _placed(tensor, placements)
 
 
-class _Local(Function):
+class _Local(autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, parts: Parts) -> Tensor:
         ctx.parts, ctx.placements = parts, tensor.placements
@@ -93,7 +123,7 @@ class _Local(Function):
         return whole(gradient, parts, gradient, moved_back(ctx.placements, parts.values)), None
 
 
-class _Whole(Function):
+class _Whole(autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, parts: Parts, strides: Any, placements: Placements) -> Any:
         ctx.parts = parts

@@ -14,7 +14,8 @@ from torch import Tensor
 from xnorm._core import roles
 from xnorm._core.call import Scalars
 from xnorm._core.request import Request
-from xnorm._distributed.stages import Stages
+from xnorm._distributed.norm_stages import NormStages
+from xnorm._distributed.stages import Merging, on_rank
 from xnorm._libraries import checked
 from xnorm._math.formulas import Moments
 from xnorm.torch._gradients import autograd
@@ -36,14 +37,14 @@ def _call(tensors: Tensors, text: str, numbers: Scalars, group: str, ranks: int)
     request, scalars = parsed(text, numbers)
     if routes.transforming() or routes.any_tangent(tensors):
         _refuse(request, "torch.func's transforms or forward-mode derivatives")
-    route = functools.partial(_in_stages, group, ranks, {})
+    route = functools.partial(_in_stages, group, ranks, [])
     return list(autograd.compute(request, tensors, scalars, route, both=True))
 
 
 def _in_stages(
     group: str,
     ranks: int,
-    kept: dict[str, Tensor],
+    kept: list[Tensor],
     request: Request,
     tensors: Tensors,
     scalars: Scalars,
@@ -52,18 +53,20 @@ def _in_stages(
     own, wait = request.by_name(tensors), collective("wait_tensor")
     # As the call of a stage, since one rank alone may have too few values.
     call = checked(request._replace(stage="apply"), own)
-    stages = Stages(call, request, scalars, routes.on_piece)
+    if call.recipe.backward and routes.wants_gradient(tensors):
+        _refuse(request, "second derivatives (create_graph=True)")
+
+    def merged(merging: Merging, summary: Tensor) -> Any:
+        if merging.is_sum:
+            return wait(collective("all_reduce")(summary, "sum", group))
+        return merging(*wait(collective("all_gather_into_tensor")(summary[None], ranks, group)))
+
+    stages = NormStages(call, request, scalars, routes.on_piece).split()
+    outputs = on_rank(stages, own, (), merged, kept)
     if call.recipe.backward:
-        if routes.wants_gradient(tensors):
-            _refuse(request, "second derivatives (create_graph=True)")
-        summed = collective("all_reduce")(stages.project(own, kept["moments"]), "sum", group)
-        return [*stages.apply(own, kept["moments"], wait(summed)).values()]
-    own_moments = stages.measure(own)["moments"][None]
-    pieces = collective("all_gather_into_tensor")(own_moments, ranks, group)
-    kept["moments"] = stages.merge(*wait(pieces))
-    outputs = stages.apply(own, kept["moments"])
+        return [*outputs.values()]
     # Too few values cannot be refused here without waiting for the device, so they move nothing.
-    enough = Moments(*kept["moments"]).count > 1
+    enough = Moments(*kept[0]).count > 1
     return [
         torch.where(enough, output, own[old]) if (old := roles.ROLES[name].updates) else output
         for name, output in outputs.items()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
+from xnorm import _plugins
 from xnorm._core import memory
 from xnorm._core.call import Scalars
 from xnorm._core.graph_function import GraphFunction
@@ -52,7 +53,7 @@ def gradients(
 ) -> dict[str, Tensor]:
     """From each output's gradient or None, return those of the wanted inputs that they reach."""
     arrives = tuple([gradient is not None for gradient in incoming])
-    backward, reached = _backward_of(function, arrives, wanted)
+    backward, reached = backward_of(function, arrives, wanted)
     arriving = [gradient for gradient in incoming if gradient is not None]
     found = compute(backward, (*tensors, *arriving), numbers) if backward else ()
     return dict(zip(reached, found, strict=True))
@@ -63,7 +64,7 @@ class _Graph(torch.autograd.Function):
     def forward(ctx: Any, job: tuple[Any, ...], *_trained: Tensor) -> Any:
         function, needs, plan, given, numbers = job
         outputs = plan.outputs(given, numbers + function.schedule.counts)
-        trained, constants = _roles(function, needs)
+        trained, constants = roles_of(function, needs)
         ctx.job = function, trained, numbers
         ctx.save_for_backward(*given[: len(function.inputs)])
         ctx.set_materialize_grads(False)
@@ -88,7 +89,7 @@ def _sources(function: GraphFunction, output: str) -> set[str]:
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
-def _roles(
+def roles_of(
     function: GraphFunction, needs: tuple[bool | None, ...]
 ) -> tuple[tuple[str, ...], list[int]]:
     """Return the inputs that require grad, and the places of the outputs that depend on none."""
@@ -98,7 +99,7 @@ def _roles(
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)
-def _backward_of(
+def backward_of(
     function: GraphFunction, arrives: tuple[bool, ...], wanted: tuple[str, ...]
 ) -> tuple[GraphFunction | None, list[str]]:
     """Return the derivative, and the wanted inputs whose gradients it gives."""
@@ -113,6 +114,8 @@ def _in_pytorch(
 ) -> tuple[Tensor, ...]:
     """Compute the outputs in PyTorch's own operations, which have every derivative and device."""
     arguments.check_dense(function.function, dict(zip(function.inputs, tensors, strict=True)))
+    if any(map(routes.is_dtensor, tensors)):
+        return tuple(_plugins.dtensor_graphs.compute(function, tensors, numbers))
     with routes.without_autocast(tensors[0]):
         return graphs.evaluate(function, tensors, numbers, routes.is_followed(tensors))
 
