@@ -36,7 +36,8 @@ def compute(
     call = checked(request, named)
     check_scale_layout(call, "a DTensor")
     sharding = _Sharding(call, named["x"], may_span=split_slices.serves(call, named))
-    if call.is_graph and (any(sharding.spans) or call.function.reduces_to is not None):
+    is_local = not (any(sharding.spans) or "index" in call.recipe.arrays)
+    if call.is_graph and not (is_local and call.function.reduces_to is None):
         function = function_of(call)
         return graphs.compute(function, [named[name] for name in function.inputs], scalars)
     in_stages = any(sharding.spans) and call.recipe.measures
