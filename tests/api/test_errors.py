@@ -114,6 +114,8 @@ def test_wrong_argument(backend, name, value, error, words):
     if name == "x" and value is None:
         backend = backends.get("host")  # Nothing says which library the call is of.
     for function in functions_with(name):
+        if (name, function[:2]) == ("axis", "l1") and value is None:
+            continue  # It takes None for every axis.
         assert_refused(backend, function, {name: value}, error, name, *words)
 
 
