@@ -149,22 +149,29 @@ class GraphRecipe(Recipe):
         fields = tuple(self._field(w) for w in self._settled_in(number) if w in self._fields)
         if not number or f"whole{number - 1}_0" in self.arrays:
             return Round(f"round{number}", settle, fields)
-        words = [word for _, own in self._parts[number - 1] for word in own]
-        computed, is_last = self._by_element(words), f"piece{number - 1}_0" in self.arrays
-        reads = {*words}.union(*(self._lines[word].words for word in computed))
-        reads |= {*self.integers} if any(self._is_random(word) for word in computed) else set()
+        is_last, reads = f"piece{number - 1}_0" in self.arrays, self._reads(number)
         return Round(
             f"round{number}",
             settle,
             () if is_last else fields,
             self.summaries[number - 1],
             functools.partial(self._element, number),
-            tuple(sorted(self._field(w) for w in reads if w in self.arrays or w in self._fields)),
+            tuple(sorted(map(self._field, reads))),
             () if is_last else self._kept(number),
         )
 
+    def _reads(self, number: int) -> set[str]:
+        """Return the arrays and fields that a round reads. One is an array of floats."""
+        words = [word for _, own in self._parts[number - 1] for word in own]
+        computed = self._by_element(words)
+        reads = {*words}.union(*(self._lines[word].words for word in computed))
+        reads |= {*self.integers} if any(self._is_random(word) for word in computed) else set()
+        reads = {word for word in reads if word in self.arrays or word in self._fields}
+        return reads if reads - {*self._fields, *self.integers} else reads | {"x"}
+
     def _element(self, number: int, m: Math, at: At) -> Values:
-        values, found = self._values(m, at, "x"), list[Values]()
+        floats = self._reads(number) - {*self._fields, *self.integers}
+        values, found = self._values(m, at, "x" if "x" in floats else min(floats)), list[Values]()
         for part, (word, *mask) in self._parts[number - 1]:
             own = values.term(word) if part == Total("sum") else (values.number(word),)
             found.append((*own, *map(values.condition, mask[:1]), *map(values.number, mask[1:])))

@@ -28,7 +28,7 @@ class Tasks(NamedTuple):
 
 def worth(threads: int, x_bytes: int, scratch_bytes: int = 1) -> int:
     """How many of these threads to use, if each needs this much scratch."""
-    affordable = (SCRATCH_BYTES + x_bytes // 50) // scratch_bytes
+    affordable = (SCRATCH_BYTES + x_bytes // 50) // max(scratch_bytes, 1)
     return max(1, min(threads, x_bytes // THREAD_BYTES, affordable))
 
 
