@@ -37,6 +37,7 @@ from xnorm._api.forward import (
     rms_norm,
 )
 from xnorm._api.fusion import fuse
+from xnorm._api.groups import Groups
 from xnorm._api.statistics import l2_norm, moments, standardize, summarize
 from xnorm._core import process as _process
 from xnorm._core.functions import Gradients, Stats
@@ -47,6 +48,7 @@ __version__ = "0.3.0"
 
 __all__ = [
     "Gradients",
+    "Groups",
     "Stats",
     "Summary",
     "add_layer_norm",
@@ -108,6 +110,7 @@ def _observer() -> _Any:
 
 _plugins.LOADERS.update(
     dtensor_graphs=lambda: _from_torch("xnorm.torch._distributed.graphs"),
+    grouped=lambda: _process.imported("xnorm._api.groups.calls"),
     observer=_observer,
     summaries=lambda: _process.imported("xnorm._api.summary"),
     tensor_graphs=lambda: _from_torch("xnorm.torch._gradients.graphs"),

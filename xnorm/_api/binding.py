@@ -9,6 +9,7 @@ from collections.abc import Callable
 from operator import index  # keeps torch.compile from taking a place in a list for a symbol
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
+from xnorm import _plugins
 from xnorm._api import arguments
 from xnorm._api.arguments import KNOWN_AS, NUMBERS, OPTIONS, TUPLES, entries
 from xnorm._api.dispatch import dispatch
@@ -21,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Meaning(NamedTuple):
-    kind: Literal["slot", "number", "option", "steps", "array", "tuple"]
+    kind: Literal["slot", "number", "option", "steps", "array", "tuple", "groups"]
     place: Any
     """The index of the argument's slot or number, or else the name of its option, chain or role."""
     default: Any
@@ -74,7 +75,7 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
         for i, keyword in others:
             keywords[keyword] = args[i]
 
-        options, scalars, steps = default_options, [*default_scalars], {}
+        options, scalars, steps, by = default_options, [*default_scalars], {}, None
         further: tuple[str, ...] = ()
         for keyword in keywords:
             value, (kind, place, default) = keywords[keyword], meanings[keyword]
@@ -98,6 +99,8 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
                 options += ((place, check(function, keyword, value) if check else bool(value)),)
             elif kind == "steps":
                 steps[place] = value
+            elif kind == "groups":
+                by = value
             else:
                 one = kind == "array"
                 for role, array in ((place, value),) if one else entries(function, keyword, value):
@@ -110,6 +113,8 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
             options += (("further", further),)
         if steps:
             options += arguments.chains(function, steps, arrays, scalars)
+        if by is not None:
+            return _plugins.grouped.run(function, options, tuple(arrays), tuple(scalars), by)
         return dispatch(function, options, tuple(arrays), tuple(scalars))
 
     # Profiles, tracebacks and torch.compile's cache go by the code object.
@@ -121,6 +126,8 @@ def _meaning(function: Function, parameter: inspect.Parameter) -> _Meaning:
     name, default = KNOWN_AS.get(parameter.name, parameter.name), parameter.default
     if name in ("pre", "post", "steps"):
         return _Meaning("steps", "pre" if name == "pre" else "post", default)
+    if name == "by":
+        return _Meaning("groups", name, default)
     if name in Request._fields:
         return _Meaning("option", name, default)
     if name in NUMBERS:

@@ -14,6 +14,7 @@ def moments(
     x: Array,
     *,
     axis: Axis | None = -1,
+    by: Any = None,
     correction: float = 0,
     where: Array | None = None,
     weights: Array | None = None,
@@ -81,7 +82,12 @@ def summarize(
 
 @public(functions.L2_NORM)
 def l2_norm(
-    x: Array, *, axis: Axis | None = -1, where: Array | None = None, keepdims: bool = False
+    x: Array,
+    *,
+    axis: Axis | None = -1,
+    by: Any = None,
+    where: Array | None = None,
+    keepdims: bool = False,
 ) -> Any:
     """The Euclidean length of each slice, even where its squares would overflow or underflow.
 
@@ -99,6 +105,7 @@ def standardize(
     x: Array,
     *,
     axis: Axis | None = -1,
+    by: Any = None,
     correction: float = 0,
     where: Array | None = None,
     weights: Array | None = None,

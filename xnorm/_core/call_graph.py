@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from xnorm._core import dtypes, process, roles
 from xnorm._core.call import Call, Shape
 from xnorm._core.graph_function import Axes, GraphFunction, Port
-from xnorm._core.roles import ROLES
+from xnorm._core.grouping import GROUP, GroupShape, with_groups
+from xnorm._core.roles import ROLES, Span
 from xnorm._graph import definitions
 from xnorm._graph.expressions import Expression
 from xnorm._graph.nodes import Node, NodeGraph
@@ -44,35 +45,51 @@ def outputs_of(
     return {name: found[name] for name in call.outputs}
 
 
-def function_of(call: Call) -> GraphFunction:
+def function_of(call: Call, by: tuple[GroupShape, int] | None = None) -> GraphFunction:
     """Return a call that has no `obstacle` as a function, forward or backward.
 
     Its inputs and outputs have the names of their roles, and the arrays' own shapes. Its numbers
     are the request's. A label is an axis of `call.shape`.
+
+    `by` has groups, and the axis that they cut. An array that spans slices then has them there.
     """
-    key = call.request, call.recipe.arithmetic, *call.given.items(), *call.outputs.items()
+    key = by, call.request, call.recipe.arithmetic, *call.given.items(), *call.outputs.items()
     with process.preparing:
         if (found := _FUNCTIONS.pop(key, None)) is None:
-            found = _function(call)
+            found = _function(call, by)
         _FUNCTIONS[key] = found
         if len(_FUNCTIONS) > _MOST_FUNCTIONS:
             del _FUNCTIONS[next(iter(_FUNCTIONS))]
         return found
 
 
-def _function(call: Call) -> GraphFunction:
+def _function(call: Call, by: tuple[GroupShape, int] | None) -> GraphFunction:
+    def own_axes(name: str, shape: Shape, aligned: Shape) -> Axes:
+        axes = axes_of(shape, aligned)
+        if by is None:
+            return axes
+        cut, span = by[1], call.function.span(name)
+        if span is Span.SLICES:
+            kept = call.request.keepdims
+            place = cut if kept else cut - sum(axis < cut for axis in call.reduced)
+            return (*axes[:place], (GROUP,), *axes[place + kept :])
+        # The axis needs its label even if it has one element.
+        return (*axes[:cut], (cut,), *axes[cut + 1 :]) if span is Span.ELEMENTS else axes
+
     # A graph has one dtype, in which it must hold these too.
     exact = [call.given[n].dtype for n in ("mean", "var") if n in call.given]
     exact += [call.given[n].dtype for n in ("x", "residual") if n in call.given]
-    m = NodeGraph(dtypes.widest_arithmetic([call.recipe.arithmetic, *exact]))
+    arithmetic = dtypes.widest_arithmetic([call.recipe.arithmetic, *exact])
+    m = NodeGraph(arithmetic, by and by[0].along(by[1]))
     inputs = {}
     for name in roles.inputs(call.given):
         if (aligned := call.aligned.get(name, call.aligned.get(f"d{name}"))) is not None:
-            axes = axes_of(call.given[name].shape, aligned)
+            axes = own_axes(name, call.given[name].shape, aligned)
             inputs[name] = Port(m.input(name, sum(axes, ())), axes, call.given[name].dtype)
     numbers = call.request.scalars()
     nodes = {name: m.number(name) for name in numbers} | {n: p.node for n, p in inputs.items()}
-    found = _Forward(call, m, nodes, axes_of(call.shape, call.shape)).outputs()
+    x_axes = own_axes("x", call.shape, call.shape)
+    found = _Forward(call, m, nodes, x_axes).outputs()
     if call.function.backward:
         wanted = [nodes[ROLES[name].gradient_of or "x"] for name in call.outputs]
         gradients = m.gradients([(found["out"], nodes["dy"])], wanted)
@@ -80,13 +97,16 @@ def _function(call: Call) -> GraphFunction:
         if "dresidual" in nodes:
             found["out"] += nodes["dresidual"]
     outputs = {
-        name: Port(found[name], axes_of(shape, call.aligned[name]), call.bits_of.get(name, dtype))
+        name: Port(
+            found[name], own_axes(name, shape, call.aligned[name]), call.bits_of.get(name, dtype)
+        )
         for name, (shape, dtype) in call.outputs.items()
     }
-    sizes = {axis: size for axis, size in enumerate(call.shape) if size != 1}
-    return GraphFunction(
+    sizes = {axis: size for axis, size in enumerate(call.shape) if x_axes[axis]}
+    function = GraphFunction(
         call.function, m, sizes, inputs, numbers, outputs, int(call.function.backward)
     )
+    return with_groups(function, by[0], x_axes) if by else function
 
 
 def axes_of(shape: Shape, aligned: Shape) -> Axes:

@@ -53,7 +53,7 @@ def with_groups(function: GraphFunction, groups: GroupShape, x_axes: Axes) -> Gr
     outputs = {}
     for name, (node, axes, dtype) in function.outputs.items():
         if element not in node.labels and GROUP in node.labels:
-            axes = with_group_axis(axes, x_axes, element)
+            axes = axes if (GROUP,) in axes else with_group_axis(axes, x_axes, element)
         elif not function.order and element in node.labels:
             if groups.has_rest and dtype not in dtypes.FLOATS:
                 need = "hold floats, since an element without a label gives NaN"

@@ -1,0 +1,215 @@
+"""Labels and offsets as users have them. `subject` is what an error calls the argument."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import array_api_compat as compat
+import numpy as np
+
+from xnorm._api.groups import partition
+from xnorm._api.groups.partition import Partition, Vector
+from xnorm._graph.tracing import StandIn
+from xnorm._libraries import identify, tables
+
+Coded: TypeAlias = tuple[Vector, Vector]
+"""Labels in order, which need not all occur, and a new array of each element's place among them.
+
+The place of a missing label is one past the last.
+"""
+
+_FEW = 1 << 16
+"""Integers of a range that is within this, or within twice their number, are their own codes."""
+
+
+def of_labels(subject: str, value: Any) -> tuple[Vector, Partition]:
+    """Return the labels that occur, in order, and their groups."""
+    labels, codes = _coded(subject, identify.unwrapped(value))
+    counts, order = partition.counted_and_sorted(codes, len(labels))
+    used = np.flatnonzero(counts[:-1])
+    return labels[used], Partition(counts[used], order, int(counts[-1]))
+
+
+def of_offsets(subject: str, value: Any) -> tuple[Vector, Partition]:
+    given = _in_memory(subject, identify.unwrapped(value))
+    if not len(given):
+        raise ValueError(f"{subject} must begin with 0, got none")
+    if given.dtype.kind not in "iu" or np.ma.is_masked(given):
+        got = "masked ones" if np.ma.is_masked(given) else f"dtype {given.dtype}"
+        raise TypeError(f"{subject} must be integers, got {got}")
+    own = np.array(given)
+    if own[0] != 0:
+        raise ValueError(f"{subject} must begin with 0, got {own[0]}")
+    if (falls := own[1:] < own[:-1]).any():
+        i = int(falls.argmax()) + 1
+        raise ValueError(f"{subject} must never fall, got {own[i]} after {own[i - 1]} at {i}")
+    if own[-1] >= 2**62:
+        raise ValueError(f"{subject} must end at the length of an axis, got {own[-1]}")
+    return np.arange(len(own) - 1), Partition(np.diff(own).astype(np.int64, copy=False), None)
+
+
+def of_state(subject: str, state: dict[str, Any]) -> tuple[Vector, Partition]:
+    """Return what a pickle holds, which is trusted no more than any other argument."""
+    labels, codes = np.array(state.get("labels")), np.array(state.get("codes"))
+    is_sound = labels.ndim == codes.ndim == 1 and codes.dtype.kind in "iu"
+    if not is_sound or not 0 <= codes.min(initial=0) <= codes.max(initial=0) <= len(labels):
+        raise ValueError("a stored Groups is damaged: its codes are no places among its labels")
+    return labels, partition.of_codes(codes, len(labels))
+
+
+def _coded(subject: str, value: Any) -> Coded:
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return _of_objects(subject, value)
+    if tables.is_of("pandas", value) and hasattr(value, "factorize"):
+        return _of_pandas(subject, value)
+    if tables.is_table(value) or tables.is_of("pyarrow", value):
+        return _of_column(subject, value)
+    array = _in_memory(subject, value)
+    if np.ma.is_masked(array):
+        return _with_gaps(subject, np.ma.getdata(array), np.ma.getmaskarray(array))
+    return _of_array(subject, np.asarray(array))
+
+
+def _in_memory(subject: str, value: Any) -> Vector:
+    """Return a vector of any library as NumPy's."""
+    if type(value) is StandIn or compat.is_dask_array(value) or "Tracer" in type(value).__name__:
+        need = "have values in memory: compute them, or make the Groups outside the traced function"
+        raise TypeError(f"{subject} must {need}, got {tables.type_name(value)}")
+    found = value
+    if compat.is_torch_array(value):
+        found = value.double() if value.is_floating_point() else value
+        found = found.numpy(force=True)
+    elif compat.is_cupy_array(value):
+        found = value.get()
+    elif compat.is_array_api_obj(value) and not hasattr(value, "__array__"):
+        found = np.from_dlpack(value, device="cpu")
+    array = np.asanyarray(found)
+    if array.ndim != 1:
+        got = f"shape {array.shape}" if array.ndim else tables.type_name(value)
+        raise (ValueError if array.ndim else TypeError)(f"{subject} must be a vector, got {got}")
+    return array
+
+
+def _of_array(subject: str, array: Vector) -> Coded:
+    kind = array.dtype.kind
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if kind in "OT":
+        return _of_objects(subject, array.tolist())
+    if kind in "iub":
+        return _of_integers(array)
+    if kind in "SU":
+        return _of_ordered(array)
+    if kind not in "fMm" and "float" not in array.dtype.name:
+        need = "be integers, floats, strings, dates or categories"
+        raise TypeError(f"{subject} must {need}, got dtype {array.dtype}")
+    if (missing := array != array).any():
+        return _with_gaps(subject, array, missing)
+    with np.errstate(invalid="ignore"):
+        whole = array.view(np.int64) if kind in "Mm" else array.astype(np.int64)
+    if kind in "Mm" or (whole == array).all():
+        labels, codes = _of_integers(whole)
+        return labels.astype(array.dtype), codes
+    return _of_ordered(array)
+
+
+def _with_gaps(subject: str, array: Vector, missing: Vector) -> Coded:
+    labels, present = _of_array(subject, array[~missing])
+    codes = np.full(len(array), len(labels), present.dtype)
+    codes[~missing] = present
+    return labels, codes
+
+
+def _of_integers(array: Vector) -> Coded:
+    if not len(array):
+        return _of_ordered(array)
+    low, high = array.min(), array.max()
+    if (count := int(high) - int(low) + 1) > max(_FEW, 2 * len(array)):
+        return _of_ordered(array)
+    # A narrower dtype wraps, which leaves the differences as they are.
+    codes = array.astype(partition.index_dtype(max(count, len(array))))
+    if low:
+        codes -= np.asarray(low).astype(codes.dtype)
+    labels = np.arange(count).astype(array.dtype)
+    return labels + low, codes
+
+
+def _of_ordered(array: Vector) -> Coded:
+    labels = np.unique(array)
+    if len(labels) > _FEW:  # A search would miss the cache at each step.
+        return np.unique(array, return_inverse=True)
+    return labels, np.searchsorted(labels, array)
+
+
+def _of_objects(subject: str, items: Sequence[Any]) -> Coded:
+    try:
+        places = dict.fromkeys(items, -1)
+    except TypeError as error:
+        raise TypeError(f"{subject} must be a vector of single labels, got {error}") from None
+    distinct = [label for label in places if not _is_missing(subject, label)]
+    places.update(zip(distinct, range(len(distinct)), strict=True))
+    codes = np.fromiter(map(places.__getitem__, items), np.int64, len(items))
+    return _in_order(subject, _as_vector(distinct), codes)
+
+
+def _is_missing(subject: str, label: Any) -> bool:
+    if type(label) in (str, int):
+        return False
+    if compat.is_torch_array(label):  # Equal ones have different hashes.
+        raise TypeError(f"{subject} must be a vector of single labels, got tensors: stack them")
+    if type(label) is tuple:
+        return any(_is_missing(subject, part) for part in label)
+    return label is None or type(label).__name__ == "NAType" or bool(label != label)
+
+
+def _as_vector(labels: Iterable[Any]) -> Vector:
+    """Return objects in a dtype of NumPy's own, if one holds them all unchanged."""
+    objects = np.fromiter(labels, object)
+    kinds = set(map(type, objects))
+    if all(issubclass(kind, str | int | float | np.generic) for kind in kinds):
+        plain = np.array(objects.tolist())
+        if all(a == b for a, b in zip(objects, plain.tolist(), strict=True)) or (
+            kinds <= {np.datetime64} or kinds <= {np.timedelta64}
+        ):
+            return plain
+    return objects
+
+
+def _in_order(subject: str, distinct: Vector, codes: Vector) -> Coded:
+    """Sort distinct labels, and renumber the codes, of which -1 stands for a missing label."""
+    try:
+        order = np.argsort(distinct)
+    except TypeError as error:
+        raise TypeError(f"{subject} must have an order, got labels for which {error}") from None
+    return distinct[order], _renumbered(order, codes)
+
+
+def _renumbered(order: Vector, codes: Vector) -> Vector:
+    places = np.full(len(order) + 1, len(order), partition.index_dtype(len(codes)))
+    places[order] = np.arange(len(order))
+    return places.take(codes)
+
+
+def _of_pandas(subject: str, column: Any) -> Coded:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind not in "fMmO":
+        return _of_array(subject, np.asarray(column))
+    if hasattr(column.dtype, "categories"):
+        categorical = getattr(column, "array", column)
+        labels = np.asarray(categorical.categories)
+        return labels, _renumbered(np.arange(len(labels)), categorical.codes)
+    try:
+        codes, distinct = column.factorize()
+    except TypeError as error:
+        raise TypeError(f"{subject} must be a vector of single labels, got {error}") from None
+    # The few distinct ones may still hold a NaN, or be tuples that do.
+    labels, places = _of_array(subject, np.asarray(distinct))
+    return labels, np.append(places, len(labels)).astype(places.dtype).take(codes)
+
+
+def _of_column(subject: str, value: Any) -> Coded:
+    nw = tables.narwhals()
+    if tables.is_of("pyarrow", value) and hasattr(value, "buffers"):
+        value = __import__("pyarrow").chunked_array([value])
+    column = nw.from_native(value, pass_through=True, eager_only=True, allow_series=True)
+    if not isinstance(column, nw.Series):
+        raise TypeError(f"{subject} must be a vector, got {tables.type_name(value)}")
+    return _of_array(subject, column.to_numpy())
