@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from benchmarks import cases, report
+from benchmarks.functions import FUNCTIONS
 from tests.support import nvrtc
 from tools import source
 from xnorm._cuda.launches import Kernel
@@ -61,6 +62,23 @@ FUSED = {
 """Calls as `tools.source` reads them. All are in bfloat16, and rows are 4096 wide."""
 
 
+def _of_function(function, backward):
+    shape = [(4 << 20) // math.prod(function.sample), *function.sample]
+    x = f"float32{shape}"
+    others = [x if one is None else f"float32[{one}]" for one in function.others]
+    dy = f"({x}, {x})" if function.name == "sandwich" else x
+    arguments = ", ".join([dy] * backward + [x, *others])
+    return f"fused[{function.name!r}]{'.backward' * backward}({arguments})"
+
+
+GRAPHS = {
+    f"fuse: {function.name}{' backward' * backward}": _of_function(function, backward)
+    for function in FUNCTIONS
+    for backward in (False, True)
+}
+"""The benchmarks' fused functions, on 16 MiB of float32."""
+
+
 def written(case):
     """A case of the benchmarks, as such a call."""
     x, parameter = f"{case.dtype}{list(case.stored_shape)}", f"{case.dtype}[{case.shape[1]}]"
@@ -87,10 +105,10 @@ def counts(call, architecture, among=""):
     """Count a call's instructions, or only those that match the pattern `among`."""
     with mock.patch.object(Kernel, "launch", autospec=True, side_effect=Kernel.launch) as planned:
         launches = source.launched(call, architecture)
+    sizes = [math.prod(each.args[0].walk.extent(each.args[1])) for each in planned.call_args_list]
     passes = []
     for (raw, _, _), each in zip(launches, planned.call_args_list, strict=True):
         kernel, size, grid, _ = each.args
-        job = kernel.job
         only_measures_again = _restores(kernel) and "_measure_" in kernel.name
         if kernel.file.startswith("merge") or only_measures_again:
             continue
@@ -103,8 +121,9 @@ def counts(call, architecture, among=""):
             for name, array in kernel.arrays.items()
             if all(array.strides) and name not in ("index", "scale_out")
         ]
-        for_each = issued / job.size_of(job.loops, size)
-        passes.append(Counts(compiled.registers, compiled.spill_bytes, for_each, sum(moved)))
+        share = math.prod(kernel.walk.extent(size)) / max(sizes)
+        costs = issued / max(sizes), sum(moved) * share
+        passes.append(Counts(compiled.registers, compiled.spill_bytes, *costs))
     registers, spill_bytes, *sums = zip(*passes, strict=True)
     return Counts(max(registers), max(spill_bytes), *map(math.fsum, sums))
 
@@ -166,7 +185,7 @@ def main(arguments=None):
     parser.add_argument("words", nargs="*", help="only the cases whose name holds any of these")
     parser.add_argument("--gpu", nargs="+", choices=GPUS, default=list(GPUS), help="default: all")
     options = parser.parse_args(arguments)
-    calls = {case.name: written(case) for case in cases.gpu_cases()} | FUSED
+    calls = {case.name: written(case) for case in cases.gpu_cases()} | FUSED | GRAPHS
     names = [name for name in calls if not options.words or cases.matches(name, options.words)]
     if not names:
         parser.error(f"no case matches {options.words}")

@@ -3,6 +3,8 @@
 In the call, an array is written as its dtype and shape:
 
     python -m tools.source "layer_norm(bfloat16[8, 768], float32[768], post='silu')"
+
+The fused functions of the benchmarks are there too, as `fused["L1"]` and so on.
 """
 
 import argparse
@@ -12,6 +14,7 @@ from unittest import mock
 import cupy
 
 import xnorm
+from benchmarks.functions import FUNCTIONS
 from tests.support.stand_ins import driver_stubbed_out
 from xnorm._core import dtypes
 from xnorm._cuda import runtime
@@ -30,6 +33,7 @@ def launched(call, capability):
     """The kernel, grid and block of each launch."""
     names = {name: getattr(xnorm, name) for name in xnorm.__all__}
     names |= {name: ArraysOf(name) for name in dtypes.READABLE}
+    names["fused"] = {one.name: xnorm.fuse(one.f) for one in FUNCTIONS}
     with (
         driver_stubbed_out(divmod(capability, 10)),
         mock.patch.object(runtime, "kernel", lambda code, name: SimpleNamespace(**locals())),

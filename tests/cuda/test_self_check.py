@@ -50,13 +50,13 @@ families.CALLS = {
 }
 starts = {
     "merge_gradients.cu": "if (blockIdx.x == 0) return;",
-    "given_statistics.cu": "for (volatile int forever = 1; forever;) {}",
+    "merge_slices.cu": "if (GIVEN) for (volatile int forever = 1; forever;) {}",
     "split_apply.cu": "*reinterpret_cast<volatile int*>(8) = 0;",
 }
 read = source.read
 
 def spoiled(file):
-    if file == "split_measure.cu":
+    if file == "split_round.cu":
         os.abort()
     return read(file).replace("KERNEL {", "KERNEL {" + starts.get(file, ""))
 

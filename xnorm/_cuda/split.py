@@ -5,7 +5,6 @@ they are few. Otherwise a launch in between does. Both give the same bits.
 """
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
