@@ -1,15 +1,18 @@
 """From the lines of a trace to a `GraphFunction`. It is done once for the same lines and shapes."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xnorm._api.fusion.built_ins import BuiltIn
 from xnorm._api.fusion.errors import refusal
 from xnorm._api.fusion.integers import integers_of
-from xnorm._core import call_graph, dtypes, process
+from xnorm._core import call_graph, dtypes, geometry, process
 from xnorm._core.functions import Function
 from xnorm._core.graph_function import Axes, GraphFunction, Port
 from xnorm._core.plan import CACHES, MOST_BLUEPRINTS
@@ -92,6 +95,19 @@ class Program:
             if arithmetic not in self._lowered:
                 self._lowered[arithmetic] = self._lower(NodeGraph(arithmetic))
             return self._lowered[arithmetic]
+
+    @functools.cached_property
+    def apart(self) -> set[str]:
+        """The arrays that are read only by slices, no two of which share an element."""
+        views: dict[str, list[Any]] = {}
+        for name, part in self.sources.values():
+            if name not in self.sources:
+                shape = self.described[name].shape
+                strides = geometry.dense_strides(shape, 1, range(len(shape)))
+                unread = np.lib.stride_tricks.as_strided(np.empty(1, bool), shape, strides)
+                views.setdefault(name, []).append(unread[part])
+        pairs = {name: itertools.combinations(each, 2) for name, each in views.items()}
+        return {name for name in views if not any(itertools.starmap(np.shares_memory, pairs[name]))}
 
     def _with_parts(self, arrays: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple([arrays[n][part] if part else arrays[n] for n, part in self.sources.values()])

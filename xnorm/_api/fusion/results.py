@@ -116,13 +116,20 @@ def gradients(trace: "FusedTrace", asked: tuple[Any, Sequence[int]]) -> dict[int
         if one is not None and category(found.dtypes[word]) == 2:
             arriving[name] = _checked_gradient(trace, name.replace("out", "dy"), word, one)
     wanted = [word for word, source in found.sources.items() if source.array in arrays]
-    parts: dict[str, Array] = {}
+    zeros = [n for n in arrays if not arriving or n not in found.sources]
+    totals = {name: _zeros_like(trace, trace.arrays[name]) for name in zeros}
     if wanted and arriving:
+        # Slices that do not meet get their gradients in place.
+        apart = found.apart if trace.library in ("numpy", "cupy") else ()
+        sources = [found.sources[word] for word in wanted]
+        buffers = tuple([totals[name][part] if name in apart else None for name, part in sources])
         given = (*found.pick_arrays(trace.arrays), *arriving.values())
-        backward, buffers = function.backward([*arriving], wanted), (None,) * len(wanted)
+        backward = function.backward([*arriving], wanted)
         computed = running.run(backward, trace.library, given, _numbers(trace), buffers)
-        parts = dict(zip(wanted, computed, strict=True))
-    return {place: _gathered(trace, name, parts) for name, place in arrays.items()}
+        for (name, part), gradient, buffer in zip(sources, computed, buffers, strict=True):
+            if buffer is None:  # A whole array comes before its slices.
+                totals[name] = _added(totals[name], part, gradient) if part else gradient
+    return {place: totals[name] for name, place in arrays.items()}
 
 
 def entries(trace: "FusedTrace", name: str, value: Any) -> Sequence[Any]:
@@ -181,16 +188,16 @@ def _check_shape(trace: "FusedTrace", found: Program, name: str, word: str, arra
         raise ValueError(complaint(trace.function, name, need, tuple(array.shape)))
 
 
-def _gathered(trace: "FusedTrace", name: str, parts: dict[str, Array]) -> Array:
-    """Return an array's gradient, as the sum of those of the whole and of its slices."""
-    sources = trace.program.sources
-    if (total := parts.get(name)) is None:
-        array, xp = trace.arrays[name], compat.array_namespace(trace.like)
-        total = xp.zeros_like(xp.asarray(array) if isinstance(array, np.ndarray) else array)
-    for word, gradient in parts.items():
-        if sources[word].array == name and (part := sources[word].part):
-            if compat.is_jax_array(gradient):
-                total = total.at[part].add(gradient)
-            else:
-                total[part] += gradient
+def _zeros_like(trace: "FusedTrace", array: Array) -> Array:
+    xp = compat.array_namespace(trace.like)
+    if isinstance(array, np.ndarray):
+        array = xp.asarray(np.asarray(array).view(array.dtype.newbyteorder("=")))
+    return xp.zeros_like(array)
+
+
+@np.errstate(all="ignore")
+def _added(total: Array, part: tuple[Any, ...], gradient: Array) -> Array:
+    if compat.is_jax_array(total):
+        return total.at[part].add(gradient)
+    total[part] += gradient
     return total
