@@ -89,3 +89,17 @@ def test_calls():
 def test_ratios_to_peers(suite, count, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("torch"), "compile", lambda function, **_: function)
     assert len(re.findall(r"[\d.]+× +\|", report.markdown(run(suite)))) == count
+
+
+def test_fused():
+    rows = [
+        row for row in run("fused", peers=["NumPy", "PyTorch", "JAX", "`"]) if type(row) is dict
+    ]
+    assert sum("Ratio" in row for row in rows) == 20
+    assert sum("Built in" in row for row in rows) == 4
+    assert sum("Small calls" in row for row in rows) == 10
+
+
+def test_groups():
+    found = run("groups", peers=["pandas", "polars", "flox", "PyTorch", "scikit-learn"])
+    assert sum("×" in str([*row.values()][-1]) for row in found if type(row) is dict) == 12
