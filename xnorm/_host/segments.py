@@ -65,7 +65,8 @@ class _Layout:
         )
         self._variant, order = Variant(problem.recipe, family, arrays, ()), self._grouping.order
         axis = "inner" if self._line is elements else "outer"
-        grouped = segments.GroupVariant(self._variant, axis, order and order.dtype)
+        lanes = next((n for n in (8, 16, 32) if last.size <= n and family is Family.COLUMNS), 0)
+        grouped = segments.GroupVariant(self._variant, axis, order and order.dtype, lanes)
         self.kernel, table = cache.load(segments.generate, grouped, target=compiler.host())
         self._scratch = scratch.sizes(self._variant, 0, 1, self._tile_size, 0, shared=False)
         self._state_bytes = scratch.sizes(self._variant, 0, 1, self._tile_size, 0, shared=True).tile

@@ -13,7 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from xnorm._host.kernel.build import Arguments, call_values, kernel_code
-from xnorm._host.kernel.lines import CACHE_LINE, Access, Elements, Terms, View
+from xnorm._host.kernel.lines import (
+    CACHE_LINE,
+    TERMS,
+    Access,
+    Alignment,
+    Elements,
+    Line,
+    Terms,
+    View,
+)
 from xnorm._host.kernel.scratch import Fields, Scratch
 from xnorm._host.kernel.stages import TileStages
 from xnorm._host.kernel.table import Position, Table, TableLayout
@@ -32,6 +41,8 @@ class GroupVariant(NamedTuple):
     """Which loop of a piece runs through a group, `inner` or `outer`."""
     order: np.dtype[np.integer] | None
     """The dtype of the elements' indices, unless they lie in order."""
+    lanes: int
+    """For a few columns, the vector that holds them all. Otherwise 0."""
 
 
 class _Group(NamedTuple):
@@ -43,6 +54,7 @@ class _Group(NamedTuple):
     """The one that this task has."""
     stages: Vector
     order: View | None
+    is_long: Vector
 
 
 def generate(grouped: GroupVariant, target: Target) -> tuple[str, TableLayout]:
@@ -82,10 +94,10 @@ def _run_task(
         of_short = select(asked == first_stage, sum(variant.stages), code.integer(0))
         stages = select(is_long, of_long, of_short)
         with code.when(((piece == 0) | (start + piece * most < stop)) & (stages != 0)):
-            group = _Group(start, stop - start, piece, stages, order)
+            group = _Group(start, stop - start, piece, stages, order, is_long)
             own = table.moved(position, "group", number.get())
             kind = _GroupRows if variant.family is Family.ROWS else _GroupColumns
-            tile = kind(variant, table, own, size, scratch, scalars, group=group, axis=grouped.axis)
+            tile = kind(variant, table, own, size, scratch, scalars, group=group, form=grouped)
             # A long group has the states of two pieces for each range that it reaches into.
             place = 2 * (batch * ranges + start // most) * table["state_bytes"]
             pieces = dict.fromkeys(("measured", "all"), piece)
@@ -110,7 +122,9 @@ class _GroupTile(Tile):
     """One group of neighbouring slices. Beside the group's own loop, a slice has its `others`."""
 
     group: _Group = field(kw_only=True)
-    axis: str = field(kw_only=True)
+    form: GroupVariant = field(kw_only=True)
+    passes: int = field(default=0, kw_only=True)
+    """How many have been written so far."""
 
     @property
     def length(self) -> Vector:
@@ -127,16 +141,17 @@ class _GroupTile(Tile):
         return self.code.integer(1)
 
     def piece(self, partition: str, index: Vector, names: Sequence[str]) -> Piece:
+        self.passes += 1
         size = minimum(self.group.size - index * self.table["range"], self.table["range"])
         position, sections = {name: self.position[name] for name in names}, self.table["sections"]
-        if self.axis == "outer":
+        if self.form.axis == "outer":
             return Piece("all", index, position, sections * size, self.table["line"])
         return Piece("all", index, position, sections, size)
 
     def moved(self, position: Position, piece: Piece, axis: str, i: Vector) -> Position:
         if axis == "inner":
             return self._at_element(position, self._first(piece) + i)
-        if self.axis == "inner":
+        if self.form.axis == "inner":
             return self.table.reached(position, "section", i)
         size = piece.outer // self.table["sections"]
         section = self.code.variable(0)
@@ -152,19 +167,84 @@ class _GroupTile(Tile):
         table, order = self.table, self.group.order
         if order is None:
             return table.moved(position, "element", place)
+        # A short group's first pass fetches for all. A long one's passes are launches apart.
+        with self.code.when(self.group.is_long | (self.passes == 1)):
+            self._prefetch(self.position if self.passes == 1 else position, place, order)
+        return table.moved(position, "element", _index_at(order, place))
+
+    def _prefetch(self, position: Position, place: Vector, order: View) -> None:
+        code, table = self.code, self.table
         later = _index_at(order, minimum(place + ROWS_AHEAD, table["elements"] - 1))
         for name, dtype, access in self.variant.arrays:
             if name in position and access is Access.DENSE and name != "index":
                 start = position[name] + later * table[f"element.{name}"]
                 last = table["fetched"] * dtype.itemsize - 1
-                with self.code.loop(0, last, CACHE_LINE) as offset:
-                    self.code.prefetch(start + offset)
-                self.code.prefetch(start + last)
-        return table.moved(position, "element", _index_at(order, place))
+                if lanes := self.form.lanes:
+                    for offset in range(0, lanes * dtype.itemsize, CACHE_LINE):
+                        code.prefetch(start + offset)
+                else:
+                    with code.loop(0, last, CACHE_LINE) as distance:
+                        code.prefetch(start + distance)
+                code.prefetch(start + last)
 
 
 class _GroupColumns(_GroupTile, Columns):
-    pass
+    """A few columns stay in registers, with their fields and totals, down many rows."""
+
+    @property
+    def band(self) -> int:
+        return TERMS if self.form.lanes else 1
+
+    @contextmanager
+    def sites(self, piece: Piece, fields: Fields, banded: bool = False) -> Iterator[Site]:
+        if not self.form.lanes:
+            with super().sites(piece, fields, banded) as site:
+                yield site
+            return
+        with self.code.loop(0, piece.outer) as i, self.code.loop(0, piece.inner, TERMS) as j:
+            start, depth = (
+                self.moved(piece.position, piece, "outer", i),
+                minimum(piece.inner - j, TERMS),
+            )
+            yield Site(start, self.width, "column", fields, depth, first=self._first(piece) + j)
+
+    def line(self, site: Site, kind: str | None = None, ahead: str | None = None) -> Line:
+        if not self.form.lanes:
+            return super().line(site, kind)
+
+        def row(i: Vector) -> Line:
+            position = self._at_element(site.position, site.first + i)
+            return Tile.line(self, site._replace(position=position, depth=None), kind)
+
+        return _FewColumns(
+            Tile.line(self, site._replace(depth=None), kind), self.form.lanes, site, row
+        )
+
+    def alignment(self, site: Site) -> None:
+        return None
+
+
+class _FewColumns(Line):
+    """A band of rows from anywhere, as one vector of each if the CPU has masks."""
+
+    def __init__(self, first: Line, lanes: int, site: Site, row: Callable[[Vector], Line]) -> None:
+        super().__init__(first.length, first.kind, first.views, first.scalars)
+        self._lanes, self._site, self._row = lanes, site, row
+
+    def strips(
+        self, widths: Sequence[int] = (), alignment: Alignment | None = None
+    ) -> Iterator[Elements]:
+        if self.code.target.has_masks:
+            yield Elements(self, self.code.integer(0), self._lanes, self.length)
+        else:
+            yield from super().strips((8, 1))
+
+    def down(self, strip: Elements) -> Iterator[Elements]:
+        shared = {name: strip[name] for name in self._site.fields}
+        with self.code.loop(0, self._site.lines) as i:
+            at = Elements(self._row(i), strip.index, strip.lanes, strip.count)
+            at.update(shared)
+            yield at
 
 
 class _GroupRows(_GroupTile, Rows):
@@ -179,7 +259,7 @@ class _GroupRows(_GroupTile, Rows):
     @contextmanager
     def _lines_of(self, row: Vector, piece: Piece, fields: Fields) -> Iterator[Site]:
         with super()._lines_of(row, piece, fields) as site:
-            if self.axis == "outer":
+            if self.form.axis == "outer":
                 yield site
             elif self.group.order is None:
                 yield site._replace(position=self._at_element(site.position, self._first(piece)))

@@ -66,6 +66,8 @@ class Site(NamedTuple):
     down: str = ""
     order: View | None = None
     """The indices of the line's elements, if they do not follow each other."""
+    first: VectorLike = 0
+    """For a band of a group's rows, the first one's place in their order."""
 
     @property
     def lines(self) -> Vector:
@@ -293,6 +295,11 @@ class Rows(Tile):
 
 class Columns(Tile):
     @property
+    def band(self) -> int:
+        """The most lines in a site."""
+        return BAND
+
+    @property
     def width(self) -> Vector:
         return self.size
 
@@ -316,7 +323,7 @@ class Columns(Tile):
             sums.add(self.line(site, ahead=f"{piece.partition}.ahead"), terms)
             recent.add(site.lines)
             left.add(-site.lines)
-            with code.when((recent.get() > TERMS - BAND) | (left.get() == 0)):
+            with code.when((recent.get() > TERMS - self.band) | (left.get() == 0)):
                 sums.flush(self.width)
                 recent.set(0)
 
