@@ -69,7 +69,7 @@ class GraphKernels:
             steps[name] = self.strides(array) if array else {}
         if kernel.index_labels is not None:
             arguments["index"] = Argument(0, dtypes.numpy_dtype("uint8"), 1)
-            steps["index"] = self._function.steps(kernel.index_labels)
+            steps["index"] = self._call.steps(kernel.index_labels)
         labels, by, grouping = self._loops(kernel.domain), self._call.graph.grouped, None
         if by and by.element in kernel.over:
             labels.remove(by.element)
