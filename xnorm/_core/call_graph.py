@@ -53,6 +53,8 @@ def function_of(call: Call, by: tuple[GroupShape, int] | None = None) -> GraphFu
 
     `by` has groups, and the axis that they cut. An array that spans slices then has them there.
     """
+    if any(type(size) is not int for size in call.shape):  # A tracer's symbols cannot be keys.
+        return _function(call, by)
     key = by, call.request, call.recipe.arithmetic, *call.given.items(), *call.outputs.items()
     with process.preparing:
         if (found := _FUNCTIONS.pop(key, None)) is None:

@@ -17,6 +17,8 @@ from xnorm.torch._tensors.routes import TENSORS, describe
 from xnorm.torch._tensors.schema import SCHEMA, Tensors, parsed
 
 _DEVICE_KEYS = (DispatchKey.CPU, DispatchKey.CUDA)
+_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+"""The first key of torch.func. Past it, a graph could not apply its autograd function."""
 
 
 def _call(tensors: Tensors, *arguments: Any) -> list[Tensor]:
@@ -109,7 +111,7 @@ def _define() -> None:
     ]:
         define_opaque(name, schema, kernel, fake)
         operators.impl(name, _with_autograd(name, kernel, whole), "Autograd", with_keyset=True)
-        operators.impl(name, whole, "FuncTorchBatched")
+        operators.impl(name, whole, _TRANSFORMS)
     for name, schema, whole in [
         ("norm", SCHEMA, _call),
         ("call", stored.SCHEMA, stored.call),
@@ -117,7 +119,7 @@ def _define() -> None:
     ]:
         operators.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
         operators.impl(name, whole, "CompositeImplicitAutograd")
-        operators.impl(name, whole, "FuncTorchBatchedDecomposition")
+        operators.impl(name, whole, _TRANSFORMS)
 
 
 _define()
