@@ -14,6 +14,7 @@ from xnorm._core.call import Scalars
 from xnorm._core.geometry import Problem
 from xnorm._core.interfaces import Program, Stream
 from xnorm._cuda import functions, runtime, source, strategies
+from xnorm._graph.norm_recipe import NormRecipe
 
 
 def prepare(problem: Problem, /) -> Callable[[int], Program]:
@@ -24,8 +25,13 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
 
 
 def _stands_alone(problem: Problem) -> bool:
-    """Not in dropout, where neighbours share a draw of random numbers."""
+    """Not in dropout, where neighbours share a draw of random numbers.
+
+    Nor for a graph with several loops, as CuPy would divide each element's index by their sizes.
+    """
     recipe = problem.recipe
+    if len(problem.dims) > 1 and not isinstance(recipe, NormRecipe):
+        return False
     return not (recipe.rounds or recipe.summed or recipe.by_rows or recipe.integers)
 
 

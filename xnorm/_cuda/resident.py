@@ -52,16 +52,19 @@ def _choices(job: Job, walk: Walk) -> tuple[Resident, ...]:
     is_light = not (recipe.backward or recipe.summed) and (job.tuned or not holding.operands(job))
     if walk.across:
         return settings.columns if is_light else settings.columns_backward
-    if is_light:
-        return settings.rows_in_float64 if job.sums_in_float64 else settings.rows
+    if is_light and job.sums_in_float64:
+        return settings.rows_in_float64
     if not job.tuned:
-        return settings.rows_of_several_arrays
+        longer = settings.rows[1:] if is_light else settings.long_rows_of_graphs
+        return settings.rows_of_graphs + longer
+    if is_light:
+        return settings.rows
     return settings.rows_backward_16_bit if job.pack == 8 else settings.rows_backward
 
 
 def _candidates(job: Job, walk: Walk) -> Iterator[tuple[Resident, Grid]]:
     """The grids that hold a slice, best first."""
-    for choice, kept in itertools.product(_choices(job, walk), holding.kept_choices(job)):
+    for kept, choice in itertools.product(holding.kept_choices(job), _choices(job, walk)):
         room = choice.registers * REGISTER // (holding.bytes_of(job, walk, choice, kept) * job.pack)
         bounds = dataclasses.replace(
             choice, packs=min(max(1, choice.packs // job.sides), grids.power_below(room))

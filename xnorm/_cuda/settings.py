@@ -117,12 +117,20 @@ class Settings:
         Resident(packs=4, max_threads=256, extra_arrays=1, registers=96, blocks=(Block(256),)),
         *_LONG_BACKWARD,
     )
-    # A graph that holds other arrays beside x, or sums an output.
-    rows_of_several_arrays: tuple[Resident, ...] = (
-        _TINY_BACKWARD,
+    # A graph's lane repeats more of a slice's work than a norm's, so it takes more elements. Longer
+    # slices go on to the later `rows`, unless they hold several arrays or sum an output.
+    rows_of_graphs: tuple[Resident, ...] = (
+        Resident(packs=4, max_threads=256, extra_arrays=1, registers=96, prefetches=False,
+                 blocks=(*_TINY[:2], *_NARROW[:4])),
+        Resident(packs=8, max_threads=256, extra_arrays=1, registers=64, least_packs=8,
+                 blocks=(*_NARROW[3:], Block(256))),
         Resident(packs=4, max_threads=256, extra_arrays=1, registers=96,
-                 blocks=(*_NARROW, Block(256))),
+                 blocks=(*_NARROW[4:], Block(256))),
+    )
+    long_rows_of_graphs: tuple[Resident, ...] = (
         Resident(packs=8, max_threads=256, extra_arrays=0, registers=128, blocks=(Block(256),)),
+        Resident(packs=8, max_threads=512, extra_arrays=0, registers=64, sum_registers=16,
+                 blocks=(Block(512),)),
         *_LONG_BACKWARD,
     )
     columns: tuple[Resident, ...] = (
