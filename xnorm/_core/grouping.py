@@ -9,7 +9,7 @@ from xnorm._core import dtypes
 from xnorm._core.graph_function import Axes, GraphFunction, Port
 from xnorm._graph.nodes import IS_GROUP, OFFSETS, ORDER, SIZES, Grouped
 
-GROUP, _BOUNDARY = -1, -2
+GROUP, BOUNDARY = -1, -2
 """The labels of the groups, and of their offsets. Any other label is positive or 0."""
 
 
@@ -41,7 +41,7 @@ def with_groups(function: GraphFunction, groups: GroupShape, x_axes: Axes) -> Gr
     assert m.grouped is not None
     element = m.grouped.element
     described = {
-        OFFSETS: (_BOUNDARY, "int64"),
+        OFFSETS: (BOUNDARY, "int64"),
         SIZES: (GROUP, "int64"),
         IS_GROUP: (GROUP, "bool"),
         ORDER: (element, groups.order or ""),
@@ -60,7 +60,7 @@ def with_groups(function: GraphFunction, groups: GroupShape, x_axes: Axes) -> Gr
                 raise TypeError(f"{function.function.name}: the result must {need}, got {dtype}")
             node = m.within_groups(node, math.nan)
         outputs[name] = Port(node, axes, dtype)
-    sizes: Mapping[int, int] = {**function.sizes, GROUP: groups.count, _BOUNDARY: groups.count + 1}
+    sizes: Mapping[int, int] = {**function.sizes, GROUP: groups.count, BOUNDARY: groups.count + 1}
     return replace(function, sizes=sizes, inputs=inputs, outputs=outputs)
 
 

@@ -16,8 +16,9 @@ from xnorm._distributed.stages import Arrays, Merging, Stage, stacked
 from xnorm._generic import rounds
 from xnorm._generic.math import ArrayMath
 from xnorm._generic.rounding import rounded
+from xnorm._generic.segments import segments_of
 from xnorm._graph.graph_recipe import GraphRecipe
-from xnorm._graph.nodes import Labels, NodeGraph
+from xnorm._graph.nodes import OFFSETS, ORDER, Grouped, Labels, NodeGraph
 from xnorm._graph.scheduling import Kernel, Schedule
 
 OnPiece: TypeAlias = Callable[["PieceKernel", Arrays, Shape, Scalars], Sequence[Array]]
@@ -55,7 +56,11 @@ def split_kernels(
     ports = {**function.inputs, **function.outputs}
     known = {name: Operand(name, port.node.labels, port.dtype) for name, port in ports.items()}
     known |= {name: Operand(name, own, arithmetic) for name, own in schedule.temporaries.items()}
+    if by := function.graph.grouped:
+        known = {name: one._replace(labels=by.spanned(one.labels)) for name, one in known.items()}
     for kernel in schedule.kernels:
+        if by and by.element not in kernel.over:
+            kernel = kernel._replace(domain=(*sorted(by.spanned(frozenset(kernel.domain))),))
         operands = {name: known[array] for name, array in kernel.arrays.items() if array}
         domain = frozenset(kernel.domain)
         summed = tuple(n for n in kernel.recipe.summed if cut & domain - operands[n].labels)
@@ -111,9 +116,17 @@ class _Stages:
         summed = tuple(name for name in recipe.summed if name in names)
         recipe = replace(recipe, arrays=frozenset(["x", *names, *indices]), summed=summed)
         sizes = tuple(sorted(function.sizes.items()))
-        kernel = PieceKernel(function.function, recipe, sizes, domain, over, index, ports)
+        by, groups = function.graph.grouped, {}
+        if by and by_element and by.element in over:
+            groups = {n: port for n, port in function.inputs.items() if n in (OFFSETS, ORDER)}
+            ports += tuple((n, frozenset(axes[0]), dtype) for n, (_, axes, dtype) in groups.items())
+        kernel = PieceKernel(
+            function.function, recipe, sizes, domain, over, index, ports, by if groups else None
+        )
         run = functools.partial(_run, self.on_piece, kernel, self.numbers)
-        return Stage(label, run, (*roles.inputs(names), *indices[1:]), roles.outputs(names))
+        return Stage(
+            label, run, (*roles.inputs(names), *indices[1:], *groups), roles.outputs(names)
+        )
 
 
 def _run(
@@ -143,10 +156,12 @@ class PieceKernel:
     index_labels: tuple[int, ...] | None
     ports: tuple[tuple[str, Labels, str], ...]
     """Each array's name, labels and dtype."""
+    grouped: Grouped | None
+    """If its slices are groups. The piece's own offsets and order are then among the arrays."""
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return roles.outputs(name for name, *_ in self.ports)
+        return roles.outputs(name for name, *_ in self.ports if name in self.recipe.arrays)
 
     def outputs_of(
         self, library: Library | None, like: Array, arrays: Arrays, shape: Shape, numbers: Scalars
@@ -158,14 +173,17 @@ class PieceKernel:
             if found := graph_plan.find(library, function, library.describe(given)):
                 return found.outputs(given, numbers)
         m, labels = ArrayMath(xp, self.recipe.arithmetic, compat.device(like)), dict(self.sizes)
-        shape = tuple(function.sizes[label] if label in self.domain else 1 for label in labels)
+        domain, groups = frozenset(self.domain), None
+        if by := self.grouped:
+            domain, groups = by.spanned(domain), segments_of(m, by, function.sizes, arrays)
+        shape = tuple(function.sizes[label] if label in domain else 1 for label in labels)
         at = {**arrays, **dict(zip(self.recipe.scalars, numbers, strict=True))}
         if self.index_labels is not None:
             steps = function.steps(self.index_labels)
             at["index"] = m.words.index(self.function, shape, [steps.get(n, 0) for n in labels])
         axes = tuple(axis for axis, label in enumerate(labels) if label in self.over)
         shapes = {name: function.shape(port.axes) for name, port in function.outputs.items()}
-        values = rounds.outputs(m, function.kernel.recipe, at, shape, axes, shapes)
+        values = rounds.outputs(m, function.kernel.recipe, at, shape, axes, shapes, groups)
         return [rounded(m, values[n], p.dtype, p.dtype) for n, p in function.outputs.items()]
 
 
@@ -185,16 +203,17 @@ class _PieceFunction(GraphFunction):
 
 @functools.lru_cache(maxsize=plan.MOST_BLUEPRINTS)
 def _function(own: PieceKernel, shape: Shape) -> _PieceFunction:
-    m, whole = NodeGraph(own.recipe.arithmetic), dict(own.sizes)
+    m, whole = NodeGraph(own.recipe.arithmetic, own.grouped), dict(own.sizes)
     ports = {
         name: Port(m.input(name, labels), tuple((n,) * (n in labels) for n in whole), dtype)
         for name, labels, dtype in own.ports
     }
     if own.index_labels is not None:
         ports["first_index"] = Port(m.input("first_index", ()), (), "int64")
-    arrays = {"x": None} | {name: name for name in ports}
+    arrays = {"x": None} | {name: name for name in ports if name in own.recipe.arrays}
     # A copy of the recipe, as what it caches cannot be pickled.
     kernel = Kernel(replace(own.recipe), own.domain, own.over, arrays, own.index_labels)
-    inputs, outputs = ({n: ports[n] for n in pick(ports)} for pick in (roles.inputs, roles.outputs))
+    outputs = {name: ports[name] for name in own.outputs}
+    inputs = {name: port for name, port in ports.items() if name not in outputs}
     sizes = dict(zip(whole, shape, strict=True))
     return _PieceFunction(own.function, m, sizes, inputs, (), outputs, kernel=kernel, whole=whole)

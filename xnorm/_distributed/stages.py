@@ -33,6 +33,8 @@ class Merging(NamedTuple):
     @np.errstate(all="ignore")
     def __call__(self, *summaries: Array) -> Array:
         """Return the summary of the pieces together. Any of them may be empty."""
+        if len(summaries) == 1:
+            return summaries[0]
         xp, pieces = compat.array_namespace(*summaries), stacked(summaries)
         m = ArrayMath(xp, "float64", compat.device(pieces), self.arithmetic)
         while half := len(pieces) // 2:

@@ -13,6 +13,8 @@ from xnorm._core.call import Array, Scalars
 from xnorm._core.graph_function import GraphFunction
 from xnorm._generic.math import adopted
 from xnorm._generic.nodes import computed
+from xnorm._generic.segments import adopted_integers
+from xnorm._graph.nodes import IS_GROUP, OFFSETS, ORDER, SIZES
 
 
 def evaluate(
@@ -22,7 +24,9 @@ def evaluate(
     like = next((a for a in arrays if not isinstance(a, np.ndarray | np.generic)), arrays[0])
     xp = compat.array_namespace(like)
     named = {
-        name: adopted(function.function, name, array, like, name in function.seeds)
+        name: adopted_integers(array, like)
+        if name in (OFFSETS, ORDER, SIZES, IS_GROUP)
+        else adopted(function.function, name, array, like, name in function.seeds)
         for name, array in zip(function.inputs, arrays, strict=True)
     }
     run = computed

@@ -94,6 +94,9 @@ class ArrayMath:
             return self.sum(v, axes) - math.inf
         return self.xp.max(v, axis=axes, keepdims=True) if axes else v
 
+    def total(self, how: str, v: Value, axes: tuple[int, ...]) -> Value:
+        return self.sum(v, axes) if how == "sum" else self.max(v, axes)
+
     def spread(self, v: Value, shape: tuple[int, ...]) -> Value:
         return v if v.shape == shape else self.xp.broadcast_to(v, shape)
 

@@ -11,7 +11,8 @@ from xnorm._generic.labels import along_axes, along_labels
 from xnorm._generic.math import ArrayMath
 from xnorm._generic.rounding import rounded
 from xnorm._generic.rounds import summary_of
-from xnorm._graph.nodes import NODE_OPERATIONS, Node, needed
+from xnorm._generic.segments import segments_of
+from xnorm._graph.nodes import NODE_OPERATIONS, Labels, Node, needed
 from xnorm._graph.statistics import STATISTICS
 from xnorm._math.reductions import Values
 from xnorm._math.values import Value
@@ -39,6 +40,8 @@ class _Evaluation:
         self._sizes = dict(sorted(function.sizes.items()))
         self._values: dict[Node, Value] = {}
         self._summaries: dict[object, Values] = {}
+        self._by = function.graph.grouped
+        self._segments = self._by and segments_of(m, self._by, self._sizes, arrays)
 
     def outputs(self) -> tuple[Array, ...]:
         ports = self._function.outputs.values()
@@ -64,15 +67,15 @@ class _Evaluation:
                 return m.value(self._numbers[node.note])
             return m.count(self._shape(node.note), tuple(range(len(self._sizes))))
         if name == "same":
-            return self._values[arguments[0]]
+            return self._at(node.labels, arguments[0])
         if node.over is not None:
             return self._statistic(node)
         if name == "uniform_by_array":
             values = [self._values[arguments[0]]]
         else:
             count = NODE_OPERATIONS[name].conditions
-            values = [*map(self._condition, arguments[:count])]
-            values += map(self._number, arguments[count:])
+            values = [self._condition(node.labels, one) for one in arguments[:count]]
+            values += [self._number(node.labels, one) for one in arguments[count:]]
         place = [{"index": self._index(node.note)}] if name.startswith("uniform") else []
         return NODE_OPERATIONS[name].value(m, *place, *values)
 
@@ -80,18 +83,25 @@ class _Evaluation:
         m, (reduction, value, count), over = self._m, STATISTICS[node.operation], node.over or ()
         (v, *masks), further = node.arguments[:count], node.arguments[count:]
         if (key := (reduction, over, *[one.number for one in (v, *masks)])) not in self._summaries:
-            shape = self._shape(v.labels.union(over, *[mask.labels for mask in masks]))
-            element = self._number(v), *map(self._condition, masks[:1])
-            element += tuple(map(self._number, masks[1:]))
+            own = v.labels.union(over, *[mask.labels for mask in masks])
+            element = self._number(own, v), *[self._condition(own, one) for one in masks[:1]]
+            element += tuple(self._number(own, one) for one in masks[1:])
             axes = tuple(axis for axis, label in enumerate(self._sizes) if label in over)
-            self._summaries[key] = summary_of(m, reduction, element, shape, axes)
-        return value(m, self._summaries[key], *map(self._number, further))
+            groups = self._segments if self._by and self._by.element in over else None
+            self._summaries[key] = summary_of(m, reduction, element, self._shape(own), axes, groups)
+        return value(m, self._summaries[key], *[self._number(node.labels, one) for one in further])
 
-    def _number(self, node: Node) -> Value:
-        return self._m.value(self._values[node])
+    def _at(self, labels: Labels, node: Node) -> Value:
+        """Return a node's value, for use along these labels."""
+        if self._segments and self._by and self._by.element in labels:
+            return self._segments.spread(self._values[node])
+        return self._values[node]
 
-    def _condition(self, node: Node) -> Value:
-        v = self._values[node]
+    def _number(self, labels: Labels, node: Node) -> Value:
+        return self._m.value(self._at(labels, node))
+
+    def _condition(self, labels: Labels, node: Node) -> Value:
+        v = self._at(labels, node)
         return v if v.dtype == self._m.xp.bool else v != 0.0
 
     def _index(self, labels: Sequence[int]) -> Value:
@@ -104,9 +114,9 @@ class _Evaluation:
         return along_labels(self._m.xp, self._arrays[name], axes, self._sizes)
 
     def _stored(self, node: Node, axes: Axes, dtype: str) -> Array:
-        v = self._m.spread(self._number(node), self._shape(sum(axes, ())))
+        v = self._m.spread(self._number(node.labels, node), self._shape(sum(axes, ())))
         return along_axes(self._m.xp, rounded(self._m, v, dtype, dtype), axes, self._sizes)
 
     def _shape(self, labels: Iterable[int]) -> Shape:
-        own = {*labels}
+        own = self._by.spanned(frozenset(labels)) if self._by else {*labels}
         return tuple(size if label in own else 1 for label, size in self._sizes.items())

@@ -8,6 +8,7 @@ import numpy as np
 from xnorm._core import dtypes, process, roles
 from xnorm._core.call import Shape
 from xnorm._generic.math import ArrayMath
+from xnorm._generic.segments import Segments
 from xnorm._graph.recipe import Named, Recipe
 from xnorm._math.measuring import product
 from xnorm._math.reductions import Reduction, Values
@@ -22,23 +23,25 @@ def outputs(
     shape: Shape,
     axes: Shape,
     shapes: Mapping[str, Shape],
+    groups: Segments | None = None,
 ) -> Named:
     """Return the outputs of these `shapes`, before they are rounded. The arrays are aligned."""
     by_slice = roles.by_slice(name for name in given if name in recipe.arrays)
     # Statistics that are wider than the arithmetic keep their digits.
     doubles = any(dtypes.name_of(given[name].dtype) == "float64" for name in by_slice)
     wide = ArrayMath(m.xp, "float64", m.device, recipe.arithmetic) if doubles else m
-    at = {n: v if n in recipe.integers else m.value(v) for n, v in given.items()}
+    spread = groups.spread if groups else lambda v: v
+    at = {n: v if n in recipe.integers else spread(m.value(v)) for n, v in given.items()}
     at.setdefault("x", m.value(0.0))
     of_slice = {name: wide.value(given[name]) for name in (*by_slice, *recipe.scalars)}
-    of_slice["length"], found = wide.count(shape, axes), Named()
+    of_slice["length"], found = wide.value((groups or wide).count(shape, axes)), Named()
     for one in recipe.rounds:
         summary: Values = ()
         if one.reduction.totals:
-            summary = summary_of(m, one.reduction, one.element(m, at), shape, axes)
+            summary = summary_of(m, one.reduction, one.element(m, at), shape, axes, groups)
         found |= one.settle(wide, of_slice, [*map(wide.value, summary)])
-        at |= {name: m.value(found[name]) for name in one.fields}
-        of_slice |= {name: wide.value(at[name]) for name in one.fields}
+        at |= {name: spread(m.value(found[name])) for name in one.fields}
+        of_slice |= {name: wide.value(m.value(found[name])) for name in one.fields}
     if recipe.stored or recipe.summed:
         found |= {name: product(term) for name, term in recipe.last_pass(m, at).items()}
     for name in recipe.summed:
@@ -48,15 +51,23 @@ def outputs(
 
 
 def summary_of(
-    m: ArrayMath, reduction: Reduction, element: Values, shape: Shape, axes: Shape
+    m: ArrayMath,
+    reduction: Reduction,
+    element: Values,
+    shape: Shape,
+    axes: Shape,
+    groups: Segments | None = None,
 ) -> Values:
     """Return the summary of each slice. Arrays cannot branch by slice, so all try together."""
-    xp, length = m.xp, m.count(shape, axes)
+    xp, length = m.xp, (groups or m).count(shape, axes)
 
     def totals_at(trial: Values) -> list[Value]:
+        trial = [*map(groups.spread, trial)] if groups else trial
         terms = [m.spread(product(term), shape) for term in reduction.terms(m, element, trial)]
-        combine = {"sum": m.sum, "max": m.max}
-        return [combine[how](v, axes) for how, v in zip(reduction.totals, terms, strict=True)]
+        return [
+            (groups or m).total(how, v, axes)
+            for how, v in zip(reduction.totals, terms, strict=True)
+        ]
 
     def next_try(totals: Values, trial: Values, is_first: Value) -> tuple[Value, Values]:
         summary = reduction.summary(m, totals, length, trial)

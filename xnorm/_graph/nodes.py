@@ -107,6 +107,10 @@ class Grouped(NamedTuple):
     has_rest: bool
     """Whether the last group is of the elements that are in none. They pass no gradient."""
 
+    def spanned(self, labels: Labels) -> Labels:
+        """Return the labels along which an array lies. An element's group takes no axis."""
+        return labels - {self.group} if self.element in labels else labels
+
 
 OFFSETS, ORDER, SIZES, IS_GROUP = "group offsets", "group order", "group sizes", "is a group"
 """The inputs that describe the groups. `geometry.Grouping` explains the first two."""

@@ -11,6 +11,7 @@ from xnorm._core.call import Array, Scalars
 from xnorm._core.graph_function import Axes, GraphFunction
 from xnorm._distributed.dask import tasks
 from xnorm._distributed.dask.chunking import Chunking, Placing
+from xnorm._distributed.dask.groups import Parts, PartTaskGraph
 from xnorm._distributed.dask.inputs import checked_meta
 from xnorm._distributed.dask.task_graph import TaskGraph, source_of
 from xnorm._distributed.graph_stages import split_kernels
@@ -32,10 +33,10 @@ def run(function: GraphFunction, arrays: Sequence[Array], numbers: Scalars) -> t
     lazy.sort(key=lambda name: -values[name].size)
     chunked = [(placings[name].axes, values[name].chunks) for name in lazy]
     whole = Chunking.of(shape, chunked, [placing.axes for placing in placings.values()])
-    cut, on_piece = (
-        frozenset(labels[i] for i in whole.cut),
-        functools.partial(tasks.graph_kernel, like),
-    )
+    groups = function.graph.grouped and Parts(function, whole, values)
+    whole, uncut = (groups.whole, groups.uncut) if groups else (whole, set())
+    cut = frozenset(labels[i] for i in whole.cut) - uncut
+    on_piece = functools.partial(tasks.graph_kernel, like)
 
     for kernel in split_kernels(function, cut, numbers, on_piece):
         own = zip(labels, whole.sizes, strict=True)
@@ -49,7 +50,11 @@ def run(function: GraphFunction, arrays: Sequence[Array], numbers: Scalars) -> t
             else:
                 outputs[name] = placing, dtype
         token = tokenize(kernel.token, repr((sources, outputs, chunking)), type(like).__module__)
-        graph = TaskGraph(chunking, f"{function.function.name}-{token}", inputs)
+        described = chunking, f"{function.function.name}-{token}", inputs
+        is_grouped = groups and groups.by.element in kernel.over
+        graph = (
+            PartTaskGraph(groups, *described) if groups and is_grouped else TaskGraph(*described)
+        )
         reading = tasks.Reading(function.function, like, kernel.index_strides, {})
         parts = graph.staged(kernel.stages, sources, [*map(labels.index, kernel.over)], reading)
         for name, (placing, dtype) in outputs.items():

@@ -59,7 +59,7 @@ class TaskGraph:
             return {name: self._field(layer, name) for name in names}
 
         def merged(merging: Merging, parts: Source) -> Source:
-            return self._reduced(merging, parts, Placing.by_labels(slices))
+            return self._merged(merging, parts, Placing.by_labels(slices))
 
         return in_turn(stages, inputs, on_pieces, merged, [])
 
@@ -104,6 +104,9 @@ class TaskGraph:
             for piece in self._chunking.pieces()
         )
         return Source(self._add(layer, found, [source]), Placing.by_labels(self._shape))
+
+    def _merged(self, merging: Merging, parts: Source, slices: Placing) -> Source:
+        return self._reduced(merging, parts, slices)
 
     def _reduced(self, combine: Callable[..., Any], parts: Source, placing: Placing) -> Source:
         """Return a layer that combines each block's pieces, in a tree set by the chunks alone."""
