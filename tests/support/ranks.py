@@ -30,6 +30,7 @@ from torch.testing import assert_close
 import xnorm.torch
 from tests.support import product, two_ranks, ways_torch
 from tests.support.modules import converted, randomized
+from tests.support.plain_functions import SHAPES, bias_norm, regrouped, response_norm
 from xnorm import _generic, post
 from xnorm._core.plan import Plan
 
@@ -343,6 +344,47 @@ def plain_tensors_beside_a_dtensor(mesh):
         xnorm.rms_norm(x, shard)
 
 
+def compare_twice(mesh, ours, plain, shapes, placement):
+    """Compare the values, the gradients and second derivatives with those of whole tensors."""
+
+    def derivatives(f, *tensors):
+        y = f(*tensors)
+        first = torch.autograd.grad(y, tensors, y.detach(), create_graph=True)
+        return [y, *first, *torch.autograd.grad(first[0], tensors[0], tensors[0].detach())]
+
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    shards = [distribute_tensor(t, mesh, [R if i else placement]) for i, t in enumerate(tensors)]
+    found = derivatives(ours, *shards)
+    assert [t.placements for t in found[1:-1]] == [t.placements for t in shards]
+    assert_close(list(map(whole, found)), derivatives(plain, *tensors))
+
+
+def defined_functions(mesh):
+    for placement, shape in [(Shard(0), (3, 7)), (Shard(1), (3, 7)), (Shard(0), (1, 7))]:
+        for name in ("softmax", "logsumexp"):
+            ours, plain = getattr(xnorm, name), functools.partial(getattr(torch, name), dim=-1)
+            compare_twice(mesh, ours, plain, [shape], placement)
+
+
+def a_softmax_across_ranks_exchanges_only_summaries(mesh):
+    x, steps = 100 * torch.randn(3, 7), {"post": post.dropout(0.5, 3)}
+    shard = distribute_tensor(x, mesh, [Shard(1)])
+    with CommDebugMode() as traffic:
+        xnorm.softmax(shard, **steps)
+    with OnKernels(2):
+        y = xnorm.softmax(shard, **steps)
+    assert (collectives(traffic), y.placements) == (GATHER, shard.placements)
+    assert_close(whole(y), xnorm.softmax(x, **steps))
+
+
+def fused_functions(mesh):
+    for f, axis in [(bias_norm, 0), (bias_norm, 2), (response_norm, 1), (regrouped, 2)]:
+        compare_twice(mesh, xnorm.fuse(f), f, SHAPES[f], Shard(axis))
+    x = distribute_tensor(torch.ones(SHAPES[bias_norm][0]), mesh, [Shard(0)])
+    with pytest.raises(TypeError, match="argument 1 must be a DTensor"):
+        xnorm.fuse(bias_norm)(x, torch.ones(6), torch.ones(()))
+
+
 def two_dimensional_mesh(_):
     mesh, x = init_device_mesh("cpu", (1, 2)), torch.randn(2, 6, 8).transpose(0, 1)
     shard = distribute_tensor(x.transpose(0, 1), mesh, [Shard(0), Shard(1)]).transpose(0, 1)
@@ -448,6 +490,9 @@ SINGLE_CHECKS = [
     under_torch_func,
     a_buffer_is_added_to_once,
     plain_tensors_beside_a_dtensor,
+    defined_functions,
+    a_softmax_across_ranks_exchanges_only_summaries,
+    fused_functions,
     two_dimensional_mesh,
     tensor_parallel_model,
     fsdp2,

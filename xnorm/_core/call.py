@@ -93,6 +93,8 @@ def label(function: Function, name: str) -> str:
         return f"using.{name}"
     if function.backward and name in ("mean", "var"):
         return f"fixed_{name}"
+    if name.startswith("array") and name[5:].isdigit():
+        return f"argument {name[5:]}"
     with contextlib.suppress(KeyError):
         name = ROLES[name].label
     if function.is_elementwise and name.startswith("post"):

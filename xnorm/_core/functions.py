@@ -1,5 +1,6 @@
 """The public functions, as the rest of the package knows them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -94,7 +95,7 @@ class Function:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans are cached by its identity, which must survive the journey to a Dask worker."""
-        return named, (self.name,)
+        return named if FUNCTIONS.get(self.name) is self else fused, (self.name,)
 
 
 _FORWARD = ("x", "weight", "bias", "mean", "var", "out")
@@ -106,6 +107,12 @@ _SCALARS = ("eps", "weight_offset")
 
 FUNCTIONS: dict[str, Function] = {}
 BACKWARD_OF: dict[Function, Function] = {}
+
+
+@functools.lru_cache(maxsize=1024)
+def fused(name: str) -> Function:
+    """Return what the kernels and the errors of a user's function are named after."""
+    return Function(name, Norm.NONE, "axes", ("x",), ())
 
 
 def named(name: str) -> Function:

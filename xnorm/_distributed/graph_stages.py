@@ -102,7 +102,7 @@ class _Stages:
             stages.append(self._stage("statistics", [*given, *wholes, *statistics], False))
         if recipe.stored or recipe.summed:
             stages.append(
-                self._stage("apply", [*wholes, *[n for n in names if n not in statistics]])
+                self._stage("apply", [*[n for n in names if n not in statistics], *wholes])
             )
         return stages
 

@@ -14,9 +14,8 @@ from xnorm import _plugins
 from xnorm._api.fusion import errors, results
 from xnorm._api.fusion.arguments import Arguments
 from xnorm._api.fusion.tracing import FusedTrace, TensorTrace
-from xnorm._core import process
+from xnorm._core import functions, process
 from xnorm._core.functions import Function
-from xnorm._math.formulas import Norm
 
 _PLAIN = frozenset([float, int, bool, str, tuple, type(None)])
 _MODULES = sys.modules
@@ -164,8 +163,7 @@ class Fused:
         return f"xnorm.fuse({self.__wrapped__!r})"
 
 
-@functools.lru_cache(maxsize=1024)
 def _function(name: str) -> Function:
     """Return what kernels and errors are named after. A user's text must be safe in source code."""
     safe = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:48]
-    return Function(safe if safe[:1].isalpha() else f"fused{safe}", Norm.NONE, "axes", ("x",), ())
+    return functions.fused(safe if safe[:1].isalpha() else f"fused{safe}")
