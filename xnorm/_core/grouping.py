@@ -69,6 +69,12 @@ def with_group_axis(axes: Axes, x_axes: Axes, element: int) -> Axes:
     place = next(i for i, axis in enumerate(x_axes) if element in axis)
     if len(axes) == len(x_axes) and not axes[place]:
         return (*axes[:place], (GROUP,), *axes[place + 1 :])
-    before = {label for axis in x_axes[:place] for label in axis}
-    place = max([i + 1 for i, axis in enumerate(axes) if before.intersection(axis)], default=0)
-    return (*axes[:place], (GROUP,), *axes[place:])
+    if len(axes) == len(x_axes) and axes.count(()) == 1 and () not in x_axes:
+        return tuple([axis or (GROUP,) for axis in axes])
+    before, at = x_axes[:place], 0
+    for earlier in before:
+        if found := [i for i, axis in enumerate(axes) if {*axis} & {*earlier}]:
+            at = max(at, found[-1] + 1)
+        elif not earlier and axes[at : at + 1] == ((),):
+            at += 1
+    return (*axes[:at], (GROUP,), *axes[at:])

@@ -10,6 +10,7 @@ Beside a step's elementwise lines it has these, where `a` and `b` are values:
     astype[float32] a
     detach a            a, with no gradient
     call[0,out,float32,AXES] a b ...    an output of one of xnorm's functions, without those axes
+    join[0,1] a b       no value: a's axis 0 and b's axis 1 run together, and are as long
     like[] a b          a in the dtype and shape of b, as an operation in place leaves it
     like[NAME] a b      a in the dtype that PyTorch's operator of this name gives for b
 """

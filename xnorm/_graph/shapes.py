@@ -122,7 +122,7 @@ def _placed(
 @functools.lru_cache(maxsize=4096)
 def _dtype(text: str, operands: tuple[tuple[Any, int], ...], dialect: Any) -> Any:
     line = parsed(text)
-    if line.operation in (*VIEWS, "slice", "detach"):
+    if line.operation in (*VIEWS, "slice", "detach", "join"):
         return operands[0][0]
     if line.operation in ("astype", "call"):
         return dialect.dtype(line.literals[2 if line.operation == "call" else 0])
@@ -175,6 +175,9 @@ class _Labels:
         if operation == "call":
             whole = functools.reduce(self._broadcast, operands)
             return [() if str(i) in literals[3:] else axis for i, axis in enumerate(whole)]
+        if operation == "join":
+            self._join(x[int(literals[0])], operands[1][int(literals[1])])
+            return x
         if operation == "like":
             return self._broadcast_to(x, operands[1])
         if operation in ("index", "slice"):

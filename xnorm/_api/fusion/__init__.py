@@ -24,8 +24,8 @@ def fuse(f: Callable[..., Any]) -> "Fused":
     Returns
     -------
     callable
-        It has f's signature, and also takes `out=`. Its method `backward(dy, ...)` gives the
-        gradients, and `explain(...)` lists the kernels.
+        It has f's signature, and also takes `out=` and `by=`. Its method `backward(dy, ...)` gives
+        the gradients, and `explain(...)` lists the kernels.
 
     Examples
     --------

@@ -1,13 +1,14 @@
 """The text of `explain`: a call's kernels, and the bytes that each reads and writes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from xnorm._api.fusion import results
 from xnorm._api.fusion.arguments import Arguments
 from xnorm._api.fusion.tracing import FusedTrace
 from xnorm._core import dtypes
 from xnorm._graph.expressions import OUTSIDE
+from xnorm._graph.nodes import OFFSETS, ORDER
 
 _ITEM_SIZES = {"bfloat16": 2, **dict.fromkeys(dtypes.FLOAT8, 1)}
 
@@ -21,8 +22,11 @@ def explanation(trace: FusedTrace, arguments: Arguments) -> str:
     for word, (array, part) in trace.program.sources.items():
         names[word] = f"a part of {names[array]}" if part else names[array]
 
-    def count(labels: Iterable[int]) -> int:
-        return math.prod([function.sizes[label] for label in labels])
+    by = function.graph.grouped
+
+    def count(labels: Collection[int]) -> int:
+        implied = by.group if by and by.element in labels else None
+        return math.prod([function.sizes[label] for label in labels if label != implied])
 
     def size(name: str) -> int:
         dtype = ports[name].dtype if name in ports else function.graph.arithmetic
@@ -38,10 +42,14 @@ def explanation(trace: FusedTrace, arguments: Arguments) -> str:
     lines[0] += f", in {function.graph.arithmetic}"
     for number, (recipe, domain, over, arrays, _) in enumerate(kernels, 1):
         rounds = len(recipe.summaries)
-        slices = f"{_so_many(count({*domain} - over), 'slice')} of {count(over):,}"
+        groups = {by.group} if by and by.element in over else set()
+        slices = f"{_so_many(count({*domain} - over - groups), 'slice')} of {count(over):,}"
+        own = [*dict.fromkeys(name for name in arrays.values() if name)]
+        if groups:
+            slices += f", cut into {_so_many(count(groups), 'group')}"
+            own += [name for name in (OFFSETS, ORDER) if name in ports]
         work = f"{_so_many(rounds, 'round')} over {slices}"
         lines.append(f"kernel {number}: {work if rounds else _so_many(count(domain), 'element')}")
-        own = [*dict.fromkeys(name for name in arrays.values() if name)]
         order = [*ports, *schedule.temporaries].index
         lines.append(listed("reads", sorted([n for n in own if n in known], key=order)))
         lines.append(listed("writes", sorted([n for n in own if n not in known], key=order)))

@@ -60,12 +60,21 @@ class Fused:
     def explain(self, /, *args: Any, **keywords: Any) -> str:
         """List the kernels of a call, with the bytes that each reads and writes. None is run."""
         self._option(keywords, "out")
+        by = self._option(keywords, "by")
         given = Arguments(self._function, self._parameters, args, keywords)
         explain = process.imported("xnorm._api.fusion.explanation").explanation
+        if by is not None:
+            return explain(self._by_groups(given, keywords, by), given)  # type: ignore[no-any-return]
         return self._traced(given, given.values, given.places, keywords, explain, given)  # type: ignore[no-any-return]
 
     def _call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        out = self._option(keywords, "out") if keywords else None
+        out = None
+        if keywords:
+            out = self._option(keywords, "out")
+            if (by := self._option(keywords, "by")) is not None:
+                given = Arguments(self._function, self._parameters, args, keywords)
+                finish = given.labels.computed if given.labels else results.computed
+                return finish(self._by_groups(given, keywords, by), out)
         values, places = [*args, *keywords.values()], []
         for place, value in enumerate(values):
             if (kind := type(value)) is ndarray:
@@ -95,10 +104,18 @@ class Fused:
                 for place, one in enumerate(args)
             ]
         )
+        by = self._option(keywords, "by") if keywords else None
         given = Arguments(self._function, self._parameters, args, keywords)
         finish = given.labels.gradients if given.labels else results.gradients
-        found = self._traced(given, given.values, given.places, keywords, finish, (dy, wanted))
+        if by is None:
+            found = self._traced(given, given.values, given.places, keywords, finish, (dy, wanted))
+        else:
+            found = finish(self._by_groups(given, keywords, by), (dy, wanted))
         return tuple([found.get(place) for place in range(len(args))])
+
+    def _by_groups(self, given: Arguments, keywords: dict[str, Any], by: Any) -> FusedTrace:
+        traced = process.imported("xnorm._api.groups.fused").traced
+        return traced(self._function, self.__wrapped__, given, keywords, by)  # type: ignore[no-any-return]
 
     def _traced(
         self,

@@ -15,6 +15,7 @@ from xnorm._api.fusion.integers import integers_of
 from xnorm._core import call_graph, dtypes, geometry, process
 from xnorm._core.functions import Function
 from xnorm._core.graph_function import Axes, GraphFunction, Port
+from xnorm._core.grouping import GROUP
 from xnorm._core.plan import CACHES, MOST_BLUEPRINTS
 from xnorm._graph import shapes
 from xnorm._graph.nodes import Labels, Node, NodeGraph
@@ -51,16 +52,16 @@ class Program:
     ) -> None:
         self._function, self._built_ins, self.results = function, built_ins, results
         self.described = described = shapes.describe(texts, inputs, dialect)
-        self._lines, wanted = _needed(texts, results)
+        self.lines, wanted = _needed(texts, results)
         used = [word for word in described if word in wanted]
         self.dtypes = {word: self._dtype_of(word, dialect) for word in used}
         self._weak = {word for word in used if isinstance(described[word].dtype, type)}
 
         self.numbers = tuple(word for word in numbers if word in wanted)
-        read = {word for line in self._lines.values() if not _is_part(line) for word in line.words}
+        read = {word for line in self.lines.values() if not _is_part(line) for word in line.words}
         arrays = [name for name, _ in inputs if name not in numbers]
         self.sources = {name: Source(name, None) for name in arrays if name in {*read, *results}}
-        for word, line in self._lines.items():
+        for word, line in self.lines.items():
             if _is_part(line):
                 index = shapes.index_of(line.literals)  # With `...`, one element is an array too.
                 self.sources[word] = Source(line.words[0], index + (...,) * (... not in index))
@@ -70,8 +71,8 @@ class Program:
         self._check_limits()
 
         # An integer that is returned as it came passes through floats too.
-        passed = {word: Line("like", (), (word,)) for word in results if word not in self._lines}
-        self.integers = integers_of(passed | self._lines, described, self.dtypes)
+        passed = {word: Line("like", (), (word,)) for word in results if word not in self.lines}
+        self.integers = integers_of(passed | self.lines, described, self.dtypes)
         floats = [self.dtypes[word] for word in used if word not in self._weak or word in results]
         floats += [one.call.recipe.arithmetic for one in built_ins]
         self.arithmetic = "float64" if "float64" in floats else "float32"
@@ -80,6 +81,7 @@ class Program:
         has_parts = any(source.part for source in self.sources.values())
         self.pick_arrays = self._with_parts if has_parts else _picker(tuple(self.sources))
         self.pick_numbers = _picker(self.numbers)
+        self.shapes = {word: described[word].shape for word in results}
         self.no_buffers = (None,) * len(results)
         self._lowered: dict[str, GraphFunction] = {}
         self.graph_function = self.in_arithmetic(self.arithmetic)
@@ -93,7 +95,7 @@ class Program:
     def in_arithmetic(self, arithmetic: str) -> GraphFunction:
         with process.preparing:
             if arithmetic not in self._lowered:
-                self._lowered[arithmetic] = self._lower(NodeGraph(arithmetic))
+                self._lowered[arithmetic] = self.lowered(NodeGraph(arithmetic))
             return self._lowered[arithmetic]
 
     @functools.cached_property
@@ -117,7 +119,7 @@ class Program:
         if isinstance(dtype, type) and word not in self.results:
             return _NUMBERS[dtype]
         name = dtypes.name_of(dialect.dtype(dtype) if isinstance(dtype, type) else dtype)
-        line = self._lines.get(word)
+        line = self.lines.get(word)
         is_read = line is None or line.operation in (*VIEWS, "slice")
         takes = dtypes.OF_X if is_read and word not in self.results else None
         if name not in (takes or (*dtypes.FLOATS, *dtypes.INTEGERS)):
@@ -126,7 +128,7 @@ class Program:
         return name
 
     def _check_limits(self) -> None:
-        reductions = sum(line.operation in (*REDUCTIONS, "call") for line in self._lines.values())
+        reductions = sum(line.operation in (*REDUCTIONS, "call") for line in self.lines.values())
         for count, most, kind in (
             (len(self.sources) + len(self.results), MOST_ARRAYS, "arrays, with its results"),
             (len(self.numbers), MOST_NUMBERS, "numbers"),
@@ -136,13 +138,13 @@ class Program:
                 need = f"a fused function may have at most {most} {kind}"
                 raise ValueError(f"{need}, got {count}: fuse its parts one by one")
 
-    def _lower(self, m: NodeGraph) -> GraphFunction:
+    def lowered(self, m: NodeGraph) -> GraphFunction:
         nodes = {word: m.number(word) for word in self.numbers}
         nodes |= {word: m.input(word, self._labels(word)) for word in self.sources}
         inputs = {
             word: Port(nodes[word], self._axes(word), self.dtypes[word]) for word in self.sources
         }
-        for word, line in self._lines.items():
+        for word, line in self.lines.items():
             if not _is_part(line):
                 given = [nodes[one] if one in nodes else m.node(float(one)) for one in line.words]
                 nodes[word] = self._node(m, word, line, given)
@@ -155,7 +157,7 @@ class Program:
                 node, dtype = m.held(m.as_number(node)), _STORED_AS.get(dtype, m.arithmetic)
             name = f"out[{i}]" if len(self.results) > 1 else "out"
             outputs[name] = Port(node, self._axes(word), dtype)
-        words = [*self.sources, *self._lines]
+        words = [*self.sources, *self.lines]
         sizes = dict(label for word in words for label in self.described[word].labels)
         return GraphFunction(self._function, m, sizes, inputs, self.numbers, outputs)
 
@@ -175,8 +177,8 @@ class Program:
             return m.held(m.as_number(v))
         if operation in (*VIEWS, "like"):
             # The reshape of an empty array has labels of its own.
-            v = v if v.labels <= labels else m.node(0.0)
-            return v if v.labels == labels else m.broadcast(m.as_number(v), labels)
+            v = v if v.labels - {GROUP} <= labels else m.node(0.0)
+            return v if labels <= v.labels else m.broadcast(m.as_number(v), labels)
         if operation == "astype":
             return _cast(m, v, self.dtypes[words[0]], self.dtypes[word])
         if operation == "pow" and literals:

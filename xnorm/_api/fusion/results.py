@@ -88,13 +88,13 @@ def _outputs(trace: "FusedTrace", out: Any) -> Arrays:
     arrays, numbers = found.pick_arrays(trace.arrays), _numbers(trace) if found.numbers else ()
     buffers = found.no_buffers if out is None else _buffers(trace, out)
     if found.is_plain:
-        return running.run(function, trace.library, arrays, numbers, buffers)
+        return trace.run(function, trace.library, arrays, numbers, buffers)
     ports, wanted = function.outputs.values(), [found.dtypes[word] for word in found.results]
     is_cast = [port.dtype != dtype for port, dtype in zip(ports, wanted, strict=True)]
     direct = tuple([None if cast else one for one, cast in zip(buffers, is_cast, strict=True)])
     later = tuple([one if cast else None for one, cast in zip(buffers, is_cast, strict=True)])
     running.check_buffers(function, buffers)
-    ys = running.run(function, trace.library, arrays, numbers, direct)
+    ys = trace.run(function, trace.library, arrays, numbers, direct)
     xp = compat.array_namespace(ys[0])
     ys = [
         xp.astype(y, getattr(xp, d)) if c else y
@@ -125,7 +125,7 @@ def gradients(trace: "FusedTrace", asked: tuple[Any, Sequence[int]]) -> dict[int
         buffers = tuple([totals[name][part] if name in apart else None for name, part in sources])
         given = (*found.pick_arrays(trace.arrays), *arriving.values())
         backward = function.backward([*arriving], wanted)
-        computed = running.run(backward, trace.library, given, _numbers(trace), buffers)
+        computed = trace.run(backward, trace.library, given, _numbers(trace), buffers)
         for (name, part), gradient, buffer in zip(sources, computed, buffers, strict=True):
             if buffer is None:  # A whole array comes before its slices.
                 totals[name] = _added(totals[name], part, gradient) if part else gradient
@@ -183,7 +183,7 @@ def _checked_gradient(trace: "FusedTrace", name: str, word: str, dy: Any) -> Arr
 
 
 def _check_shape(trace: "FusedTrace", found: Program, name: str, word: str, array: Array) -> None:
-    if array.shape != (shape := found.described[word].shape):
+    if array.shape != (shape := found.shapes[word]):
         need = f"have the result's shape {shape}"
         raise ValueError(complaint(trace.function, name, need, tuple(array.shape)))
 

@@ -11,7 +11,7 @@ from numpy import ndarray
 from xnorm import _plugins
 from xnorm._api.dispatch import dispatch
 from xnorm._api.elementwise import elementwise
-from xnorm._api.fusion import results
+from xnorm._api.fusion import results, running
 from xnorm._api.fusion.built_ins import BuiltIn, record
 from xnorm._api.fusion.libraries import check_library, namespace_dialect
 from xnorm._api.fusion.lowering import Program
@@ -50,6 +50,7 @@ class FusedTrace(ArrayTrace):
     """The type of the tuple that the function returned, if it did."""
     program: Program
     graph_function: GraphFunction
+    run: Callable[..., Arrays] = staticmethod(running.run)
     _watched: tuple[Snapshot, ...] = ()
 
     def __init__(self, function: Function, f: Callable[..., Any], library: str, like: Array):

@@ -101,6 +101,6 @@ def assembled(labels: "NDArray[Any]", partition: "Partition", axis: int | str | 
 
 def uncompiled(call: Callable[..., Any], *arguments: Any) -> Any:
     """Make a call that torch.compile is not to follow."""
-    if "torch" in _MODULES and _plugins.observer and _plugins.observer.is_compiling():
+    if (compiler := _MODULES.get("torch.compiler")) and compiler.is_dynamo_compiling():
         return _plugins.tensor_tracing.eagerly(call, *arguments)
     return call(*arguments)

@@ -8,6 +8,7 @@ import numpy as np
 
 from xnorm._api.groups import partition
 from xnorm._api.groups.partition import Partition, Vector
+from xnorm._core import process
 from xnorm._graph.tracing import StandIn
 from xnorm._libraries import identify, tables
 
@@ -82,7 +83,7 @@ def _in_memory(subject: str, value: Any) -> Vector:
         found = value.get()
     elif compat.is_array_api_obj(value) and not hasattr(value, "__array__"):
         found = np.from_dlpack(value, device="cpu")
-    array = np.asanyarray(found)
+    array: Vector = np.asanyarray(found)
     if array.ndim != 1:
         got = f"shape {array.shape}" if array.ndim else tables.type_name(value)
         raise (ValueError if array.ndim else TypeError)(f"{subject} must be a vector, got {got}")
@@ -114,9 +115,13 @@ def _of_array(subject: str, array: Vector) -> Coded:
 
 def _with_gaps(subject: str, array: Vector, missing: Vector) -> Coded:
     labels, present = _of_array(subject, array[~missing])
-    codes = np.full(len(array), len(labels), present.dtype)
+    return labels, _spread(present, missing, labels)
+
+
+def _spread(present: Vector, missing: Vector, labels: Vector) -> Vector:
+    codes = np.full(len(missing), len(labels), present.dtype)
     codes[~missing] = present
-    return labels, codes
+    return codes
 
 
 def _of_integers(array: Vector) -> Coded:
@@ -126,7 +131,7 @@ def _of_integers(array: Vector) -> Coded:
     if (count := int(high) - int(low) + 1) > max(_FEW, 2 * len(array)):
         return _of_ordered(array)
     # A narrower dtype wraps, which leaves the differences as they are.
-    codes = array.astype(partition.index_dtype(max(count, len(array))))
+    codes: Vector = array.astype(partition.index_dtype(max(count, len(array))))
     if low:
         codes -= np.asarray(low).astype(codes.dtype)
     labels = np.arange(count).astype(array.dtype)
@@ -184,7 +189,7 @@ def _in_order(subject: str, distinct: Vector, codes: Vector) -> Coded:
 
 
 def _renumbered(order: Vector, codes: Vector) -> Vector:
-    places = np.full(len(order) + 1, len(order), partition.index_dtype(len(codes)))
+    places: Vector = np.full(len(order) + 1, len(order), partition.index_dtype(len(codes)))
     places[order] = np.arange(len(order))
     return places.take(codes)
 
@@ -206,10 +211,43 @@ def _of_pandas(subject: str, column: Any) -> Coded:
 
 
 def _of_column(subject: str, value: Any) -> Coded:
-    nw = tables.narwhals()
-    if tables.is_of("pyarrow", value) and hasattr(value, "buffers"):
-        value = __import__("pyarrow").chunked_array([value])
+    nw, is_arrow = tables.narwhals(), tables.is_of("pyarrow", value)
+    if is_arrow and hasattr(value, "buffers"):  # narwhals takes only a chunked array.
+        value = process.imported("pyarrow").chunked_array([value])
     column = nw.from_native(value, pass_through=True, eager_only=True, allow_series=True)
-    if not isinstance(column, nw.Series):
-        raise TypeError(f"{subject} must be a vector, got {tables.type_name(value)}")
-    return _of_array(subject, column.to_numpy())
+    if not isinstance(column, nw.Series) or column.dtype.is_nested():
+        got = tables.type_name(value)
+        raise TypeError(f"{subject} must be a vector of single labels in memory, got {got}")
+    dtype, has_gaps = column.dtype, column.null_count()
+    if has_gaps == len(column):
+        return np.empty(0), np.zeros(len(column), np.int32)
+    if dtype == nw.Enum or (is_arrow and dtype == nw.Categorical):
+        categories = dtype.categories if dtype == nw.Enum else column.cat.get_categories().to_list()
+        distinct = [label for label in categories if not _is_missing(subject, label)]
+        labels, places = _as_vector(distinct), np.arange(len(distinct))
+        column = column.cast(nw.String) if dtype == nw.Enum else _decoded(value)
+    elif _is_numpy_dtype(dtype):
+        labels, present = _of_array(
+            subject, (column.drop_nulls() if has_gaps else column).to_numpy()
+        )
+        return labels, _spread(
+            present, column.is_null().to_numpy(), labels
+        ) if has_gaps else present
+    else:
+        column = column.cast(nw.String) if dtype == nw.Categorical else column
+        distinct = column.unique().drop_nulls().to_list()
+        labels, places = _of_objects(subject, distinct)
+    codes = column.replace_strict(distinct, places, default=len(labels), return_dtype=nw.Int64)
+    return labels, codes.to_numpy().astype(partition.index_dtype(len(column)))
+
+
+def _decoded(value: Any) -> Any:
+    return tables.narwhals().from_native(value.cast(value.type.value_type), series_only=True)
+
+
+def _is_numpy_dtype(dtype: Any) -> bool:
+    nw = tables.narwhals()
+    if dtype == nw.Datetime:
+        return dtype.time_zone is None
+    is_number = dtype.is_float() or (dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128))
+    return is_number or dtype in (nw.Boolean, nw.Date, nw.Duration)
