@@ -9,6 +9,7 @@ import pytest
 import xnorm
 from tests.support.backends import on_kernels
 from tests.support.samples import Case, each, for_backward
+from tests.support.traces import WHOLE_NORMS
 from xnorm import post
 
 pytestmark = [on_kernels, pytest.mark.thorough]
@@ -102,6 +103,28 @@ def assert_lean_both_ways(meter, case, x, dy, **options):
     assert_lean(meter, case.backward, dy, x, **for_backward(options))
     assert_lean(meter, case.backward, dy, x, **for_backward(options), out=dy)
     assert_lean(meter, case.function, x, **options, out=x)
+
+
+FUSED = {
+    name: (WHOLE_NORMS[name][0], *shapes)
+    for name, shapes in {
+        "softmax": [(4, 2**21)],
+        "min-max": [(2**15, 256)],
+        "sandwich": [TOKENS, TOKENS, (1024,), (1024,)],
+        "GRN": [(448, 14, 14, 96), (96,), (96,)],
+    }.items()
+}
+FUSED["halves"] = lambda x: x[..., :512] / x[..., 512:].std(-1, keepdims=True), TOKENS
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_functions(meter, name):
+    f, *shapes = FUSED[name]
+    fused, args = xnorm.fuse(f), [meter.array(shape) for shape in shapes]
+    y, forward = meter.peak(lambda: fused(*args))
+    gradients, backward = meter.peak(lambda: fused.backward(y, *args))
+    for result, peak in ((y, forward), (gradients, backward)):
+        assert 0 <= peak - sum(a.nbytes for a in leaves(result)) <= 0.1 * args[0].nbytes + 16 * MIB
 
 
 def test_the_meter_sees_a_copy(meter):

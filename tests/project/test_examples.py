@@ -61,6 +61,15 @@ def test_the_network_with_its_own_activation_learns(run_script, arguments):
     assert float(run_script("learn_activation.py", *arguments).split()[-1]) < 0.02
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "arguments", [[], pytest.param(["--cuda"], marks=pytest.mark.gpu)], ids=["numpy", "cupy"]
+)
+def test_the_network_with_its_own_norm_learns(run_script, arguments):
+    """Always answering 0 would have a loss of 0.21."""
+    assert float(run_script("learn_norm.py", *arguments).split()[-1]) < 0.02
+
+
 def test_search_agrees_with_brute_force(run_script, tmp_path, rng):
     # float16 cannot hold these squares, and the rows fill two blocks and part of a third.
     embeddings = (rng.normal(size=(9000, 24)) * 1000).astype(np.float16)

@@ -9,7 +9,6 @@ from xnorm._core.call import Call, Scalars, Spec
 from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays
 from xnorm._core.request import Options, Request, known_request
-from xnorm._core.roles import ROLES, Span
 from xnorm._graph.array_spellings import reshape
 from xnorm._graph.tracing import StandIn
 from xnorm._libraries import identify
@@ -46,7 +45,7 @@ def record(
     words += map(trace.word, scalars)
     outputs = {}
     for name, (shape, dtype) in call.outputs.items():
-        dropped = call.reduced if ROLES[name].span is Span.SLICES else ()
+        dropped = () if call.aligned[name] == call.shape else call.reduced
         line = f"call[{','.join(map(str, (place, name, dtype, *dropped)))}]"
         y = StandIn(trace, trace.line(line, words))
         is_shaped = not dropped and shape == call.shape

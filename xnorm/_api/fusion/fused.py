@@ -32,6 +32,7 @@ class Fused:
 
     __wrapped__: Callable[..., Any]
     __name__: str
+    __self__: Any
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self.__name__ = getattr(getattr(f, "func", f), "__name__", type(f).__name__)
@@ -144,7 +145,10 @@ class Fused:
             if found is error:
                 raise
             raise found.with_traceback(error.__traceback__) from None
-        return finish(trace, more)
+        else:
+            return finish(trace, more)
+        finally:
+            trace.results = ()  # They refer to the trace, which would keep the arrays alive.
 
     def _option(self, keywords: dict[str, Any], name: str) -> Any:
         """Take one of xnorm's keywords, unless the function has a parameter of that name."""
@@ -166,11 +170,15 @@ class Fused:
             return self
         bound = object.__new__(Fused)
         vars(bound).update(vars(self))
-        bound.__wrapped__, bound._parameters = f.__get__(instance, owner), self._parameters[1:]
+        # torch.compile would rebuild a bound method by its name, which leads back here.
+        bound.__wrapped__, bound.__self__ = functools.partial(f, instance), instance
+        bound._parameters = self._parameters[1:]
         return bound
 
     def __reduce__(self) -> Any:
         """Pickle a decorated function by its name, under which f itself cannot be found."""
+        if "__self__" in vars(self):
+            return getattr, (self.__self__, self.__name__)
         path, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
         for name in path.split("."):
             found = getattr(found, name, None)
