@@ -142,7 +142,22 @@ def _of_ordered(array: Vector) -> Coded:
     labels = np.unique(array)
     if len(labels) > _FEW:  # A search would miss the cache at each step.
         return np.unique(array, return_inverse=True)
-    return labels, np.searchsorted(labels, array)
+    if array.dtype.kind not in "iuf" or array.itemsize not in (4, 8) or len(array) < _FEW:
+        return labels, np.searchsorted(labels, array)
+    # A table by hashes finds most, in a tenth of a search's time.
+    bits = len(labels).bit_length() + 5
+    table = np.zeros(1 << bits, np.int32)
+    table[_hashes(labels, bits)] = np.arange(len(labels))
+    codes = table.take(_hashes(array, bits))
+    collided = np.flatnonzero(labels.take(codes) != array)
+    codes[collided] = np.searchsorted(labels, array[collided])
+    return labels, codes
+
+
+def _hashes(array: Vector, bits: int) -> Vector:
+    found: Vector = array.view(f"u{array.itemsize}") * np.uint64(0x9E3779B97F4A7C15)
+    found >>= np.uint64(64 - bits)
+    return found.view(np.int64)
 
 
 def _of_objects(subject: str, items: Sequence[Any]) -> Coded:
@@ -221,28 +236,30 @@ def _of_column(subject: str, value: Any) -> Coded:
     dtype, has_gaps = column.dtype, column.null_count()
     if has_gaps == len(column):
         return np.empty(0), np.zeros(len(column), np.int32)
-    if dtype == nw.Enum or (is_arrow and dtype == nw.Categorical):
-        categories = dtype.categories if dtype == nw.Enum else column.cat.get_categories().to_list()
-        distinct = [label for label in categories if not _is_missing(subject, label)]
+    if is_arrow and dtype == nw.Categorical:
+        return _of_dictionary(subject, value.unify_dictionaries().combine_chunks())
+    if _is_numpy_dtype(dtype):
+        whole = column.drop_nulls() if has_gaps else column
+        labels, codes = _of_array(subject, whole.to_numpy())
+        return labels, _spread(codes, column.is_null().to_numpy(), labels) if has_gaps else codes
+    column = column.cast(nw.String) if dtype in (nw.Enum, nw.Categorical) else column
+    if dtype == nw.Enum:
+        distinct = [*dtype.categories]
         labels, places = _as_vector(distinct), np.arange(len(distinct))
-        column = column.cast(nw.String) if dtype == nw.Enum else _decoded(value)
-    elif _is_numpy_dtype(dtype):
-        labels, present = _of_array(
-            subject, (column.drop_nulls() if has_gaps else column).to_numpy()
-        )
-        return labels, _spread(
-            present, column.is_null().to_numpy(), labels
-        ) if has_gaps else present
     else:
-        column = column.cast(nw.String) if dtype == nw.Categorical else column
-        distinct = column.unique().drop_nulls().to_list()
-        labels, places = _of_objects(subject, distinct)
-    codes = column.replace_strict(distinct, places, default=len(labels), return_dtype=nw.Int64)
-    return labels, codes.to_numpy().astype(partition.index_dtype(len(column)))
+        labels, places = _of_objects(subject, distinct := column.unique().drop_nulls().to_list())
+    found = column.replace_strict(distinct, places.tolist(), return_dtype=nw.Int64)
+    return labels, found.fill_null(len(labels)).to_numpy().astype(partition.index_dtype(len(found)))
 
 
-def _decoded(value: Any) -> Any:
-    return tables.narwhals().from_native(value.cast(value.type.value_type), series_only=True)
+def _of_dictionary(subject: str, array: Any) -> Coded:
+    """Read Arrow's categories, which may repeat or be missing."""
+    entries = array.dictionary.to_pylist()
+    distinct = dict.fromkeys(label for label in entries if not _is_missing(subject, label))
+    places = {label: place for place, label in enumerate(distinct)}
+    codes = np.array([places.get(label, len(places)) for label in (*entries, None)])
+    indices = array.indices.cast("int64").fill_null(len(entries)).to_numpy()
+    return _as_vector(distinct), codes.take(indices)
 
 
 def _is_numpy_dtype(dtype: Any) -> bool:
