@@ -16,6 +16,7 @@ MODULES = sorted(ROOT.glob("xnorm/**/*.py"))
 PEERS = {
     "torch": ["torch"],
     "pytorch": ["torch"],
+    "groups": ["torch"],
     "models": ["transformers"],
     "dask": ["dask.array"],
     "sklearn": ["sklearn"],

@@ -34,6 +34,8 @@ def softmax(
     x : array
     axis : int, str, tuple of them, or None
         The axes that a slice spans, which labelled data may name. None is all of them.
+    by : vector of labels or Groups, optional
+        It cuts one of the slice's axes into groups, and each has statistics of its own.
     where : array of bool, optional
         It broadcasts to x. Elements where it is false are not in the sum, and their y is 0.
     pre, post, dtype, out : optional

@@ -45,6 +45,8 @@ def layer_norm(
         With as many axes as `axis` names, they lie along those. Any other rank broadcasts to x.
     axis : int or tuple of int
         The axes that a slice spans.
+    by : vector of labels or Groups, optional
+        It cuts one of the slice's axes into groups, and each has statistics of its own.
     eps : float
         Finite, and zero or more. With 0, a constant slice gives `bias`.
     weight_offset : float

@@ -30,6 +30,8 @@ def moments(
     x : array
     axis : int, str, tuple of them, or None
         The axes that a slice spans, which labelled data may name. None is all of them.
+    by : vector of labels or Groups, optional
+        It cuts one of the slice's axes into groups, and each has statistics of its own.
     correction : float
         The variance divides by the count less this, which NumPy calls `ddof`.
     where : array of bool, optional
