@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+from array_api_compat import array_namespace
 
 import xnorm
 from tests.support import defined, reference
@@ -54,6 +55,8 @@ class Row:
     """The places of the results that the loss leaves out."""
     errors: dict = field(default_factory=dict)
     """What the error must say, by the name of a way or of its kind. The first that fits holds."""
+    fullgraph: bool = True
+    """Whether torch.compile makes one graph of it."""
 
     @functools.cached_property
     def names(self):
@@ -160,6 +163,18 @@ def _guarded(v, divisor, mask):
     return xp.where(mask, xp.sin(v / divisor) ** 2, 0.5 * v)
 
 
+def _response(n, x, w, alpha, mask):
+    """Reductions over two sets of axes, with a built-in function among them."""
+    xp = array_namespace(x)
+    size = xp.linalg.vector_norm(x, axis=1, keepdims=True)
+    y = x * w * size / (xp.mean(size, axis=-1, keepdims=True) + 0.5)
+    return xp.where(mask, n.rms_norm(y) * xp.exp(alpha), 0.0), xp.max(y, axis=1) / xp.std(x, axis=1)
+
+
+def _fused(n, x, w, alpha, mask):
+    return n.fuse(functools.partial(_response, n))(x, w, alpha, mask)
+
+
 _IMMUTABLE = {"jax": "cannot be written in place"}
 _WRITES = {
     **_IMMUTABLE,
@@ -256,6 +271,7 @@ ROWS = {
         lambda n, x, r, z: (n.log_softmax(x), n.l1_normalize(r, axis=1), n.minmax_scale(z))
     ),
     "data with steps": Row(_with_steps),
+    "fused": Row(_fused, fullgraph=False),
 }
 
 
@@ -275,6 +291,9 @@ class Reference:
     """What the rows use of xnorm's interface, by `reference.Forward` and `Backward`."""
 
     post = _Steps()
+
+    def fuse(self, function):
+        return function
 
     def __getattr__(self, name):
         def function(x, *arguments, **options):

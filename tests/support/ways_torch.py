@@ -186,18 +186,19 @@ def _(row):
 @way("compile")
 def _(row):
     # With fullgraph, an older PyTorch does not pass on an error's words.
-    return trained(row, compiled(row.bound(), fullgraph="" not in row.errors, dynamic=True))
+    fullgraph = row.fullgraph and "" not in row.errors
+    return trained(row, compiled(row.bound(), fullgraph, dynamic=True))
 
 
 @way("compile without grad", "no derivative")
 def _(row):
     with torch.no_grad():
-        return as_arrays(results=compiled(row.bound())(*inputs_of(row, True)))
+        return as_arrays(results=compiled(row.bound(), row.fullgraph)(*inputs_of(row, True)))
 
 
 @way("compiled dual", "forward mode")
 def _(row):
-    return by_duals(row, compiled)
+    return by_duals(row, functools.partial(compiled, fullgraph=row.fullgraph))
 
 
 class Calling(torch.nn.Module):
