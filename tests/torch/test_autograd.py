@@ -7,6 +7,7 @@ import pytest
 
 import xnorm
 from xnorm import _generic, post
+from xnorm._generic import nodes
 
 torch = pytest.importorskip("torch")
 
@@ -76,6 +77,7 @@ CALLS = {
         ).nan_to_num(),
         X,
     ),
+    "softmax": (lambda x, w: xnorm.softmax(x, axis=1, pre=post.multiply(w)), X, (3,)),
     "backward": (lambda dy, x, w: xnorm.layer_norm_backward(dy, x, w, axis=1), X, X, C),
 }
 
@@ -98,7 +100,10 @@ def results_and_gradients(function, inputs):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_first_and_second_derivatives(leaves, name):
+def test_first_and_second_derivatives(leaves, name, monkeypatch):
+    """Both run on the kernels."""
+    monkeypatch.delattr(_generic, "evaluate")
+    monkeypatch.delattr(nodes, "_Evaluation")
     function, *shapes = CALLS[name]
     inputs = leaves(*shapes)
 
@@ -108,6 +113,27 @@ def test_first_and_second_derivatives(leaves, name):
     assert all(y.requires_grad for y in outputs(*inputs))
     assert torch.autograd.gradcheck(outputs, inputs)
     assert torch.autograd.gradgradcheck(outputs, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("way", ["compiled", "replayed"])
+def test_recorded_gradients_of_statistics_stay_on_the_kernels(leaves, way, monkeypatch):
+    def function(x, weights):
+        return xnorm.moments(x.mT, weights=weights * weights)
+
+    def gradients(*inputs, **options):
+        return torch.autograd.grad(sum(function(*inputs)).sin().sum(), inputs, **options)
+
+    monkeypatch.delattr(_generic, "evaluate")
+    monkeypatch.delattr(nodes, "_Evaluation")
+    inputs = leaves(X, 4)
+    if way == "compiled":
+        pair = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager"), function
+    else:
+        pair = (
+            make_fx(lambda x, w: gradients(x, w))(*inputs),
+            functools.partial(gradients, create_graph=True),
+        )
+    assert_close(*(results_and_gradients(f, inputs) for f in pair))
 
 
 def test_forward_mode_and_batched_gradients(leaves):
@@ -363,6 +389,8 @@ def test_opcheck(leaves):
     options = repr(("layer_norm_backward", ("param_grads", True))), [1e-5, 0.0]
     tensors = [x, dy, weight, None, None, None, None, dy, None, None, None]
     torch.library.opcheck(torch.ops.xnorm.norm_kernel.default, (tensors, *options))
+    options = repr(("l2_norm",)), [0.0, 0.0], "norm_out", "x"
+    torch.library.opcheck(torch.ops.xnorm.norm_gradients.default, ([x, dy[..., :1]], *options))
 
 
 @pytest.mark.parametrize("scalars", [[], [1e-5, 0.0, 1.0]])

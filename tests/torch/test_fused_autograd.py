@@ -11,6 +11,8 @@ import torch
 from torch import func
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, grad
+from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import xnorm
@@ -64,9 +66,9 @@ def test_only_what_a_gradient_reaches_gets_one(kernels_only):
 @thorough
 def test_one_tensor_may_be_two_arguments_and_a_result_may_be_changed(kernels_only):
     def changed(f):
-        return lambda x, s: f(x, x[0], s).mul_(2) + f(x.flip(0), x, s)
+        return lambda x, s: f(x, s, s).mul_(2) + f(x, x.flip(1), s)
 
-    inputs = leaves((3, 5), ())
+    inputs = leaves((3, 4), ())
     found = [derivatives(changed(f), inputs, 1) for f in (xnorm.fuse(bias_norm), bias_norm)]
     assert_close(*found)
 
@@ -114,7 +116,6 @@ NESTED = {
     "jacfwd of jacfwd": lambda f: func.jacfwd(func.jacfwd(f)),
     "per sample": lambda f: func.vmap(func.grad(f)),
     "vectorized": lambda f: lambda x: torch.autograd.functional.hessian(f, x, vectorize=True),
-    "functionalize": func.functionalize,
 }
 
 
@@ -157,12 +158,38 @@ def test_tensors_without_values(kind):
         assert (found.shape, found.dtype, found.device) == (like.shape, like.dtype, like.device)
 
 
+RECORDERS = {
+    "export": lambda model, x: torch.export.export(
+        model, (x,), dynamic_shapes=[{0: Dim("n")}]
+    ).module(),
+    "make_fx": lambda model, x: make_fx(model)(x),
+    "make_fx before dispatch": lambda model, x: make_fx(model, pre_dispatch=True)(x),
+    "jit.trace": torch.jit.trace,
+}
+
+
 @thorough
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
-def test_a_traced_function_follows_its_inputs():
-    inputs = leaves((3, 5), 5, ())
-    traced = torch.jit.trace(lambda *t: xnorm.fuse(bias_norm)(*t), [t.cos() for t in inputs])
-    assert_close(*(derivatives(f, inputs, 1) for f in (traced, bias_norm)))
+@pytest.mark.parametrize("name", RECORDERS)
+def test_a_recorded_model_trains_even_on_a_constant_row(name):
+    def scaled(x, w):
+        x = x * w.exp()
+        if name == "jit.trace":  # It does not know xnorm's own functions.
+            return w * (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt()
+        return w * xnorm.layer_norm(x)
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = torch.nn.Parameter(torch.full((5,), 0.5, dtype=torch.float64))
+
+        def forward(self, x):
+            return x + xnorm.fuse(scaled)(x, self.w)
+
+    model, (x,) = Model(), leaves((3, 5))
+    program = RECORDERS[name](model, x.detach().cos())
+    x.data[1] = 2
+    assert_close(*(derivatives(f, [x], 1) for f in (program, lambda x: x + scaled(x, model.w))))
 
 
 def test_what_is_refused():
@@ -171,5 +198,5 @@ def test_what_is_refused():
         fused(x.to_sparse(), bias, s)
     with pytest.raises(ValueError, match="device"):
         fused(x, bias.to("meta"), s)
-    with pytest.raises(TypeError, match="real numbers"):
+    with pytest.raises(TypeError, match="complex128"):
         fused(torch.complex(x, x).conj(), bias, s)

@@ -37,7 +37,7 @@ class _Graph(torch.autograd.Function):
         with torch.autocast(device, enabled=False) if has_autocast else contextlib.nullcontext():
             named = dict(zip(job.names, tensors, strict=True))
             found = nodes.computed(job.function, named, job.numbers)
-        return tuple(v.detach() for v in found)  # A view could not be changed in place.
+        return tuple(v.clone() for v in found)  # A view could not be changed in place.
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

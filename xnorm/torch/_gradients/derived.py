@@ -37,8 +37,8 @@ def gradients(
         inputs, incoming = [named[n] for n in function.inputs], map(arriving.get, function.outputs)
         return graphs.gradients(function, inputs, scalars, [*incoming], tuple(wanted))
     every = [*tensors, *arriving.values()]
-    is_recorded = routes.watched() and routes.indirect(every) is routes.opaque
-    if is_recorded and not call_graph.obstacle(checked(request, named)):
+    takes_operator = not torch.is_grad_enabled() and routes.indirect(every) is routes.opaque
+    if takes_operator and not call_graph.obstacle(checked(request, named)):
         arguments = spelled(request), list(scalars), " ".join(arriving), " ".join(wanted)
         return dict(zip(wanted, torch.ops.xnorm.norm_gradients(every, *arguments), strict=True))
     return _by_autograd(request, named, scalars, arriving, wanted)

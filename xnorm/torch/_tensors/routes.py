@@ -1,11 +1,13 @@
 """The three ways to compute a call: a plan, an operator that hides the plan, the generic path."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
 from torch import DispatchKey, Tensor
+from torch.overrides import has_torch_function_unary
 
 from xnorm import _generic
 from xnorm._core.call import Scalars
@@ -40,7 +42,15 @@ def watched() -> object:
         or dual_level() >= 0
         or count_dispatch_modes()
         or jit_tracing_state()
+        # A recorder that comes before dispatch shows only as a mode of torch functions.
+        or (has_torch_function_unary(None) and has_proxies())
     )
+
+
+def has_proxies() -> bool:
+    """Whether `make_fx`, which export also uses, is at work."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return proxies is not None and proxies.get_proxy_mode() is not None
 
 
 def transforming() -> bool:

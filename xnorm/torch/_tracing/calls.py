@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xnorm.torch._internals import is_forward_grad_enabled, may_autocast
-from xnorm.torch._tensors.routes import watched
+from xnorm.torch._internals import is_forward_grad_enabled, jit_tracing_state, may_autocast
+from xnorm.torch._tensors.routes import has_proxies, watched
 from xnorm.torch._tracing.dialect import TensorDialect, tensor_dialect, widened_by_autocast
 
 
@@ -39,6 +39,11 @@ def kept_tensors(
         with torch.inference_mode(False):  # A later call may save them for its backward pass.
             kept[like.device] = tuple([torch.from_numpy(one).to(like.device) for one in arrays])
     return kept[like.device]
+
+
+def is_recorded() -> object:
+    """Whether export, `make_fx` or `jit.trace` is recording a program."""
+    return watched() and (jit_tracing_state() or has_proxies())
 
 
 def eagerly(call: Callable[..., Any], *arguments: Any) -> Any:
