@@ -125,6 +125,7 @@ def test_the_cases_cover_every_function():
 
 
 @pytest.mark.thorough
+@apart_from(["strict_newest", "strict_second_device", "numpy_read_only", "cupy"])
 @pytest.mark.parametrize("name", REFERENCES)
 def test_defined_functions(library, name, rng):
     x, where = normal(rng, (4, 6, 5), mean=2), rng.random((6, 5)) < 0.7

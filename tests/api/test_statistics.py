@@ -7,7 +7,7 @@ import xnorm
 from tests.support.backends import on_kernels
 from tests.support.bounds import TOLERANCE, assert_same_bits, assert_within
 from tests.support.samples import normal
-from tests.support.statistics import check_statistics
+from tests.support.statistics import check_statistics, check_steps_on_data
 
 SLICINGS = {
     "rows": ((6, 40), -1),
@@ -101,3 +101,9 @@ def test_standardize_in_place(backend):
 def test_a_wrong_correction(function, correction, error):
     with pytest.raises(error, match="correction must be a finite number, zero or more"):
         function([1, 2], correction=correction)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["rows", "long_columns"])
+def test_steps(backend, name, rng):
+    check_steps_on_data(backend, *SLICINGS[name], rng)

@@ -9,12 +9,13 @@ import pytest
 import xnorm
 from tests.support import backends
 from tests.support.bounds import assert_same_bits, check
+from tests.support.defined import REFERENCES, check_defined
 from tests.support.float8 import check_scaled
 from tests.support.libraries import Chunked
 from tests.support.masks import check_masked, padding
 from tests.support.processes import run
 from tests.support.samples import OPERATIONS, Case, each, normal
-from tests.support.statistics import check_statistics
+from tests.support.statistics import check_statistics, check_steps_on_data
 from tests.support.training import (
     BATCHES,
     CASES,
@@ -480,3 +481,30 @@ def test_on_a_cluster_of_two_processes(rng):
         pids, plans = zip(*client.run(report).values(), strict=True)
         assert len({*pids, os.getpid()}) == 3
         assert all(plans), "a worker ran no kernel"
+
+
+@both_ways
+@pytest.mark.parametrize("name", REFERENCES)
+def test_defined_functions(chunks, name, rng):
+    x, where = normal(rng, ROWS.shape, mean=1000, std=20), rng.random(ROWS.shape) < 0.7
+    where[0], where[1, :13], x[2, :13] = False, False, -1e30
+    check_defined(Chunked(chunks), name, x, where=where)
+
+
+def test_softmax_with_steps_is_that_of_the_whole_array(rng):
+    x, dy, scale = normal(rng, (3, *ROWS.shape), "float64")
+    steps = {"pre": [("multiply", scale[0])], "post": [("dropout", 0.5, 7)]}
+    found = [
+        (
+            backend.call("softmax", x, **steps),
+            *backend.call("softmax_backward", dy, x, **steps, return_operand_grads=True)[1],
+        )
+        for backend in (Chunked(SPLIT), backends.get("host"))
+    ]
+    for actual, wanted in zip(*found, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-14)
+
+
+@both_ways
+def test_steps_on_data(chunks, rng):
+    check_steps_on_data(Chunked(chunks), ROWS.shape, 1, rng)

@@ -31,3 +31,23 @@ def check_statistics(backend, x, axis=-1, correction=0, where=True, skip_nan=Fal
         "z", backend.call("standardize", x, dtype=arithmetic, **options), z, slack, arithmetic
     )
     assert_same_bits(backend.call("moments", x, **options), tuple(a.squeeze(axis) for a in actual))
+
+
+def check_steps_on_data(backend, shape, axis, rng):
+    """The logarithm makes NaNs, which are skipped, and the last step fills them in."""
+    x, weights = rng.normal(2, 2, shape), rng.random(shape[axis])
+    along = np.expand_dims(weights, 1 if axis == 0 else 0)
+    with np.errstate(invalid="ignore"):
+        logs = np.log(x)
+    count = np.sum(along * (x > 0), axis, keepdims=True)
+    mean = np.nansum(along * logs, axis, keepdims=True) / count
+    var = np.nansum(along * (logs - mean) ** 2, axis, keepdims=True) / count
+    options = {"axis": axis, "skip_nan": True, "pre": np.log}
+    seen = backend.call("summarize", x, weights=weights, **options)
+    found = (*seen, *backend.call("moments", x, weights=weights, **options))
+    for actual, exact in zip(found, (count, mean, var, mean, var), strict=True):
+        np.testing.assert_allclose(actual, exact.squeeze(axis), rtol=1e-12)
+    options["post"] = lambda v: np.where(np.isnan(v), 7, 2 * v)
+    for statistics in ({"weights": weights}, {"using": seen}):
+        z = backend.call("standardize", x, **statistics, **options)
+        np.testing.assert_allclose(z, np.where(x > 0, 2 * (logs - mean) / var**0.5, 7), atol=1e-11)
