@@ -132,6 +132,11 @@ def test_defined_functions(library, name, rng):
     check_defined(library, name, x, axis=(0, 2), where=where & (np.arange(6) > 0)[:, None])
 
 
+@among(["jax", "torch"])
+def test_the_maximum_scales_to_exactly_one(library, rng):
+    assert (library.call("minmax_scale", normal(rng, (200, 33))).max(1) == 1).all()
+
+
 @each(CASES)
 def test_forward_and_backward(library, case, rng):
     x, dy = normal(rng, (2, *case.shape), mean=2)

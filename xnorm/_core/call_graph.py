@@ -143,7 +143,10 @@ class _Forward:
         over = frozenset([label for axis in call.reduced for label in self.axes[axis]])
         v = m.broadcast(v, every)
         shown = counted = m.as_number(at["where"]) != 0.0 if "where" in at else None
-        if call.recipe.skips_nan:
+        # Given statistics have no NaN to skip, but the steps' gradients have.
+        has_steps = call.recipe.pre or call.recipe.post
+        if call.recipe.skips_nan or (call.request.skip_nan and has_steps):
+            self.defined.append(v == v)
             counted = v == v if counted is None else counted & (v == v)
         weights = None
         if "weights" in at:
@@ -164,8 +167,6 @@ class _Forward:
             y = left_out = definition(slices, slices.kept(v) if call.recipe.pre else v, *numbers)
         else:
             y, left_out = self._affine(self._normalized(slices, slices.kept(v))), m.node(0.0)
-        if call.request.skip_nan and (call.recipe.skips_nan or call.recipe.post):
-            self.defined.append(v == v)
         for defined in self.defined:
             y = m.where(defined, y, math.nan)
         if call.recipe.post:

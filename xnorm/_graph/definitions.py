@@ -69,16 +69,19 @@ def minmax_scale(slices: Slices, v: Node) -> Node:
     m, low, high = slices.graph, slices.min(v), slices.max(v)
     scale = m.where(high == low, 1.0, _scale_for(high - low))
     start = low * scale
-    width = _or_infinity(high * scale - start)
+    width, distance = high * scale - start, m.fma(v, scale, -start)
+    gain = 1.0 / _or_infinity(width)
+    # The maximum gives exactly 1, which a product with a reciprocal may miss.
+    ratio = m.where(distance == m.where(gain == 0.0, math.nan, width), 1.0, distance * gain)
 
     def rule(g: Node) -> Iterator[tuple[Node, Node]]:
         rest = g
         for end, part in ((high, y), (low, 1.0 - y)):
             ties = v == end
             rest -= m.where(ties, slices.sum(g * part) / _or_one(slices.sum(ties)), 0.0)
-        yield v, slices.kept(rest * (1.0 / width) * scale)
+        yield v, slices.kept(rest * gain * scale)
 
-    y = m.written(slices.kept(m.fma(v, scale, -start) / width), "minmax_scale", rule)
+    y = m.written(slices.kept(ratio), "minmax_scale", rule)
     return y
 
 
