@@ -109,6 +109,10 @@ def _y_dtypes(request: Request, given: Mapping[str, Spec]) -> tuple[str, str]:
         need = "hold floats, unless dynamic_scale or a step in post scales the unit vectors up"
         got = f"{element}, in which nearly all their elements round to 0"
         raise ValueError(complaint(function, "dtype" if asked else "out", need, got))
+    keeps_elements = function.definition and function.reduces_to is None
+    if keeps_elements and element in dtypes.INTEGERS and is_unscaled:
+        need = "hold floats, unless a step in post scales the result up"
+        raise ValueError(complaint(function, "dtype" if asked else "out", need, element))
     return element, holder
 
 
