@@ -24,6 +24,7 @@ from xnorm._core.call import Array, Shape
 from xnorm._core.graph_function import GraphFunction
 from xnorm._core.grouping import BOUNDARY
 from xnorm._distributed.dask.chunking import Chunking, Index, Placing
+from xnorm._distributed.dask.merging import merged
 from xnorm._distributed.dask.task_graph import FAN_IN, Source, TaskGraph
 from xnorm._distributed.dask.tasks import Reading
 from xnorm._distributed.stages import Merging, Stage
@@ -240,7 +241,7 @@ def _joined(axis: int, merging: Merging | None, *shares: _Share) -> _Share:
     """Return the shares together. The values of a group that several have are merged, or alike."""
     places, first = np.unique(np.concatenate([one.places for one in shares])), shares[0].values
     if merging and all(len(one.places) == len(places) for one in shares):
-        return _Share(places, merging(*[one.values for one in shares]))
+        return _Share(places, merged(merging, *[one.values for one in shares]))
     shape = (*first.shape[:axis], len(places), *first.shape[axis + 1 :])
     found = compat.array_namespace(first).empty_like(first, shape=shape)
     is_known = np.zeros(len(places), bool)
@@ -250,7 +251,7 @@ def _joined(axis: int, merging: Merging | None, *shares: _Share) -> _Share:
         earlier = found[_at(axis, own[again])]
         found[_at(axis, own)], is_known[own] = values, True
         if merging and len(again):
-            found[_at(axis, own[again])] = merging(earlier, values[_at(axis, again)])
+            found[_at(axis, own[again])] = merged(merging, earlier, values[_at(axis, again)])
     return _Share(places, found)
 
 

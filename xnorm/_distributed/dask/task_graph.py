@@ -13,6 +13,7 @@ from dask.task_spec import List, Task, TaskRef
 from xnorm._core.call import Array
 from xnorm._distributed.dask import tasks
 from xnorm._distributed.dask.chunking import Chunking, Index, Placing
+from xnorm._distributed.dask.merging import merged
 from xnorm._distributed.stages import Merging, Stage, in_turn
 
 FAN_IN = 8
@@ -58,10 +59,8 @@ class TaskGraph:
             names = [*stage.gives, *["summary"] * bool(stage.merging)]
             return {name: self._field(layer, name) for name in names}
 
-        def merged(merging: Merging, parts: Source) -> Source:
-            return self._merged(merging, parts, Placing.by_labels(slices))
-
-        return in_turn(stages, inputs, on_pieces, merged, [])
+        merge = functools.partial(self._merged, slices=Placing.by_labels(slices))
+        return in_turn(stages, inputs, on_pieces, merge, [])
 
     def array(self, parts: Source, placing: Placing, meta: Array, is_summed: bool) -> Array:
         """Return an output. The pieces that share a block agree on it, unless it is their sum."""
@@ -106,7 +105,7 @@ class TaskGraph:
         return Source(self._add(layer, found, [source]), Placing.by_labels(self._shape))
 
     def _merged(self, merging: Merging, parts: Source, slices: Placing) -> Source:
-        return self._reduced(merging, parts, slices)
+        return self._reduced(functools.partial(merged, merging), parts, slices)
 
     def _reduced(self, combine: Callable[..., Any], parts: Source, placing: Placing) -> Source:
         """Return a layer that combines each block's pieces, in a tree set by the chunks alone."""
