@@ -385,6 +385,19 @@ def fused_functions(mesh):
         xnorm.fuse(bias_norm)(x, torch.ones(6), torch.ones(()))
 
 
+def groups_are_refused(mesh):
+    x = distribute_tensor(torch.ones(4, 2), mesh, [Shard(0)])
+    for by in [0, 1, 0, 1], [0, None, 0, 1]:
+        for call in [
+            functools.partial(xnorm.softmax, x, axis=0),
+            functools.partial(xnorm.softmax, x, axis=0, out=x.clone()),
+            functools.partial(xnorm.logsumexp_backward, x[:2], x, axis=0),
+            functools.partial(xnorm.fuse(lambda v: v - v.mean(0)), x),
+        ]:
+            with pytest.raises(TypeError, match="by does not take a DTensor"):
+                call(by=by)
+
+
 def two_dimensional_mesh(_):
     mesh, x = init_device_mesh("cpu", (1, 2)), torch.randn(2, 6, 8).transpose(0, 1)
     shard = distribute_tensor(x.transpose(0, 1), mesh, [Shard(0), Shard(1)]).transpose(0, 1)
@@ -493,6 +506,7 @@ SINGLE_CHECKS = [
     defined_functions,
     a_softmax_across_ranks_exchanges_only_summaries,
     fused_functions,
+    groups_are_refused,
     two_dimensional_mesh,
     tensor_parallel_model,
     fsdp2,
