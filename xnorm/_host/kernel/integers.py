@@ -5,17 +5,24 @@ from dataclasses import dataclass, field, replace
 
 from xnorm._host.kernel.lines import Access, Elements, View
 from xnorm._host.llvm.math import VectorWords
-from xnorm._host.llvm.vector import Vector, VectorLike, matched, select
+from xnorm._host.llvm.vector import Vector, VectorLike, gathered, matched, select
 from xnorm._math.values import Draw
 
 
+@dataclass(frozen=True, eq=False)
 class IndexView(View):
     """It starts at address 0 and has elements of one byte, so each one's address is its value."""
+
+    walk: View | None = field(default=None, kw_only=True)
+    """A view that finds the addresses, if they do not rise evenly."""
 
     def value(self, at: Elements) -> "_Index":
         return _Index(at, self)
 
     def load(self, i: VectorLike, lanes: int, kind: str, count: Vector | None = None) -> Vector:
+        if self.walk is not None:
+            addresses = replace(self.walk, address=self.address).addresses(i, lanes, count)
+            return gathered([address.cast("ptrtoint", "i64") for address in addresses])
         first = self.at(i).cast("ptrtoint", "i64")
         return _counting(first, lanes, 1 if self.access is Access.DENSE else self.stride)
 
@@ -47,7 +54,7 @@ class _RandomView(IndexView):
     def load(self, i: VectorLike, lanes: int, kind: str, count: Vector | None = None) -> Vector:
         if self.access is Access.DENSE and lanes > 1:
             return self._from_stock(super().load(i, 1, kind), lanes)
-        low, high = VectorWords.halves(super().load(i, lanes, kind))
+        low, high = VectorWords.halves(super().load(i, lanes, kind, count))
         a, b, c, d = self._drawn(low, high)
         odd = low << 31 < 0  # AVX2 chooses by signs
         return select(low << 30 < 0, select(odd, d, c), select(odd, b, a))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xnorm._host.kernel.build import Arguments, call_values, kernel_code
+from xnorm._host.kernel.integers import IndexView
 from xnorm._host.kernel.lines import (
     CACHE_LINE,
     TERMS,
@@ -271,12 +272,14 @@ class _GroupRows(_GroupTile, Rows):
         views = super().views(site, ahead)
         if site.order is None:
             return views
-        return {
-            name: _Gathered(**vars(view), order=site.order)
-            if view.access is Access.STRIDED
-            else view
-            for name, view in views.items()
-        }
+        found = dict(views)
+        for name, view in views.items():
+            if view.access is Access.STRIDED:
+                own = _Gathered(
+                    view.address, view.dtype, view.access, view.stride, view.ahead, order=site.order
+                )
+                found[name] = replace(view, walk=own) if isinstance(view, IndexView) else own
+        return found
 
 
 @dataclass(frozen=True, eq=False)
