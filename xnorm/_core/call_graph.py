@@ -11,6 +11,7 @@ from xnorm._core.grouping import GROUP, GroupShape, with_groups
 from xnorm._core.roles import ROLES, Span
 from xnorm._graph import definitions
 from xnorm._graph.expressions import Expression
+from xnorm._graph.gradients import gradients
 from xnorm._graph.nodes import Node, NodeGraph
 from xnorm._graph.statistics import Slices
 from xnorm._math import formulas
@@ -94,8 +95,8 @@ def _function(call: Call, by: tuple[GroupShape, int] | None) -> GraphFunction:
     found = _Forward(call, m, nodes, x_axes).outputs()
     if call.function.backward:
         wanted = [nodes[ROLES[name].gradient_of or "x"] for name in call.outputs]
-        gradients = m.gradients([(found["out"], nodes["dy"])], wanted)
-        found = dict(zip(call.outputs, gradients, strict=True))
+        derived = gradients([(found["out"], nodes["dy"])], wanted)
+        found = dict(zip(call.outputs, derived, strict=True))
         if "dresidual" in nodes:
             found["out"] += nodes["dresidual"]
     outputs = {

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from xnorm._core import dtypes, process
 from xnorm._core.call import Shape
 from xnorm._core.functions import Function
+from xnorm._graph.gradients import gradients
 from xnorm._graph.nodes import NO_LABELS, Labels, Node, NodeGraph
 from xnorm._graph.scheduling import Schedule, scheduled
 
@@ -62,10 +63,7 @@ class GraphFunction:
     def scheduled(self, cut: Labels) -> Schedule:
         """Return its kernels, for arrays that lie in pieces along these labels."""
         nodes = {name: port.node for name, port in self.outputs.items()}
-        with process.preparing:  # The graph grows.
-            return scheduled(
-                nodes, self.numbers, self.sizes, self.function.name, self.order > 0, cut
-            )
+        return scheduled(nodes, self.numbers, self.sizes, self.function.name, self.order > 0, cut)
 
     def backward(self, arriving: Sequence[str], wanted: Sequence[str]) -> "GraphFunction":
         """Return the function that gives the gradients of the `wanted` inputs.
@@ -104,7 +102,7 @@ class GraphFunction:
         pairs = [
             (self.outputs[n].node, p.node) for n, p in zip(arriving, seeds.values(), strict=True)
         ]
-        found = m.gradients(pairs, [self.inputs[name].node for name in wanted])
+        found = gradients(pairs, [self.inputs[name].node for name in wanted])
         outputs = {}
         for name, node in zip(wanted, found, strict=True):
             _, axes, dtype = self.inputs[name]

@@ -1,4 +1,4 @@
-"""A graph of elementwise operations and reductions, and its gradients as further nodes of it.
+"""A graph of elementwise operations and reductions.
 
 A node has no shape, only the *labels* of the indices along which it runs. Nodes with other labels
 broadcast, and a reduction drops some. A graph is a `Math`, so a formula can add its nodes to it.
@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from xnorm._graph import expressions
-from xnorm._graph.expressions import Expression, Gradient
-from xnorm._graph.operations import OPERATIONS, UNBOUNDED, Operation
+from xnorm._graph.expressions import Expression
+from xnorm._graph.operations import OPERATIONS, Operation
 from xnorm._math.values import Value
 
 Labels: TypeAlias = frozenset[int]
@@ -88,6 +88,11 @@ class Node:
     __invert__ = _method("logical_not")
     __hash__ = object.__hash__
 
+    @property
+    def domain(self) -> Labels:
+        """Its own labels, and any that it reduces."""
+        return self.labels | (self.over or NO_LABELS)
+
     def __bool__(self) -> NoReturn:
         raise TypeError("a node's value is not known while its graph is being made")
 
@@ -154,9 +159,8 @@ class NodeGraph:
         if (by := self.grouped) and not isinstance(name, str) and by.element in name:
             sizes, others = self.input(SIZES, [by.group]), name - {by.element}
             return self.apply("multiply", sizes, self.number(others)) if others else sizes
-        return self.add(
-            "number", (), NO_LABELS, note=name if type(name) is str else (*sorted(name),)
-        )
+        note = name if isinstance(name, str) else tuple(sorted(name))
+        return self.add("number", (), NO_LABELS, note=note)
 
     def node(self, v: Value) -> Node:
         return v if type(v) is Node else self.add("constant", (), NO_LABELS, note=float(v))
@@ -174,6 +178,9 @@ class NodeGraph:
         """Return v, or 0 and 1 for a condition."""
         is_condition = v.operation in OPERATIONS and OPERATIONS[v.operation].gives_condition
         return self.apply("where", v, 1.0, 0.0) if is_condition else v
+
+    def as_condition(self, v: Node) -> Node:
+        return v if self.as_number(v) is not v else v != 0.0
 
     def inline(
         self, expression: Expression, named: Mapping[str, Node], index: Sequence[int]
@@ -220,89 +227,6 @@ class NodeGraph:
             return self.as_number(v)
         return self.reduced("sum", over, v, rule=lambda g: [(v, self.broadcast(g, over))])
 
-    def gradients(
-        self, arriving: Iterable[tuple[Node, Node]], wanted: Sequence[Node]
-    ) -> list[Node]:
-        """From some nodes and their gradients, return those of the wanted ones."""
-        leading, large = set(wanted), set[Node]()
-        for node in self.nodes:
-            if not leading.isdisjoint(node.arguments):
-                leading.add(node)
-            if node.over is None and (_overflows(node) or not large.isdisjoint(node.arguments)):
-                large.add(node)
-        found: dict[Node, Gradient] = {}
-
-        def add(node: Node, part: Gradient, labels: Labels) -> None:
-            if extra := labels - node.labels:
-                part = Gradient(self._summed(part, labels, extra))
-            found[node] = found[node].plus(self, part) if node in found else part
-
-        for node, gradient in arriving:
-            add(node, Gradient(gradient), gradient.labels | node.labels)
-        for node in reversed(self.nodes[:]):
-            if node not in found or not node.arguments:
-                continue
-            if node.rule:
-                for target, part in node.rule(
-                    self.broadcast(found[node].settled(self), node.labels)
-                ):
-                    assert target.number < node.number
-                    if target in leading:
-                        add(target, Gradient(part), part.labels | target.labels)
-                continue
-            for place, argument in enumerate(node.arguments):
-                if argument in leading and NODE_OPERATIONS[node.operation].slopes[place]:
-                    add(argument, *self._through(node, place, found[node], large))
-        settled = [found[one].settled(self) if one in found else 0.0 for one in wanted]
-        pairs = zip(settled, wanted, strict=True)
-        return [self.within_groups(self.broadcast(v, one.labels), 0.0) for v, one in pairs]
-
-    def _summed(self, gradient: Gradient, labels: Labels, over: Labels) -> Node:
-        terms, by = self.broadcast(gradient.settled(self), labels), self.grouped
-        if terms.operation == "multiply" and terms.arguments[1].labels.isdisjoint(over):
-            # A factor that all terms share waits for the sum, and the sum need not wait for it.
-            inner, factor = terms.arguments
-            return self.apply("multiply", self._summed(Gradient(inner), labels, over), factor)
-        if by is None or by.group not in over:
-            return self.sum(terms, over)
-        return self.sum(
-            self.within_groups(self.sum(terms, over - {by.group}), 0.0), frozenset([by.group])
-        )
-
-    def _through(
-        self, node: Node, place: int, arriving: Gradient, large: set[Node]
-    ) -> tuple[Gradient, Labels]:
-        """Return what passes to one argument of an elementwise node, and the labels it has."""
-        name, own = node.operation, node.arguments[place]
-        if name == "divide" and place == 1 and (extra := node.labels - own.labels):
-            # One division for the sum, and not one for each of its terms.
-            total = self._summed(arriving.times(self, node, False), node.labels, extra)
-            return self._passed(Gradient(total), -1.0 / own), own.labels
-        operation = NODE_OPERATIONS[name]
-        conditions = [self._as_condition(one) for one in node.arguments[: operation.conditions]]
-        numbers = map(self.as_number, node.arguments[operation.conditions :])
-        slope = operation.slopes[place](self, node, *conditions, *numbers)  # type: ignore[misc]
-        if name == "divide" and place == 1:
-            slope = -node * (1.0 / own)  # The other slope has this division too.
-        is_steep = (
-            name == "sqrt"
-            or _overflows(node)
-            or (name in PRODUCTS and _factor(node, place) in large)
-        )
-        if type(slope) is not Node or not (is_steep or arriving.is_steep):
-            return arriving.times(self, slope, False), node.labels
-        # These alone have an infinite slope at a finite value, which may then meet a flat part.
-        found = self._passed(arriving, slope)
-        return found._replace(is_steep=found.is_steep or name in ("sqrt", "pow")), node.labels
-
-    def _passed(self, gradient: Gradient, slope: Node) -> Gradient:
-        """Return a product in which 0 times infinity is 0: a flat part passes no gradient."""
-        operation = "passed_either" if gradient.is_steep else "passed"
-        return gradient._replace(value=self.apply(operation, gradient.value, slope))
-
-    def _as_condition(self, v: Node) -> Node:
-        return v if self.as_number(v) is not v else v != 0.0
-
     # The rest of `Math`
 
     where, fma, abs, sqrt, round = map(_method, ("where", "fma", "abs", "sqrt", "round"))
@@ -320,24 +244,6 @@ class NodeGraph:
 
     def subroutine(self, formula: Callable[..., Value], *arguments: Value) -> Value:
         return formula(self, *arguments)
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
-
-
-def _overflows(v: Node) -> bool:
-    """Return whether a value can be infinite while the function is not.
-
-    A divisor that a whole slice shares is not 0 wherever the function is of any use.
-    """
-    if v.operation in ("divide", "quick_divide"):
-        return v.arguments[1].labels == v.labels
-    return v.operation in UNBOUNDED - {"square", "sqrt"} or v.operation == "quick_exp"
-
-
-def _factor(product: Node, place: int) -> Node:
-    """Return the argument that a product's slope by another is made of."""
-    return product.arguments[0 if place or product.operation == "square" else 1]
 
 
 def _is_one(v: Node) -> bool:

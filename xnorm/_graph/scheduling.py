@@ -6,18 +6,20 @@ that are much smaller than their users, are stored between kernels. The rest is 
 """
 
 import math
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from xnorm._graph.graph_recipe import GraphRecipe, spelled
-from xnorm._graph.nodes import NO_LABELS, PRODUCTS, Labels, Node, needed
+from xnorm._graph.graph_recipe import GraphRecipe
+from xnorm._graph.kernel_text import RANDOM, spelled
+from xnorm._graph.nodes import NO_LABELS, Labels, Node, needed
 from xnorm._graph.operations import COSTLY
+from xnorm._graph.rewriting import rewritten
 
 LONG_SLICE = 1 << 16
 """A slice with more elements leaves the cache between two rounds."""
 _MOST_ROUNDS, _MOST_REDUCTIONS, _MOST_SUMMED = 16, 64, 8
-"""Of one kernel. A further one takes the rest."""
+"""The limits of one kernel. A further one takes the rest."""
 _WORTH_STORING = 16
 """A value is stored for a kernel with so many times its elements, and at least `LONG_SLICE`."""
 
@@ -56,6 +58,10 @@ def scheduled(
     return _Scheduler(outputs, [*numbers], sizes, name, backward, cut).run()
 
 
+_Waits: TypeAlias = Mapping[Node, set[Node]]
+"""For each node, the reductions that its arguments come from, and that no kernel has stored."""
+
+
 class _Work(NamedTuple):
     """What one kernel would do."""
 
@@ -78,7 +84,7 @@ class _Scheduler:
     ) -> None:
         self._sizes, self._name, self._backward, self._cut = sizes, name, backward, cut
         self._by = next(iter(outputs.values())).graph.grouped
-        self._pending = self._rewritten(outputs)
+        self._pending = rewritten(outputs, self._size, backward)
         nodes = needed(self._pending.values())
         self._stored = {node: node.note for node in nodes if node.operation == "input"}
         self._numbers = {node: node.note for node in nodes if node.operation == "number"}
@@ -98,131 +104,84 @@ class _Scheduler:
                 kernels += self._with_groups(self._kernel(work))
         return Schedule(tuple(kernels), self._temporaries, self._counts)
 
-    def _rewritten(self, outputs: Mapping[str, Node]) -> dict[str, Node]:
-        """Return the outputs in a form that takes fewer kernels and divisions.
-
-        A sum is taken in two steps, if another reduction of its domain runs over the first's. A
-        gradient multiplies by the reciprocal of a shared divisor, which its slopes need anyway.
-        """
-        nodes, new = needed(outputs.values()), dict[Node, Node]()
-        exact = _decisive(nodes) if self._backward else {*nodes}
-        kinds = dict.fromkeys((_domain(node), node.over) for node in nodes if node.over)
-        for node in nodes:
-            m, arguments, whole = node.graph, [new[one] for one in node.arguments], node.over
-            if node.operation == "sum" and whole:
-                parts = [over for domain, over in kinds if domain == _domain(node) and over < whole]
-                if parts and self._size(part := max(parts, key=self._size)) >= _WORTH_STORING:
-                    new[node] = m.sum(m.sum(arguments[0], part), whole - part)
-                    continue
-            if node.operation == "divide" and node not in exact:
-                dividend, divisor = arguments
-                if divisor.labels < node.labels:
-                    new[node] = dividend * (1.0 / divisor)
-                    continue
-            new[node] = m.add(node.operation, arguments, node.labels, whole, node.note)
-        return {name: new[node] for name, node in outputs.items()}
-
     def _next_work(self) -> _Work:
         """Return the smallest kernel that can run, as it may let a large one do more at once."""
-        live = [n for n in self._needed(self._pending.values()) if n not in self._stored]
-        waits: dict[Node, set[Node]] = {}
+        live = [node for node in self._needed(self._pending.values()) if node not in self._stored]
+        waits: dict[Node, set[Node]] = defaultdict(set)
         for node in live:
-            before = (
-                {one} if one.over is not None else waits[one]
-                for one in node.arguments
-                if one in waits
-            )
-            waits[node] = set().union(*before)
+            waits[node] = set().union(*(self._awaited(one, waits) for one in node.arguments))
         reductions = [node for node in live if node.over is not None]
-        ready = {
-            (_domain(node), node.over or NO_LABELS): None for node in reductions if not waits[node]
-        }
-        for node in self._pending.values():
-            if node in self._stored or not (waits[node] or node.over is not None):
-                ready[node.labels, NO_LABELS] = None
-        works = [self._work(domain, over, reductions, waits) for domain, over in ready]
+        ready = [(node.domain, node.over or NO_LABELS) for node in reductions if not waits[node]]
+        outputs = self._pending.values()
+        ready += [(node.labels, NO_LABELS) for node in outputs if not self._awaited(node, waits)]
+        works = [self._work(*loops, reductions, waits) for loops in dict.fromkeys(ready)]
         return min(works, key=lambda work: (self._size(work.domain), -sum(map(len, work[2:]))))
 
-    def _work(
-        self, domain: Labels, over: Labels, reductions: list[Node], waits: Mapping[Node, set[Node]]
-    ) -> _Work:
+    def _awaited(self, node: Node, waits: _Waits) -> set[Node]:
+        """Return the reductions without which a node's value is not known."""
+        return set() if node in self._stored else {node} if node.over is not None else waits[node]
+
+    def _work(self, domain: Labels, over: Labels, reductions: list[Node], waits: _Waits) -> _Work:
+        """Return all that a kernel with these loops could do now."""
         rounds: dict[Node, int] = {}
+        sums: dict[Labels | None, list[Node]] = defaultdict(list)
         for node in reductions:
-            if (_domain(node), node.over) == (domain, over) and waits[node] <= rounds.keys():
-                number = 1 + max([rounds[one] for one in waits[node]], default=0)
-                if number <= _MOST_ROUNDS and len(rounds) < _MOST_REDUCTIONS:
-                    rounds[node] = number
-        by_labels: dict[Labels | None, list[Node]] = {}
-        for node in reductions:
-            is_other_sum = node.operation == "sum" and node.over != over and _domain(node) == domain
-            if is_other_sum and waits[node] <= rounds.keys():
-                by_labels.setdefault(node.over, []).append(node)
-        summed = max(by_labels.values(), key=len, default=[])[:_MOST_SUMMED]
-        summed = [] if self._by and self._by.element in domain else summed
-        outputs = {}
-        for name, node in self._pending.items():
-            own = (
-                set() if node in self._stored else {node} if node.over is not None else waits[node]
-            )
-            is_statistic = bool(own) and node.labels == domain - over and not self._is_random(node)
-            if _bare(node) in {*summed} or (
-                own <= rounds.keys() and (node.labels == domain or is_statistic)
-            ):
-                outputs[name] = node
+            if node.domain != domain or not waits[node] <= rounds.keys():
+                continue
+            number = 1 + max([rounds[one] for one in waits[node]], default=0)
+            if node.over == over and number <= _MOST_ROUNDS and len(rounds) < _MOST_REDUCTIONS:
+                rounds[node] = number
+            elif node.over != over and node.operation == "sum" and not self._has_groups(domain):
+                sums[node.over].append(node)
+        summed = max(sums.values(), key=len, default=[])[:_MOST_SUMMED]
+
+        def can_store(node: Node) -> bool:
+            awaited = self._awaited(node, waits)
+            is_statistic = awaited and node.labels == domain - over and not self._is_random(node)
+            return awaited <= rounds.keys() and bool(node.labels == domain or is_statistic)
+
+        pending = self._pending.items()
+        outputs = {name: v for name, v in pending if _bare(v) in {*summed} or can_store(v)}
         return _Work(domain, over, [*rounds], summed, outputs)
 
     def _worth_storing(self, work: _Work) -> list[Node]:
         """Return the small and costly values that a kernel would compute for each element."""
-        size, own = self._size(work.domain), {*work.reductions, *work.summed}
+        size, late = self._size(work.domain), {*work.reductions, *work.summed}
         if size < LONG_SLICE:
             return []
-        nodes = [n for n in self._needed([*own, *work.outputs.values()]) if n not in self._stored]
-        late, costly, found = {*own}, set[Node](), dict[Node, None]()
-        for node in nodes:
-            if (
-                not late.isdisjoint(node.arguments)
-                or self._size(node.labels) * _WORTH_STORING > size
-            ):
+        costly, found = set[Node](), dict[Node, None]()
+        for node in self._needed([*late, *work.outputs.values()]):
+            if node in self._stored:
+                continue
+            is_large = self._size(node.labels) * _WORTH_STORING > size
+            if is_large or not late.isdisjoint(node.arguments):
                 late.add(node)
                 found |= dict.fromkeys(one for one in node.arguments if one in costly)
             elif node.operation in COSTLY or not costly.isdisjoint(node.arguments):
                 costly.add(node)
-        spans = work.over if work.reductions else work.domain
-        return [
-            node for node in found if node.labels & spans and node not in {*self._pending.values()}
-        ]
+        spanned, pending = work.over if work.reductions else work.domain, {*self._pending.values()}
+        return [node for node in found if node.labels & spanned and node not in pending]
 
     def _kernel(self, work: _Work) -> Kernel:
-        domain, over, reductions, summed, outputs = work
-        for name in outputs:
+        """Return the kernel that does the work, and note what it has stored."""
+        for name in work.outputs:
             del self._pending[name]
-        own = {*reductions, *summed}
-        done = {node: name for name, node in outputs.items() if name in self._temporaries}
+        own = {*work.reductions, *work.summed}
+        done = {node: name for name, node in work.outputs.items() if name in self._temporaries}
         later = needed(self._pending.values(), lambda n: n in own or n in self._stored or n in done)
         done |= {node: self._temporary(node) for node in later if node in own and node not in done}
-        results, arrays = self._results(work, outputs | {name: n for n, name in done.items()})
+        results, written = _results(work, work.outputs | {name: n for n, name in done.items()})
 
         nodes = self._needed(results.values())
-        inputs = [node for node in nodes if node in self._stored]
-        if (by := self._by) and by.element in domain and not reductions:
-            over = frozenset(
-                [by.element] if any(self._is_by_group(n.labels) for n in inputs) else ()
-            )
-        spanning = [
-            node
-            for node in inputs
-            if not (reductions or over) or node.labels & over or node in _seeds(nodes)
-        ]
-        source = max(spanning, key=lambda node: self._size(node.labels), default=None)
-        source = None if source in _seeds(nodes) else source
-        names = {
-            node: f"{'operand' if node in {*spanning} else 'given'}{i}"
-            for i, node in enumerate(inputs)
-        }
-        names |= {} if source is None else {source: "x"}
-        arrays |= {"x": None} | {name: self._stored[node] for node, name in names.items()}
+        inputs, over = [node for node in nodes if node in self._stored], work.over
+        if self._by and self._has_groups(work.domain) and not work.reductions:
+            reads_groups = any(self._is_by_group(node.labels) for node in inputs)
+            over = frozenset([self._by.element] * reads_groups)
+        seeds = {node.arguments[0] for node in nodes if node.operation == "uniform_by_array"}
+        names = self._input_names(inputs, over if work.reductions or over else None, seeds)
+        arrays = {**written, "x": None, **{name: self._stored[n] for n, name in names.items()}}
 
-        indices = {node.note for node in nodes if node.operation.startswith("uniform")}
+        indices = {node.note for node in nodes if node.operation in RANDOM}
         if len(indices) > 1:
             raise TypeError("all dropout in a fused function must be of values with the same axes")
         is_online = self._size(over) > LONG_SLICE or bool(over & self._cut)
@@ -237,46 +196,40 @@ class _Scheduler:
             label=self._name,
         )
         self._stored |= done
-        return Kernel(recipe, (*sorted(domain),), over, arrays, min(indices, default=None))
+        return Kernel(recipe, (*sorted(work.domain),), over, arrays, min(indices, default=None))
+
+    def _input_names(
+        self, inputs: list[Node], over: Labels | None, seeds: set[Node]
+    ) -> dict[Node, str]:
+        """Return each input's role. x is the largest that spans the slices, if there are any."""
+        spanning = [node for node in inputs if over is None or node.labels & over]
+        read = {*spanning, *seeds}
+        names = {
+            node: f"{'operand' if node in read else 'given'}{i}" for i, node in enumerate(inputs)
+        }
+        if floats := [node for node in spanning if node not in seeds]:
+            names[max(floats, key=lambda node: self._size(node.labels))] = "x"
+        return names
 
     def _with_groups(self, kernel: Kernel) -> list[Kernel]:
         """Only a kernel over a group knows its values. For another, they are spread out first."""
         if not (by := self._by) or by.element not in kernel.domain or by.element in kernel.over:
             return [kernel]
-        nodes, arrays, first = (
-            {array: n for n, array in self._stored.items()},
-            {**kernel.arrays},
-            [],
-        )
+        by_group = {array: n for n, array in self._stored.items() if self._is_by_group(n.labels)}
+        arrays, first = dict(kernel.arrays), []
         for name, array in kernel.arrays.items():
-            if array and array in nodes and self._is_by_group((node := nodes[array]).labels):
-                spread = node.graph.broadcast(node, frozenset([by.element]))
+            if array in by_group:
+                spread = by_group[array].graph.broadcast(by_group[array], frozenset([by.element]))
                 arrays[name] = own = self._temporary(spread)
                 self._pending[own] = spread
                 first.append(self._kernel(_Work(spread.labels, NO_LABELS, [], [], {own: spread})))
         return [*first, kernel._replace(arrays=arrays)]
 
+    def _has_groups(self, labels: Labels) -> bool:
+        return bool(self._by and self._by.element in labels)
+
     def _is_by_group(self, labels: Labels) -> bool:
         return bool(self._by and self._by.group in labels and self._by.element not in labels)
-
-    def _results(
-        self, work: _Work, outputs: Mapping[str, Node]
-    ) -> tuple[dict[str, Node], dict[str, str | None]]:
-        """Return each output's node and array, by its name in the recipe."""
-        results, arrays = dict[str, Node](), dict[str, str | None]()
-        for i, (array, node) in enumerate(outputs.items()):
-            if _bare(node) in {*work.summed}:
-                name, node = f"summed{i}", _bare(node).arguments[0]
-            elif (
-                work.reductions
-                and node.labels == work.domain - work.over
-                and (work.over or node.over is not None)
-            ):
-                name = f"statistic{i}"
-            else:
-                name = f"result{i}" if "out" in results else "out"
-            results[name], arrays[name] = node, array
-        return results, arrays
 
     def _temporary(self, node: Node) -> str:
         self._temporaries[name := f"temporary{len(self._temporaries)}"] = node.labels
@@ -287,7 +240,7 @@ class _Scheduler:
 
     def _is_random(self, node: Node) -> bool:
         own = needed([node], lambda one: one in self._stored or one.over is not None)
-        return any(one.operation.startswith("uniform") for one in own)
+        return any(one.operation in RANDOM for one in own)
 
     def _size(self, labels: Iterable[int]) -> int:
         """Return how many elements the labels span. For one group's, that is the mean."""
@@ -296,28 +249,24 @@ class _Scheduler:
         return size // max(self._sizes[by.group], 1) if by and by.element in labels else size
 
 
-def _decisive(nodes: list[Node]) -> set[Node]:
-    """Return the values whose last bit may decide a comparison, or be magnified, at an element."""
-    found = set[Node]()
-    for node in reversed(nodes):
-        is_smooth = node.operation in (*PRODUCTS, "add", "negative", "divide", "same")
-        if node.operation not in ("sum", "mean") and (node in found or not is_smooth):
-            found.update(node.arguments)
-    return found
-
-
-def _domain(reduction: Node) -> Labels:
-    return reduction.labels | (reduction.over or NO_LABELS)
+def _results(work: _Work, outputs: Mapping[str, Node]) -> tuple[dict[str, Node], dict[str, str]]:
+    """Return each output's node and array, by its role in the recipe."""
+    results, arrays, kept = dict[str, Node](), dict[str, str](), work.domain - work.over
+    for i, (array, node) in enumerate(outputs.items()):
+        if _bare(node) in {*work.summed}:
+            name, node = f"summed{i}", _bare(node).arguments[0]
+        elif work.reductions and node.labels == kept and (work.over or node.over is not None):
+            name = f"statistic{i}"
+        else:
+            name = f"result{i}" if "out" in results else "out"
+        results[name], arrays[name] = node, array
+    return results, arrays
 
 
 def _bare(node: Node) -> Node:
     while node.operation == "same" and node.arguments[0].labels == node.labels:
         node = node.arguments[0]
     return node
-
-
-def _seeds(nodes: Iterable[Node]) -> set[Node]:
-    return {node.arguments[0] for node in nodes if node.operation == "uniform_by_array"}
 
 
 def _named(arrays: Collection[str], kind: str) -> tuple[str, ...]:
