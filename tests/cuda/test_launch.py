@@ -435,6 +435,14 @@ def test_a_merge_gives_the_same_bits_in_a_launch_of_its_own(
     assert any("merge_project" in each.name for each in emulated.launches)
 
 
+def test_saved_statistics_reach_a_pass_that_does_not_merge(emulated, rng, monkeypatch):
+    with_settings(monkeypatch, block_summaries=0)
+    cuda, options = backends.get("cuda"), STRADDLING.options(rng)
+    x, dy = normal(rng, (2, *STRADDLING.shape))
+    _, stats = cuda.call("group_norm", x, return_stats=True, **options)
+    bounds.check(cuda, "group_norm_backward", dy, x, stats=stats, **options)
+
+
 def test_many_summaries_are_merged_in_float64(emulated, rng, monkeypatch):
     with_settings(monkeypatch, warp_summaries=4)
     STRADDLING.check(backends.get("cuda"), rng, normal(rng, STRADDLING.shape, mean=1000))

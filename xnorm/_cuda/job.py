@@ -16,7 +16,7 @@ from xnorm._cuda.walks import Loops, Walk, without
 from xnorm._graph.norm_recipe import NormRecipe
 
 _MOST_THREADS = 1024
-MOST_POOLED_TERMS = 3
+_MOST_POOLED_TERMS = 3
 
 
 class Job:
@@ -59,8 +59,8 @@ class Job:
         self.statistics = roles.by_slice(outputs)
         self.takes_wholes = any(name.startswith("whole") for name in self.slice_inputs)
         """Whether it is given summaries of whole slices, which are settled in float64."""
-        self.reads = any(one.reduction.totals for one in self.recipe.rounds)
-        """Whether a round reads the elements."""
+        self.totals = sum(len(one.reduction.totals) for one in self.recipe.rounds)
+        """Of all rounds. Without any, no round reads the elements."""
         self.element_outputs = tuple(name for name in roles.by_element(outputs) if name != "total")
         """What the last pass writes."""
         widens = dtypes.arithmetic(dtype.name) != self.real.name and "weights" not in self.arrays
@@ -95,7 +95,7 @@ class Job:
     def pooled_terms(self, walk: Walk) -> int:
         """Return how many of a round's totals go through a block's shared memory at once."""
         most = max(len(one.reduction.totals) for one in self.recipe.rounds)
-        return min(most, MOST_POOLED_TERMS) if walk.across else 1
+        return min(most, _MOST_POOLED_TERMS) if walk.across else 1
 
     def innermost(self, loops: Loops) -> Loops:
         """Those of the loops that no other lies inside."""

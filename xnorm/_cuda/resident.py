@@ -18,6 +18,8 @@ from xnorm._cuda.walks import Walk, among, without
 
 _STATIC_SHARED = 2048
 """Bytes that a block with one team takes for up to six totals, at most."""
+_MOST_TOTALS = 64
+"""Of one kernel, for those of the largest block to fit its static shared memory."""
 _POOLED_TERMS = 5
 """With several teams, shared memory is set aside for so many sums of each thread."""
 _FREE_SCRATCH = 12 << 20
@@ -26,7 +28,8 @@ _FREE_SCRATCH = 12 << 20
 
 def planner(job: Job) -> Planner | None:
     """None if the slices must be split."""
-    if not job.reads or job.takes_wholes or job.channels or job.scale_lanes > WARP:
+    is_read = 0 < job.totals <= _MOST_TOTALS and not job.takes_wholes
+    if not is_read or job.channels or job.scale_lanes > WARP:
         return None
     if not job.recipe.summed:
         return _summing(job, job.walk(job.reduced)) if job.recipe.backward else _forward(job)
@@ -163,8 +166,7 @@ def _summing(job: Job, walk: Walk) -> Planner | None:
 def _shared_packs(job: Job, bounds: Resident, grid: Grid, pack_bytes: int) -> tuple[int, int]:
     """For how many packs' sums a lane wants shared memory, and for how many there is room."""
     pooling = bounds.max_threads * job.pack * job.real.itemsize * _POOLED_TERMS * (grid.teams > 1)
-    totals = sum(len(one.reduction.totals) for one in job.recipe.rounds)
-    free = job.limits.shared_bytes - _STATIC_SHARED * ceil_div(totals, 6) - pooling
+    free = job.limits.shared_bytes - _STATIC_SHARED * ceil_div(job.totals, 6) - pooling
     wanted = max(0, bounds.packs - bounds.sum_registers * REGISTER // pack_bytes)
     return wanted, free // (pack_bytes * bounds.max_threads)
 

@@ -21,7 +21,7 @@ _MOST_SLICES, _MOST_FIELDS_BYTES = 128, 12 << 10
 
 
 def planner(job: Job) -> Planner:
-    return _Split(job).plan if job.reads or job.takes_wholes else _Given(job).plan
+    return _Split(job).plan if job.totals or job.takes_wholes else _Given(job).plan
 
 
 def _swept(job: Job) -> Loops:

@@ -69,11 +69,11 @@ class NormRecipe(Recipe):
         return first, Round(
             "project",
             self._settle_projection,
-            found + ("shift",) * self.corrects_mean,
-            Together((Total(),) * self.projection_sums),
+            found + ("shift",) * self._corrects_mean,
+            Together((Total(),) * self._projection_sums),
             self._projected_element,
             (*self._present(*unfolded), *_XHAT_FIELDS, *parameters),
-            ("upstream",) if keeps and self.projection_sums else (),
+            ("upstream",) if keeps and self._projection_sums else (),
         )
 
     def last_pass(self, m: Math, at: At) -> dict[str, Term]:
@@ -93,7 +93,7 @@ class NormRecipe(Recipe):
         folded = [name for name in self._present("weight", "bias") if name in constant]
         # Gradients that no two slices share are sums which a projection takes anyway.
         weighted = "weight" in self.arrays and "weight" not in folded
-        summed_anyway = () if weighted else ("dweight", "dbias")[: self.projection_sums]
+        summed_anyway = () if weighted else ("dweight", "dbias")[: self._projection_sums]
         if all(name in summed_anyway and name in own for name in self.summed):
             folded += self.summed
         summed = tuple(name for name in self.summed if name not in folded)
@@ -134,7 +134,7 @@ class NormRecipe(Recipe):
         return not self.given and "whole_m2" not in self.arrays
 
     @property
-    def corrects_mean(self) -> bool:
+    def _corrects_mean(self) -> bool:
         """Whether the backward pass must also sum xhat, for `formulas.corrected`."""
         return "saved_mean" in self.arrays
 
@@ -142,13 +142,13 @@ class NormRecipe(Recipe):
     def projects(self) -> bool:
         """Whether the call needs each slice's projection, or the correction found with it."""
         wanted = {"out", "piece_mean_g_xhat", *self._wanted(self.pre)} & self.arrays
-        return self.backward and not self.given and (self.corrects_mean or bool(wanted))
+        return self.backward and not self.given and (self._corrects_mean or bool(wanted))
 
     @property
-    def projection_sums(self) -> int:
+    def _projection_sums(self) -> int:
         """How many sums over a slice its projection takes. None, if that is given."""
         summed = self.projects and "whole_mean_g_xhat" not in self.arrays
-        return 1 + self.norm.centered + self.corrects_mean if summed else 0
+        return 1 + self.norm.centered + self._corrects_mean if summed else 0
 
     @functools.cached_property
     def measured_arrays(self) -> tuple[str, ...]:
@@ -213,10 +213,6 @@ class NormRecipe(Recipe):
             var = m.where(formulas.has_scores(*summary), var, undefined)
         return formulas.given_normalizer(m, mean, var, at["eps"])
 
-    def restored_normalizer(self, m: Math, at: At, count: Value) -> Normalizer:
-        mean = at["saved_mean"] if self.norm.centered else None
-        return formulas.restored_normalizer(m, mean, at["saved_rstd"], count)
-
     def statistics(self, m: Math, at: At, slice_: Moments | None, by: Normalizer) -> Named:
         """The slice outputs that the call asks for. `slice_` is None with given statistics."""
         values: dict[str, Callable[[], Value]] = {"rstd_out": lambda: by.rstd}
@@ -265,7 +261,7 @@ class NormRecipe(Recipe):
         if "weight" in self.arrays and "weight" not in self.folded:
             g = self.kept(m, at, self._weighted(at, upstream))
         terms: list[Term] = [(g, xhat), (g,), (xhat,)]
-        return terms[: self.projection_sums]
+        return terms[: self._projection_sums]
 
     def projection(
         self, at: At, by: Normalizer, length: Value, sums: Sequence[Value]
@@ -325,7 +321,8 @@ class NormRecipe(Recipe):
         return {**self._fields_of(at, by), **self.statistics(m, at, slice_, by)}
 
     def _restored(self, m: Math, at: At) -> tuple[Value, Named]:
-        by = self.restored_normalizer(m, at, at["length"])
+        mean = at["saved_mean"] if self.norm.centered else None
+        by = formulas.restored_normalizer(m, mean, at["saved_rstd"], at["length"])
         return formulas.can_restore(m, at["saved_rstd"]), self._fields_of(at, by)
 
     def _fields_of(self, at: At, by: Normalizer) -> Named:
@@ -345,7 +342,7 @@ class NormRecipe(Recipe):
         by, sums = self._settled(at), [*summary]
         # Where a slice has its own dweight and dbias, they are its unweighted sums.
         own = dict(zip(("dweight", "dbias"), sums, strict=False))
-        if self.corrects_mean and sums:
+        if self._corrects_mean and sums:
             _, totals = formulas.corrected(by, Projection(sums[1], sums[0]), sums[2])
             own["dweight"] = totals.mean_g_xhat
         found = {
@@ -357,7 +354,7 @@ class NormRecipe(Recipe):
             # Where all is masked, the weight may be NaN.
             sums[:of_g] = [m.where(v == 0.0, v, v * weight) for v in sums[:of_g]]
         by, along = self.projection(at, by, at["length"], sums)
-        found |= {"shift": by.shift} if self.corrects_mean else {}
+        found |= {"shift": by.shift} if self._corrects_mean else {}
         found |= {name: v for name, v in along._asdict().items() if v is not None}
         return found | self.of_piece(along)
 

@@ -1,12 +1,13 @@
 // What one piece of each unit leaves in the scratch: a summary, beside those of its slice.
 
 // Whether a unit of this block lies in a slice that the first round must read.
+template <class Of = Round<0>>
 DEVICE bool must_summarize(const Arguments& a, const Table& t, Place first) {
-    if (!Round<0>::restores) return true;
+    if (!Of::restores) return true;
     bool must = false;
     UNROLL for (int u = 0; u < UNITS; ++u) {
         const Place place = element_of(head_of(first), u);
-        must |= exists(t, place) && !Round<0>::is_restorable(single(a, t, place), {});
+        must |= exists(t, place) && !Of::is_restorable(single(a, t, place), {});
     }
     return __syncthreads_or(must);
 }

@@ -25,8 +25,9 @@ KERNEL {
     Index piece = modulo(blockIdx.x, t.pieces), end = piece + 1;
     const Place first = first_place(t, tile, piece);
     if (MOST_SLICES) prefetch_early(a, t, first);
-    if (SETTLED == 0 && !must_summarize(a, t, first)) return;
-#if CATCHES_UP
+#if SETTLED == 0
+    if (!must_summarize(a, t, first)) return;
+#elif CATCHES_UP
     // No launch has read the rare slice that cannot be restored. One block does the whole tile.
     if (must_summarize(a, t, first)) {
         if (piece > 0) return;
