@@ -222,8 +222,8 @@ def test_masked_arrays(name):
 
 def test_sparse_arrays():
     sparse = pytest.importorskip("scipy.sparse")
-    with pytest.raises(TypeError, match=r"^l2_normalize: x must .*dense.*csr_array"):
-        xnorm.l2_normalize(sparse.csr_array(ones(4, 8)))
+    with pytest.raises(TypeError, match=r"^layer_norm: x must .*dense.*csr_array"):
+        xnorm.layer_norm(sparse.csr_array(ones(4, 8)))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from xnorm._core.call import Scalars
 from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays
 from xnorm._core.request import Options, Request
+from xnorm._core.summary import GroupedSummary
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,7 +76,8 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
         for i, keyword in others:
             keywords[keyword] = args[i]
 
-        options, scalars, steps, by = default_options, [*default_scalars], {}, None
+        options, scalars, steps = default_options, [*default_scalars], {}
+        by = using = None
         further: tuple[str, ...] = ()
         for keyword in keywords:
             value, (kind, place, default) = keywords[keyword], meanings[keyword]
@@ -103,6 +105,7 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
                 by = value
             else:
                 one = kind == "array"
+                using = value if not one and isinstance(value, GroupedSummary) else using
                 for role, array in ((place, value),) if one else entries(function, keyword, value):
                     if role in slots:
                         arrays[index(slots[role])] = array
@@ -113,8 +116,8 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
             options += (("further", further),)
         if steps:
             options += arguments.chains(function, steps, arrays, scalars)
-        if by is not None:
-            return _plugins.grouped.run(function, options, tuple(arrays), tuple(scalars), by)
+        if by is not None or using is not None:
+            return _plugins.grouped.run(function, options, tuple(arrays), tuple(scalars), by, using)
         return dispatch(function, options, tuple(arrays), tuple(scalars))
 
     # Profiles, tracebacks and torch.compile's cache go by the code object.

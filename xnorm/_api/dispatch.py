@@ -14,6 +14,8 @@ from xnorm._core.request import Options, Request, known_request
 from xnorm._graph.tracing import StandIn
 from xnorm._libraries import BY_TYPE
 
+_OF_SPARSE = ("l1_normalize", "l2_normalize", "l2_norm")
+
 
 def dispatch(function: Function, options: Options, arrays: Arrays, scalars: Scalars) -> Any:
     """Compute a public function. The arrays and numbers are in the order that `Request` gives."""
@@ -31,6 +33,10 @@ def dispatch(function: Function, options: Options, arrays: Arrays, scalars: Scal
     if process.imported("xnorm._libraries.identify").has_labels(x):
         labels = process.imported("xnorm._api.labels.calls")
         return labels.run(dispatch, function, options, arrays, scalars)
+    if function.name in _OF_SPARSE and process.imported("xnorm._libraries.annotated").is_of_scipy(
+        kind
+    ):
+        return _plugins.grouped.on_sparse(function, options, arrays, scalars)
     return _identify_and_run(request, arrays, scalars)
 
 

@@ -65,6 +65,7 @@ def summarize(
     x: Array,
     *,
     axis: Axis | None = -1,
+    by: Any = None,
     where: Array | None = None,
     weights: Array | None = None,
     skip_nan: bool = False,
@@ -73,7 +74,8 @@ def summarize(
     """Each slice's `Summary`, from one reading of x. It merges with those of other batches.
 
     The arguments are those of `moments`. The fields lack the slice's axes, and are float64, or the
-    widest float that x's library has.
+    widest float that x's library has. With `by` they have the groups in the place of their axis,
+    and the summary's `labels` says which those are.
 
     Examples
     --------
@@ -126,7 +128,8 @@ def standardize(
     of `moments`.
 
     `using` is a summary over the same axes, to apply in place of pre(x)'s own statistics. Where
-    its count is 0 the result is NaN, and where its variance is 0 the values are only centred.
+    its count is 0 the result is NaN, and where its variance is 0 the values are only centred. With
+    `by` it is a summary by groups, in which each element's label is looked up.
 
     Examples
     --------

@@ -6,25 +6,32 @@ import array_api_compat as compat
 import numpy as np
 
 from xnorm import _plugins
+from xnorm._api.groups import summaries as summaries_by_groups
 from xnorm._api.labels import datasets
 from xnorm._api.labels.containers import Container, container
 from xnorm._api.labels.matching import Match
 from xnorm._core import dtypes
 from xnorm._core.functions import SUMMARIZE
-from xnorm._core.summary import Summary
+from xnorm._core.summary import GroupedSummary, Summary, grouped
 from xnorm._generic import summaries
 from xnorm._generic.math import ArrayMath
 from xnorm._libraries import identify
+
+with_groups = summaries_by_groups.with_groups
 
 
 def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
     if not isinstance(b, Summary):
         raise TypeError(f"Summary.merge: other must be a Summary, got {type(b).__name__}")
     given = [*a, *b]
-    if all(hasattr(type(field), "untyped_storage") for field in given):
+    has_groups = isinstance(a, GroupedSummary) or isinstance(b, GroupedSummary)
+    if not has_groups and all(hasattr(type(field), "untyped_storage") for field in given):
         return _plugins.tensor_summaries.merged(given)  # type: ignore[no-any-return]
     if any(map(datasets.is_dataset, given)):
-        return _by_variable(given)
+        return _by_variable(a, b)
+    if has_groups:
+        given, labels, along = summaries_by_groups.on_same_groups(a, b)
+        return grouped(merged(Summary(*given[:3]), Summary(*given[3:])), labels, along)
     if not (labelled := [v for v in given if identify.has_labels(v)]):
         return _merged(given)
     like = container(SUMMARIZE, "the first summary", labelled[0])
@@ -32,7 +39,8 @@ def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
     return Summary(*map(like.like, both))
 
 
-def _by_variable(given: list[Any]) -> Summary[Any]:
+def _by_variable(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
+    given = [*a, *b]
     held = [list(v.data_vars) if datasets.is_dataset(v) else type(v).__name__ for v in given]
     for other in held:
         if type(other) is str or type(held[0]) is str or set(other) != set(held[0]):
@@ -41,9 +49,10 @@ def _by_variable(given: list[Any]) -> Summary[Any]:
     found = {}
     for key in held[0]:
         with datasets.naming(key):
-            found[key] = merged(*[Summary(*[v[key] for v in given[i : i + 3]]) for i in (0, 3)])
+            found[key] = merged(*[type(one)(*[v[key] for v in one]) for one in (a, b)])
     parts = [{key: one[i] for key, one in found.items()} for i in range(3)]
-    return Summary(*[type(given[0])(part, attrs=given[0].attrs) for part in parts])
+    like = next(iter(found.values()), a)
+    return type(like)(*[type(a.count)(part, attrs=a.count.attrs) for part in parts])
 
 
 def _in_order_of(like: Container, field: Any) -> Any:

@@ -67,6 +67,10 @@ class Slicing:
         need = f"broadcast to x {self.x_shape} but for its last axis"
         return self._with_cut(self._broadcast(name, shape, target, need))
 
+    def place_of_groups(self, axis: int) -> int:
+        """Return the axis of a statistic that holds the groups, if `by` cuts this axis of x."""
+        return sum(other < axis for other in self.stats_axes)
+
     def lies_along_axes(self, shape: Shape) -> bool:
         """Whether a weight or bias of this shape lies along `parameter_axes`."""
         same_rank = len(shape) == len(self.parameter_axes)

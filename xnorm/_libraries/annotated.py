@@ -18,7 +18,13 @@ def refuse_annotated(function: Function, name: str, value: Any) -> None:
         {type(item): item for item in value.flat} if holds_objects else {}
     )
     for kind, one in {**one_of_each, type(value): value}.items():
-        if _is_masked_or_sparse(kind):
+        if _is_sparse(kind):
+            need = (
+                "be a dense array (pass its toarray() or todense(); only l1_normalize, l2_normalize"
+                " and l2_norm take a sparse x, of SciPy or CuPy, in CSR or CSC and without by)"
+            )
+            raise TypeError(complaint(function, name, need, kind.__name__))
+        if _is_masked(kind):
             raise TypeError(
                 complaint(function, name, "be a dense array with no mask", kind.__name__)
             )
@@ -30,9 +36,19 @@ def refuse_annotated(function: Function, name: str, value: Any) -> None:
 
 
 @functools.lru_cache
-def _is_masked_or_sparse(kind: type) -> bool:
-    modules = {part for base in kind.__mro__ for part in base.__module__.split(".")}
-    return "sparse" in modules or (issubclass(kind, np.ndarray) and hasattr(kind, "mask"))
+def _is_sparse(kind: type) -> bool:
+    return any("sparse" in base.__module__.split(".") for base in kind.__mro__)
+
+
+@functools.lru_cache
+def is_of_scipy(kind: type) -> bool:
+    """Whether it is a sparse matrix or array of SciPy, or of CuPy's counterpart."""
+    return any("scipy.sparse." in base.__module__ for base in kind.__mro__)
+
+
+@functools.lru_cache
+def _is_masked(kind: type) -> bool:
+    return issubclass(kind, np.ndarray) and hasattr(kind, "mask")
 
 
 @functools.lru_cache

@@ -36,11 +36,13 @@ class Groups:
     (array([20.,  2.]), array([100.,   1.]))
     """
 
-    __slots__ = ("_axis", "_labels", "_partition")
+    __slots__ = ("_axis", "_labels", "_partition", "_source")
 
     _axis: int | str | None
     _labels: "NDArray[Any]"
     _partition: "Partition"
+    _source: Any
+    """A copy of the vector that they were made from, if its index or dimension is to match x's."""
 
     def __init__(self, labels: Any, axis: int | str | None = None) -> None:
         uncompiled(self._read, "of_labels", labels, axis)
@@ -80,9 +82,15 @@ class Groups:
         read = getattr(process.imported("xnorm._api.groups.reading"), reader)
         self._labels, self._partition = read("Groups: " + reader.removeprefix("of_"), value)
         self._axis = int(axis) if is_number else axis
+        source = value.get("source") if reader == "of_state" else value
+        is_labelled = reader != "of_offsets" and any(
+            hasattr(type(source), name) for name in ("iloc", "isel")
+        )
+        self._source = source.copy() if is_labelled else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"labels": self._labels, "codes": self._partition.codes(), "axis": self._axis}
+        state = {"labels": self._labels, "codes": self._partition.codes(), "axis": self._axis}
+        return state if self._source is None else state | {"source": self._source}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._read("of_state", state, state.get("axis"))
@@ -96,6 +104,7 @@ def assembled(labels: "NDArray[Any]", partition: "Partition", axis: int | str | 
     """Return the groups with these parts. There is a label for each of `partition.count`."""
     groups = Groups.__new__(Groups)
     groups._labels, groups._partition, groups._axis = labels, partition, axis
+    groups._source = None
     return groups
 
 

@@ -7,7 +7,7 @@ import array_api_compat as compat
 
 from xnorm._api.groups import Groups, assembled, reading, running, uncompiled
 from xnorm._api.groups.axes import cut_axis
-from xnorm._core import call_graph, checks, dtypes
+from xnorm._core import call_graph, checks, dtypes, process
 from xnorm._core.call import Call, Scalars, Spec, complaint, label
 from xnorm._core.functions import Function
 from xnorm._core.interfaces import Arrays
@@ -15,6 +15,7 @@ from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm._core.request import Options, Request, known_request
 from xnorm._core.roles import Span
 from xnorm._core.slicing import Slicing
+from xnorm._core.summary import grouped
 from xnorm._graph.tracing import StandIn
 from xnorm._libraries import identify
 
@@ -28,18 +29,41 @@ _REFUSED = {
 """The options behind `call_graph.obstacle`."""
 
 
-def run(function: Function, options: Options, values: Arrays, scalars: Scalars, by: Any) -> Any:
-    """Compute a public function. The arguments before `by` are those of `dispatch`."""
-    return uncompiled(_run, function, options, values, scalars, by)
+def run(
+    function: Function, options: Options, values: Arrays, scalars: Scalars, by: Any, using: Any
+) -> Any:
+    """Compute a public function. `using` is the summary among its arrays, if that has groups.
+
+    The arguments before `by` are those of `dispatch`.
+    """
+    return uncompiled(_run, function, options, values, scalars, by, using)
 
 
-def _run(function: Function, options: Options, values: Arrays, scalars: Scalars, by: Any) -> Any:
+def _run(
+    function: Function, options: Options, values: Arrays, scalars: Scalars, by: Any, using: Any
+) -> Any:
+    if by is None:
+        need = "say which group each element is in, since using is a summary by groups"
+        raise ValueError(complaint(function, "by", need, None))
     if type(values[0]) is StandIn:
         need = "be left out inside a fused function: pass it to the fused function itself"
         raise TypeError(complaint(function, "by", need, type(by).__name__))
     if identify.has_labels(values[0]):
-        raise TypeError(complaint(function, "x", "be a plain array, with by", "labels"))
-    return on_plain(function, options, values, scalars, as_groups(function, by))
+        labels = process.imported("xnorm._api.labels.calls")
+        return labels.run(on_plain, function, options, values, scalars, by, using)
+    groups, request = as_groups(function, by), known_request(function, options)
+    if "count" in request.further:
+        given = request.by_name(values) | identify.gather(function, ["x"], values[:1])[1]
+        slicing = Slicing(request, tuple(given["x"].shape))
+        place = slicing.place_of_groups(cut_axis(function, groups, slicing.shape, slicing.reduced))
+        summaries = process.imported("xnorm._api.groups.summaries")
+        values = request.by_slot(given | summaries.looked_up(function, given, using, groups, place))
+    return on_plain(function, options, values, scalars, groups)
+
+
+def on_sparse(function: Function, options: Options, values: Arrays, scalars: Scalars) -> Any:
+    sparse = process.imported("xnorm._api.groups.sparse")
+    return sparse.run(on_plain, function, options, values, scalars)
 
 
 def as_groups(function: Function, by: Any) -> Groups:
@@ -64,13 +88,17 @@ def on_plain(
         if name not in _SAVED:
             specs.append((name, Spec(tuple(array.shape), _name_of(given[name].dtype))))
     shape = tuple(x.shape)
-    cut = cut_axis(function, groups, shape, Slicing(request, shape).reduced)
+    slicing = Slicing(request, shape)
+    cut = cut_axis(function, groups, shape, slicing.reduced)
     call = _checked(request, tuple(specs), cut, partition.count)
     graph = call_graph.function_of(call, (partition.shape, cut))
     arrays = tuple([given[name] for name in graph.inputs if name in given])
     buffers = tuple([given.get(name) for name in graph.outputs])
     found = running.run(graph, partition, library, arrays, scalars, buffers)
-    return request.result(dict(zip(graph.outputs, found, strict=True)))
+    result = request.result(dict(zip(graph.outputs, found, strict=True)))
+    if function.summarizes:
+        return grouped(result, groups.labels, slicing.place_of_groups(cut))
+    return result
 
 
 _name_of = functools.lru_cache(maxsize=64)(dtypes.name_of)
@@ -81,12 +109,12 @@ def _checked(request: Request, specs: tuple[tuple[str, Spec], ...], cut: int, co
     """Return the call that there would be without groups."""
     function, named = request.function, dict(specs)
     slicing = Slicing(request, named["x"].shape)
-    place, plain = sum(axis < cut for axis in slicing.stats_axes), slicing.stats_shape
-    grouped = (*plain[:place], count, *plain[place + (cut in slicing.stats_axes) :])
+    place, plain = slicing.place_of_groups(cut), slicing.stats_shape
+    own = (*plain[:place], count, *plain[place + (cut in slicing.stats_axes) :])
     for name, (shape, dtype) in specs:
         if function.span(name) is Span.SLICES:
-            if shape != grouped:
-                need = f"have shape {grouped}, with a value for each of the {count} groups"
+            if shape != own:
+                need = f"have shape {own}, with a value for each of the {count} groups"
                 raise ValueError(complaint(function, name, need, shape))
             named[name] = Spec(plain, dtype)
     call = checks.check(request, named)

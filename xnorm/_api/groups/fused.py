@@ -29,9 +29,8 @@ def traced(
         raise TypeError(complaint(function, "by", need, type(by).__name__))
     if not given.places:
         raise TypeError(complaint(function, "by", "come with an array to cut", "none"))
-    if given.labels:
-        raise TypeError(complaint(function, "x", "be a plain array, with by", "labels"))
-    return _Call(function, f, given, keywords, as_groups(function, by)).traced()
+    groups = given.labels.groups(by) if given.labels else as_groups(function, by)
+    return _Call(function, f, given, keywords, groups).traced()
 
 
 class _Call:
@@ -53,6 +52,8 @@ class _Call:
         trace = self._followed(possible, {})
         found = programs.survey(trace.program, self._x)
         axis = cut_axis(self._function, self._groups, self._shape, found.reduced)
+        if self._given.labels:
+            self._given.labels.cut(axis)
         if self._length == 1 and [self._shape[a] for a in possible].count(1) > 1:
             trace = self._followed([axis], {})
             found = programs.survey(trace.program, self._x)

@@ -5,8 +5,11 @@ from typing import Any
 
 import array_api_compat as compat
 
-from xnorm._api.labels import datasets
+from xnorm._api.groups import summaries
+from xnorm._api.groups.axes import cut_axis
+from xnorm._api.labels import datasets, grouping
 from xnorm._api.labels.containers import Container, Xarray, container
+from xnorm._api.labels.grouping import By
 from xnorm._api.labels.matching import Match
 from xnorm._core import dtypes, process, roles
 from xnorm._core.call import Array, Scalars, complaint, label
@@ -15,6 +18,7 @@ from xnorm._core.interfaces import Arrays
 from xnorm._core.request import Options, Request, known_request
 from xnorm._core.roles import ROLES, Span
 from xnorm._core.slicing import Slicing
+from xnorm._core.summary import Summary, grouped
 from xnorm._graph.expressions import graph
 from xnorm._graph.steps import joined
 from xnorm._libraries import identify, tables
@@ -24,43 +28,72 @@ _NEED_AXIS = ("moments", "standardize", "summarize", "minmax_scale", "minmax_sca
 
 
 def run(
-    dispatch: Callable[[Function, Options, Arrays, Scalars], Any],
+    dispatch: Callable[..., Any],
     function: Function,
     options: Options,
     values: Arrays,
     scalars: Scalars,
+    by: Any = None,
+    using: Summary[Any] | None = None,
 ) -> Any:
-    """Return the function's result with labels. `dispatch` computes it for plain arrays."""
+    """Return the function's result with labels.
 
-    def outputs(options: Options, given: dict[str, Any]) -> dict[str, Any]:
-        x = container(function, "x", given["x"])
-        options = _with_numbered_axes(x, options)
+    `dispatch` computes it for plain arrays, and with `by` is also given a `Groups`. `using` is the
+    summary among the values, if that has groups.
+    """
+
+    def outputs(options: Options, x: Container, given: dict[str, Any], by: By | None) -> Any:
         request = known_request(function, options)
-        call = _Labels(request, x, given)
-        result = dispatch(function, options, request.by_slot(call.arrays), scalars)
+        call = _Labels(request, x, given, by, using)
+        groups = [by.groups] if by else []
+        result = dispatch(function, options, request.by_slot(call.arrays), scalars, *groups)
         call.store_buffers()
         names = request.result({name: name for name in request.outputs(given)})
         pairs = zip(_leaves(names), _leaves(result), strict=True)
         return {name: call.labelled(name, array) for name, array in pairs if name}
 
-    def of_variable(axis: Any, given: dict[str, Any]) -> dict[str, Any]:
-        return outputs(options if function.is_elementwise else (*options, ("axis", axis)), given)
+    def of_variable(axis: Any, given: dict[str, Any]) -> Any:
+        own = options if function.is_elementwise else (*options, ("axis", axis))
+        x = container(function, "x", given["x"])
+        return outputs(own, x, given, found and found.along(x.dims.index(cut)))
 
-    request = known_request(function, options)
+    request, found = known_request(function, options), None
     given = request.by_name(values)
     if datasets.is_dataset(given["x"]):
-        return request.result(datasets.outputs(request, given, of_variable))
-    return request.result(outputs(options, given))
+        if by is not None:
+            dims = datasets.dimensions(request, given["x"])
+            line = grouping.along_dimension(function, given["x"], by, dims)
+            found, (cut,) = grouping.matched(line, by, [0]), line.dims
+        parts = datasets.outputs(request, given, of_variable, found and (cut, found.source))
+    else:
+        x = container(function, "x", given["x"])
+        options = _with_numbered_axes(x, options)
+        if by is not None:
+            slicing = Slicing(known_request(function, options), x.shape)
+            found = grouping.matched(x, by, slicing.reduced)
+            axis = cut_axis(function, found.groups, x.shape, slicing.reduced)
+            found, place = found.along(axis), slicing.place_of_groups(axis)
+        parts = outputs(options, x, given, found)
+    if not (found and function.summarizes):
+        return request.result(parts)
+    along = found.dimension if tables.is_of("xarray", given["x"]) else place
+    return grouped(request.result(parts), found.groups.labels, along)
 
 
 class _Labels:
-    def __init__(self, request: Request, x: Container, given: dict[str, Any]) -> None:
+    def __init__(
+        self, request: Request, x: Container, given: dict[str, Any], by: By | None, using: Any
+    ) -> None:
         self._function, self._x, self._given = request.function, x, given
         self._slicing = slicing = Slicing(request, x.shape)
         self._every = tuple(range(len(x.shape)))
         by_axes = request.function.slices == "axes"
         others = tuple(a for a in self._every if a not in slicing.parameter_axes)
         self._kept = others if by_axes else slicing.stats_axes
+        self._slices, self._stats_axes = x, slicing.stats_axes
+        """What has the labels of a statistic, and those of its axes that a statistic has."""
+        if by and any(map(self._has_labelled_slices, {*given, *request.outputs(given)})):
+            given = self._with_groups(by, using)
         steps = joined("post", request.post)
         self._tables = [t for one in graph(steps).rotations for t in one.tables] if steps else []
         self._matches: dict[str, Match] = {}
@@ -103,9 +136,25 @@ class _Labels:
             return match.own.like(match.restored(array))
         if span is Span.ELEMENTS:
             return self._x.like(array)
-        if span is Span.SLICES and (name == "out" or not self._function.normalizes):
-            return self._x.along(array, self._slicing.stats_axes, self._kept)
+        if self._has_labelled_slices(name):
+            return self._slices.along(array, self._stats_axes, self._kept)
         return array
+
+    def _has_labelled_slices(self, name: str) -> bool:
+        """Whether an array has a value for each slice, and has labels or is to get them."""
+        if self._function.span(name) is not Span.SLICES:
+            return False
+        return name in self._given or name == "out" or not self._function.normalizes
+
+    def _with_groups(self, by: By, using: Any) -> dict[str, Any]:
+        """Give the statistics the groups, and return the arguments with a summary's looked up."""
+        axis, given = by.groups.axis, self._given
+        assert isinstance(axis, int)
+        self._slices = like = by.in_place_of_axis(self._x)
+        self._kept = tuple(sorted({*self._kept, axis}))
+        self._stats_axes = tuple(sorted({*self._stats_axes, axis}))
+        place = self._stats_axes.index(axis)
+        return given | summaries.looked_up(self._function, given, using, by.groups, place, like)
 
     def _matched(self, own: Container) -> tuple[Match, tuple[int, ...]]:
         """Return an argument's match with x, and the axes of x that its plain array has."""
@@ -117,7 +166,7 @@ class _Labels:
         if span is Span.SLICES:
             reduced = [a for a in self._every if a not in self._kept]
             groups = self._kept[-1] if self._function.slices == "groups" else None
-            return Match(own, x, self._kept, reduced, groups), slicing.stats_axes
+            return Match(own, self._slices, self._kept, reduced, groups), self._stats_axes
         if own.name in self._tables and self._every:
             return Match(own, x, self._every[-1:], coarse=self._every[-1]), self._every
         return Match(own, x, self._every), self._every

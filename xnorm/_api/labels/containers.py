@@ -1,5 +1,6 @@
 """A series, a table and a DataArray, each as an array whose axes have names and labels."""
 
+import copy
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -62,6 +63,17 @@ class Pandas:
             return pandas.Series(array, *indexes, name=name, copy=False)
         return pandas.DataFrame(array, *indexes, copy=False) if indexes else array
 
+    def by_groups(self, axis: int, labels: Any, name: Hashable) -> "Pandas":
+        """Return a container with no values of its own, which has groups in place of an axis."""
+        pandas, indexes = sys.modules["pandas"], [*self.value.axes]
+        indexes[axis] = pandas.Index(labels, copy=True).set_names([name])
+        empty = _placeholder(self.shape, axis, labels)
+        if len(indexes) == 1:
+            value = pandas.Series(empty, *indexes, name=self.value.name, copy=False)
+        else:
+            value = pandas.DataFrame(empty, *indexes, copy=False)
+        return Pandas(self.function, self.name, value)
+
 
 class Narwhals:
     """A table or a series of polars or Arrow. Only a table's columns have labels."""
@@ -72,9 +84,10 @@ class Narwhals:
         self.shape: Shape = self._table.shape
         self.dims: tuple[Hashable, ...] = _TABLE_DIMS[: len(self.shape)]
         self.names = (None,) * len(self.shape)
+        self._columns: list[str] = self._table.columns if len(self.shape) == 2 else []
 
     def indexes(self, axis: int) -> dict[Hashable, Index]:
-        return {None: self._table.columns} if axis == 1 else {}
+        return {None: self._columns} if axis == 1 else {}
 
     def array(self) -> Array:
         return tables.to_array(self.function, self.name, self.value)
@@ -98,10 +111,16 @@ class Narwhals:
             need = f"be one that a {tables.type_name(self.value)} can hold"
             raise TypeError(complaint(self.function, "dtype", need, array.dtype.name))
         if 1 in labelled:
-            columns = dict(zip(self._table.columns, np.atleast_2d(array).T, strict=True))
+            columns = dict(zip(self._columns, np.atleast_2d(array).T, strict=True))
             return nw.from_dict(columns, backend=backend).to_native()
         series = nw.new_series(getattr(self._table, "name", ""), array.ravel(), backend=backend)
         return (series.to_frame() if len(axes) == 2 else series).to_native()
+
+    def by_groups(self, axis: int, labels: Any, name: Hashable) -> "Narwhals":
+        found = copy.copy(self)
+        found.shape = _placeholder(self.shape, axis, labels).shape
+        found._columns = [str(label) for label in labels] if axis else self._columns
+        return found
 
 
 class Xarray:
@@ -155,6 +174,24 @@ class Xarray:
         kept, coords = {self.dims[axis] for axis in labelled}, self.value.coords.variables
         lost = [name for name, coord in coords.items() if not kept.issuperset(coord.dims)]
         return xarray.DataArray(array, self.value.drop_vars(lost).coords, dims, self.value.name)
+
+    def by_groups(self, axis: int, labels: Any, name: Hashable) -> "Xarray":
+        xarray, dim = sys.modules["xarray"], name
+        dims = [*self.dims[:axis], dim, *self.dims[axis + 1 :]]
+        if dims.count(dim) > 1:
+            need = f"have a name that no other dimension of {self.name} has (see its rename method)"
+            raise ValueError(complaint(self.function, "by", need, repr(dim)))
+        empty = _placeholder(self.shape, axis, labels)
+        if self._is_bare:
+            return Xarray(self.function, self.name, xarray.Variable(dims, empty))
+        coords = self.value.coords.variables
+        lost = [key for key, one in coords.items() if key == dim or self.dims[axis] in one.dims]
+        value = xarray.DataArray(empty, self.value.drop_vars(lost).coords, dims, self.value.name)
+        return Xarray(self.function, self.name, value.assign_coords({dim: (dim, labels.copy())}))
+
+
+def _placeholder(shape: Shape, axis: int, labels: Any) -> Array:
+    return np.broadcast_to(False, (*shape[:axis], len(labels), *shape[axis + 1 :]))
 
 
 Container: TypeAlias = Pandas | Narwhals | Xarray

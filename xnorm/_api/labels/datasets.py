@@ -24,17 +24,25 @@ def is_dataset(value: Any) -> bool:
 
 
 def outputs(
-    request: Request, given: dict[str, Any], of_variable: OfVariable, needed: Hashable = None
+    request: Request,
+    given: dict[str, Any],
+    of_variable: OfVariable,
+    by: tuple[Hashable, Any] | None,
 ) -> dict[str, Any]:
-    """Return a Dataset for each output. Only variables with the `needed` dimension are taken."""
+    """Return a Dataset for each output. `by` is the dimension that groups cut, and their labels."""
     function, x = request.function, given["x"]
     names, dims = request.outputs(given), dimensions(request, x)
     _check(request, given, names)
+    needed, labels = by or (None, None)
     taken = {
         key: one.dims
         for key, one in x.data_vars.items()
         if set(dims) & set(one.dims) and needed in (None, *one.dims) and _holds_numbers(one)
     }
+    title = getattr(labels, "name", None)
+    # As in xarray's `groupby`, the variable that holds the labels is no data.
+    if title in taken and tables.is_of("xarray", labels) and x[title].variable.equals(labels):
+        del taken[title]
     if len(set(taken.values())) > 1:
         _check_positions(function, given, len(dims) == 1)
     found = {}
@@ -47,6 +55,9 @@ def outputs(
     if function.normalizes and function.span("out") is Span.ELEMENTS:
         # A bare variable is not aligned again, which repeated labels would not allow.
         return {"out": x.assign({key: y.variable for key, y in parts["out"].items()})}
+    if title in taken:
+        need = "have a name that no variable of x has (see its rename method)"
+        raise ValueError(complaint(function, "by", need, repr(title)))
     return {name: type(x)(part, attrs=x.attrs) for name, part in parts.items()}
 
 

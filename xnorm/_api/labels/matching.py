@@ -47,6 +47,10 @@ class Match:
     def moves_values(self) -> bool:
         return self.takes_copy or self._order != sorted(self._order)
 
+    def positions(self, i: int) -> Array | None:
+        """Return where x's labels are along the argument's axis, or None if all are in place."""
+        return self._taken.get(i)
+
     def require_same_labels(self) -> None:
         for i, positions in self._taken.items():
             if not np.array_equal(np.sort(positions), np.arange(self.own.shape[i])):
