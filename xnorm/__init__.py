@@ -111,6 +111,7 @@ def _observer() -> _Any:
 _plugins.LOADERS.update(
     dtensor_graphs=lambda: _from_torch("xnorm.torch._distributed.graphs"),
     grouped=lambda: _process.imported("xnorm._api.groups.calls"),
+    grouped_fusion=lambda: _process.imported("xnorm._api.groups.fused"),
     observer=_observer,
     summaries=lambda: _process.imported("xnorm._api.summary"),
     tensor_graphs=lambda: _from_torch("xnorm.torch._gradients.graphs"),

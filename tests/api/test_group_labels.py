@@ -52,7 +52,10 @@ OF_PEERS = {
         "objects": (lambda pd: pd.Series(["b", "a", "b", pd.NA, "a"], dtype=object), ["a", "b"]),
         "index": (lambda pd: pd.Index(WORDS), ["a", "b"]),
         "floats": (lambda pd: pd.Series(NUMBERS), [-2, 7]),
-        "nullable": (lambda pd: pd.array([HUGE, HUGE - 1, HUGE, None, HUGE - 1], "Int64"), [HUGE - 1, HUGE]),
+        "nullable": (
+            lambda pd: pd.array([HUGE, HUGE - 1, HUGE, None, HUGE - 1], "Int64"),
+            [HUGE - 1, HUGE],
+        ),
         "booleans": (lambda pd: pd.array([True, False, True, None, False]), [False, True]),
         "arrow": (lambda pd: pd.Series(NUMBERS, dtype="int8[pyarrow]"), [-2, 7]),
         "categories": (categories, ["b", "a"]),
@@ -70,7 +73,10 @@ OF_PEERS = {
     },
     "polars": {
         "strings": (lambda pl: pl.Series(WORDS), ["a", "b"]),
-        "integers": (lambda pl: pl.Series([HUGE, HUGE - 1, HUGE, None, HUGE - 1]), [HUGE - 1, HUGE]),
+        "integers": (
+            lambda pl: pl.Series([HUGE, HUGE - 1, HUGE, None, HUGE - 1]),
+            [HUGE - 1, HUGE],
+        ),
         "nan": (lambda pl: pl.Series([0.5, 0.25, 0.5, np.nan, 0.25]), [0.25, 0.5]),
         "booleans": (lambda pl: pl.Series([True, False, True, None, False]), [False, True]),
         "categorical": (lambda pl: pl.Series(WORDS, dtype=pl.Categorical), ["a", "b"]),
@@ -139,7 +145,9 @@ def test_integers_at_the_ends_of_their_range(rng, kind):
 @pytest.mark.parametrize("count", [3000, 90_000])
 @pytest.mark.parametrize("kind", ["i8", "f4", "M8[ns]", "U12"])
 def test_many_sparse_labels(rng, count, kind):
-    distinct = rng.standard_normal(count) if kind == "f4" else rng.integers(-(10**10), 10**10, count)
+    distinct = (
+        rng.standard_normal(count) if kind == "f4" else rng.integers(-(10**10), 10**10, count)
+    )
     check_against_unique(rng.choice(distinct.astype(kind), 400_000)[::2])
 
 
@@ -231,7 +239,9 @@ def test_pickles_and_copies(groups):
 
 def test_a_stored_groups_opens():
     groups = xnorm.Groups.__new__(xnorm.Groups)
-    groups.__setstate__({"labels": np.array(["a", "b"]), "codes": np.uint8([1, 0, 1, 2, 0]), "axis": 0})
+    groups.__setstate__(
+        {"labels": np.array(["a", "b"]), "codes": np.uint8([1, 0, 1, 2, 0]), "axis": 0}
+    )
     np.testing.assert_array_equal(xnorm.moments(X, by=groups)[0], [30, 2])
 
 

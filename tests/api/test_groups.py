@@ -149,7 +149,9 @@ def test_an_element_without_a_label_gives_nan_and_passes_no_gradient(backend):
     y = backend.call("layer_norm", x, axis=0, by=by, eps=0.0)
     np.testing.assert_array_equal(y[:, 0], [-1, np.nan, 1])
     dy, one = np.array([[1.0], [np.nan], [2.0]]), np.ones((1, 1))
-    dx, dweight, dbias = backend.call("layer_norm_backward", dy, x, one, one, axis=0, by=by, eps=0.0)
+    dx, dweight, dbias = backend.call(
+        "layer_norm_backward", dy, x, one, one, axis=0, by=by, eps=0.0
+    )
     np.testing.assert_allclose([*dx[:, 0], *dweight[0], *dbias[0]], [0, 0, 0, 1, 3], atol=1e-14)
 
 

@@ -21,8 +21,10 @@ from tests.support import backends
 from tests.support.bounds import assert_same_bits, check
 from tests.support.float8 import check_scaled
 from tests.support.formats import FORMATS, tiled, varied
+from tests.support.groups import each_group, uneven_labels
 from tests.support.host_checks import check_dropout, check_rotation
 from tests.support.samples import GEOMETRIES, Case, each, normal
+from xnorm._api.groups.partition import Partition
 from xnorm._core import plan
 from xnorm._host import launcher
 from xnorm._host.llvm import compiler, objects
@@ -317,3 +319,21 @@ def test_operand_gradients(host, case, rng):
     expected = dy, dy.sum(leading, float), dy.sum(-1, float, keepdims=True)
     for actual, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["unsorted", "sorted", "missing"])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((47,), 0), ((70_001,), 0), ((35, 27), 0), ((4099, 27), 0), ((35, 27), (0, 1))],
+)
+def test_groups(host, shape, axis, kind, rng, monkeypatch):
+    arrays = Partition.arrays
+    monkeypatch.setattr(Partition, "arrays", lambda *a: tuple(map(host.from_numpy, arrays(*a))))
+    labels = np.where(
+        rng.random(shape[0]) < 0.9, 5, uneven_labels(rng, shape[0], 3, kind == "missing")
+    )
+    labels[-1] = np.nan if kind == "missing" else 99
+    x, weight = normal(rng, shape), normal(rng, (1, *shape[1:]))
+    for group in each_group(host, x, np.sort(labels) if kind == "sorted" else labels, 0)[-2:]:
+        check(group, "layer_norm", group.x, weight, axis=axis, return_stats=True)
+        check(group, "layer_norm_backward", normal(rng, group.x.shape), group.x, weight, axis=axis)

@@ -212,6 +212,9 @@ class _Forward:
             for name in ("mean_out", "var_out"):
                 found[name] = m.where(found["count_out"] == 0.0, 0.0, found[name])
         if correction is None:
+            for name in ("mean_out", "var_out", "rstd_out") if m.grouped else ():
+                if name in found:  # Only a group can be empty in a kernel.
+                    found[name] = m.where(slices.count() == 0.0, 0.0, found[name])
             return xhat
         # What is undefined is NaN, and has no gradient.
         count = slices.count()

@@ -66,7 +66,7 @@ def _shaped(trace: Any, v: StandIn, shape: tuple[int, ...]) -> StandIn:
     return v if trace.shape(v) == shape else reshape(trace, v, shape)
 
 
-_name_of = functools.lru_cache(maxsize=64)(dtypes.name_of)
+_name_of = functools.lru_cache(maxsize=64, typed=True)(dtypes.name_of)
 
 
 @functools.lru_cache(maxsize=1024)

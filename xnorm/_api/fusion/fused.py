@@ -118,7 +118,7 @@ class Fused:
         return tuple([found.get(place) for place in range(len(args))])
 
     def _by_groups(self, given: Arguments, keywords: dict[str, Any], by: Any) -> FusedTrace:
-        traced = process.imported("xnorm._api.groups.fused").traced
+        traced = _plugins.grouped_fusion.traced
         return traced(self._function, self.__wrapped__, given, keywords, by)  # type: ignore[no-any-return]
 
     def _traced(

@@ -101,7 +101,7 @@ def on_plain(
     return result
 
 
-_name_of = functools.lru_cache(maxsize=64)(dtypes.name_of)
+_name_of = functools.lru_cache(maxsize=64, typed=True)(dtypes.name_of)
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)

@@ -34,7 +34,7 @@ class Partition:
     def arrays(self, library: str, like: Array) -> Arrays:
         """Return those of `shape.inputs`, for a call on arrays like this one."""
         if library == "torch":
-            return _plugins.tensor_tracing.kept_tensors(self._arrays, like, self._on_devices)  # type: ignore[no-any-return]
+            return _plugins.tensor_graphs.kept_tensors(self._arrays, like, self._on_devices)  # type: ignore[no-any-return]
         if library != "cupy" or not _libraries.has_kernels(library):
             return self._arrays
         if (device := like.data.device_id) not in self._on_devices:

@@ -212,6 +212,8 @@ def _renumbered(order: Vector, codes: Vector) -> Vector:
 def _of_pandas(subject: str, column: Any) -> Coded:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind not in "fMmO":
         return _of_array(subject, np.asarray(column))
+    if hasattr(column.dtype, "pyarrow_dtype"):
+        return _of_column(subject, getattr(column, "array", column).__arrow_array__())
     if hasattr(column.dtype, "categories"):
         categorical = getattr(column, "array", column)
         labels = np.asarray(categorical.categories)
@@ -242,7 +244,11 @@ def _of_column(subject: str, value: Any) -> Coded:
         whole = column.drop_nulls() if has_gaps else column
         labels, codes = _of_array(subject, whole.to_numpy())
         return labels, _spread(codes, column.is_null().to_numpy(), labels) if has_gaps else codes
-    column = column.cast(nw.String) if dtype in (nw.Enum, nw.Categorical) else column
+    if dtype not in (nw.String, nw.Enum, nw.Categorical):
+        labels = _as_vector(column.drop_nulls().unique().sort().to_list())
+        ranks = column.rank("dense").cast(nw.Int64).fill_null(len(labels) + 1)
+        return labels, ranks.to_numpy() - 1
+    column = column.cast(nw.String)
     if dtype == nw.Enum:
         distinct = [*dtype.categories]
         labels, places = _as_vector(distinct), np.arange(len(distinct))

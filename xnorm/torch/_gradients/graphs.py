@@ -59,6 +59,18 @@ def gradients(
     return dict(zip(reached, found, strict=True))
 
 
+def kept_tensors(
+    arrays: Sequence[Any], like: Tensor, kept: dict[Any, tuple[Tensor, ...]]
+) -> tuple[Tensor, ...]:
+    """Return NumPy's arrays on a tensor's device. `kept` has them from earlier calls."""
+    if watched():  # What is made now may belong to a mode or a transform.
+        return tuple([torch.tensor(array, device=like.device) for array in arrays])
+    if like.device not in kept:
+        with torch.inference_mode(False):  # A later call may save them for its backward pass.
+            kept[like.device] = tuple([torch.from_numpy(one).to(like.device) for one in arrays])
+    return kept[like.device]
+
+
 class _Graph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: tuple[Any, ...], *_trained: Tensor) -> Any:

@@ -1,6 +1,6 @@
 """What a fused function's call must know of PyTorch's state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,18 +27,6 @@ def may_share(a: Tensor, b: Tensor) -> bool:
         return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
     except (RuntimeError, NotImplementedError):  # A wrapper or a sparse tensor has no storage.
         return a is b
-
-
-def kept_tensors(
-    arrays: Sequence[Any], like: Tensor, kept: dict[Any, tuple[Tensor, ...]]
-) -> tuple[Tensor, ...]:
-    """Return NumPy's arrays on a tensor's device. `kept` has them from earlier calls."""
-    if watched():  # What is made now may belong to a mode or a transform.
-        return tuple([torch.tensor(array, device=like.device) for array in arrays])
-    if like.device not in kept:
-        with torch.inference_mode(False):  # A later call may save them for its backward pass.
-            kept[like.device] = tuple([torch.from_numpy(one).to(like.device) for one in arrays])
-    return kept[like.device]
 
 
 def is_recorded() -> object:
