@@ -103,7 +103,8 @@ private:
             UNROLL for (int k = 0; k < PACKS; ++k)
                 if (exists(t, after(t, first, k))) find<Of>(a, t, after(t, first, k), k);
         }
-        const real length = slice_length(t);
+        real length = slice_length(t);
+        if (Of::restores && CLUSTER > 1) forget(length);  // or its reciprocal is kept from step to step
         Fields before[UNITS];
         UNROLL for (int u = 0; u < UNITS; ++u) before[u] = by[u];
         const auto is_restored = [&](int u) { return Of::is_restorable(element(a, u, fixed), before[u]); };
