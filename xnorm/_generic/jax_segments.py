@@ -20,7 +20,8 @@ class ScatteredSegments(Segments):
     @classmethod
     def of(cls, m: ArrayMath, *arguments: Any) -> Self:
         # Under jit the groups are constants, which XLA would take seconds to fold.
-        found = cls(m, *arguments[:-2], *jax.lax.optimization_barrier(arguments[-2:]))
+        opaque = jax.lax.optimization_barrier(arguments[-2:])  # type: ignore[no-untyped-call]
+        found = cls(m, *arguments[:-2], *opaque)
         _ = found.sizes, found.codes, found._runs  # If first found in a loop, they would leak.
         return found
 

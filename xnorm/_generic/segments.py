@@ -85,7 +85,7 @@ class Segments:
             places = [xp.clip(place, 0, below - 1) for place in (first, first + 1)]
             if self.order is not None and not levels:
                 places = [xp.astype(xp.take(self.order, one), first.dtype) for one in places]
-            levels.append(_Pairs(*places, has_second=first + 1 < xp.take(starts + sizes, owners)))
+            levels.append(_Pairs(places[0], places[1], first + 1 < xp.take(starts + sizes, owners)))
             # A group that is down to one value leaves, or many small ones would fill every level.
             roots = xp.where(halves == 1, start + above[:-1], roots)
             sizes = xp.where(halves == 1, xp.zeros_like(halves), halves)
@@ -130,7 +130,8 @@ def segments_of(
         make = process.imported("xnorm._generic.jax_segments").ScatteredSegments.of
     offsets = m.xp.reshape(arrays[OFFSETS], (-1,))
     order = m.xp.reshape(arrays[ORDER], (sizes[by.element],)) if ORDER in arrays else None
-    return make(m, *map([*sizes].index, (by.group, by.element)), sizes[by.element], offsets, order)
+    group_axis, element_axis = map([*sizes].index, (by.group, by.element))
+    return make(m, group_axis, element_axis, sizes[by.element], offsets, order)
 
 
 def adopted_integers(array: Array, like: Array) -> Array:

@@ -234,33 +234,32 @@ class _Share(NamedTuple):
 
 def _taken(axis: int, block: Array, taken: Places, placed: Places) -> _Share:
     is_all = len(taken) == block.shape[axis]
-    return _Share(placed, block if is_all else block[_at(axis, taken)])
+    return _Share(placed, block if is_all else block.take(taken, axis))
 
 
 def _joined(axis: int, merging: Merging | None, *shares: _Share) -> _Share:
     """Return the shares together. The values of a group that several have are merged, or alike."""
-    places, first = np.unique(np.concatenate([one.places for one in shares])), shares[0].values
-    if merging and all(len(one.places) == len(places) for one in shares):
-        return _Share(places, merged(merging, *[one.values for one in shares]))
-    shape = (*first.shape[:axis], len(places), *first.shape[axis + 1 :])
-    found = compat.array_namespace(first).empty_like(first, shape=shape)
-    is_known = np.zeros(len(places), bool)
-    for own, values in shares:
-        own = np.searchsorted(places, own)
-        again = np.flatnonzero(is_known[own])
-        earlier = found[_at(axis, own[again])]
-        found[_at(axis, own)], is_known[own] = values, True
-        if merging and len(again):
-            found[_at(axis, own[again])] = merged(merging, earlier, values[_at(axis, again)])
-    return _Share(places, found)
+    every, values = np.concatenate([one.places for one in shares]), [one.values for one in shares]
+    xp = compat.array_namespace(*values)
+    if (np.diff(every) > 0).all():
+        return _Share(every, xp.concat(values, axis=axis))
+    if merging and all(np.array_equal(one.places, shares[0].places) for one in shares):
+        return _Share(shares[0].places, merged(merging, *values))
+    order = np.argsort(every, kind="stable")
+    firsts = np.flatnonzero(np.diff(every[order], prepend=-1))
+    together = xp.concat(values, axis=axis)
+    found, holders = together.take(order[firsts], axis), np.diff(firsts, append=len(every))
+    if not merging:
+        return _Share(every[order[firsts]], found)
+    for later in range(1, holders.max()):
+        own = np.flatnonzero(holders > later)
+        pair = found.take(own, axis), together.take(order[firsts[own] + later], axis)
+        found[(*[slice(None)] * axis, own)] = merged(merging, *pair)
+    return _Share(every[order[firsts]], found)
 
 
 def _values(share: _Share) -> Array:
     return share.values
-
-
-def _at(axis: int, places: Places) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, places)
 
 
 def _with(values: tuple[Any, ...], changed: Mapping[int, Any]) -> tuple[Any, ...]:
