@@ -108,6 +108,7 @@ def test_no_array_is_kept():
 
     x, w = X.copy(), W.copy()
     Layer(w).forward(x)
+    shares(x, w, by=[0, 0, 1])
     alive = weakref.ref(x), weakref.ref(w)
     del x, w
     assert [one() is None for one in alive] == [True, True]
@@ -180,7 +181,7 @@ def test_labelled_arguments_are_matched():
     xr.testing.assert_allclose(mean, (cube - cube.sel(place="a", drop=True)).mean("time"))
     xr.testing.assert_equal(top.squeeze("place"), cube.max("place"))
     xr.testing.assert_equal(turned, cube.T)
-    with pytest.raises(TypeError, match="or an argument, got pandas.Series"):
+    with pytest.raises(TypeError, match=r"or an argument, got pandas\.Series"):
         xnorm.fuse(lambda x: x * w)(table)
 
 

@@ -104,5 +104,5 @@ def test_a_mode_that_would_be_ignored_is_refused(f):
 
 def test_numpy_arrays_do_not_go_with_tensors():
     x, w = leaves()
-    with pytest.raises(TypeError, match="w must be an array of torch, got numpy.ndarray"):
+    with pytest.raises(TypeError, match="w must be an array of torch, got numpy"):
         xnorm.fuse(SPELLED["detach"])(x, w.detach().numpy())

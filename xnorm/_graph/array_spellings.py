@@ -173,7 +173,7 @@ def cast(trace: Any, x: Any, /, dtype: Any, *, copy: bool = True) -> Any:
     return StandIn(trace, trace.line(_cast_to(dtype), [trace.word(x)]))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64, typed=True)
 def _cast_to(dtype: Any) -> str:
     """NumPy takes microseconds to name a dtype."""
     return f"astype[{getattr(dtype, 'name', None) or str(dtype).rpartition('.')[2]}]"
@@ -208,7 +208,9 @@ def _created(name: str) -> Spelling:
 def _as_array(trace: Any, x: Any, /, dtype: Any = None, **options: Any) -> Any:
     if type(x) is not StandIn:
         return _created("asarray")(trace, x, dtype=dtype, **options)
-    return x if dtype is None and not options else cast(trace, x, dtype or x.dtype, **options)
+    return (
+        x if dtype is None and not options else cast(trace, x, dtype or trace.dtype(x), **options)
+    )
 
 
 FUNCTIONS: Table = {

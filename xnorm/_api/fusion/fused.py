@@ -99,7 +99,9 @@ class Fused:
         finish = given.labels.computed if given.labels else results.computed
         return self._traced(given, given.values, given.places, keywords, finish, out)
 
-    def _backward(self, dy: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _backward(
+        self, dy: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[Any, ...]:
         wanted = self._places(self._option(keywords, "wanted"), len(args))
         # NumPy makes a scalar of an array without axes, as soon as a step of training changes it.
         args = tuple(
@@ -148,10 +150,7 @@ class Fused:
             if found is error:
                 raise
             raise found.with_traceback(error.__traceback__) from None
-        else:
-            return finish(trace, more)
-        finally:
-            trace.results = ()  # They refer to the trace, which would keep the arrays alive.
+        return finish(trace, more)
 
     def _option(self, keywords: dict[str, Any], name: str) -> Any:
         """Take one of xnorm's keywords, unless the function has a parameter of that name."""
@@ -182,8 +181,8 @@ class Fused:
         """Pickle a decorated function by its name, under which f itself cannot be found."""
         if "__self__" in vars(self):
             return getattr, (self.__self__, self.__name__)
-        path, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
-        for name in path.split("."):
+        found: object = sys.modules.get(self.__module__)
+        for name in (path := vars(self).get("__qualname__", "")).split("."):
             found = getattr(found, name, None)
         return path if found is self else (sys.modules["xnorm"].fuse, (self.__wrapped__,))
 

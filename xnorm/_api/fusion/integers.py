@@ -46,12 +46,13 @@ class Integers(NamedTuple):
             given = [ranges.get(one) or _of_constant(one) for one in words]
             if operation in OPERATIONS and OPERATIONS[operation].gives_condition:
                 # Rounding keeps the order, if one side is small enough to be left as it is.
-                size = 0 if None in given else min(map(_magnitude, given)) + 1
-            elif of_floats.issuperset(words) or (operation == "astype" and given[0] is None):
-                if operation in ("astype", *_SAME):
-                    of_floats.add(word)  # A float holds what it was cut from.
-                    continue
-                size = math.inf
+                size = min([_magnitude(one) for one in given if one]) + 1
+                size = size if all(given) else min(size, EXACT["float64"])  # against floats
+            elif (operation == "astype" and not given[0]) or (
+                operation in _SAME and operation != "like" and words[0] in of_floats
+            ):
+                of_floats.add(word)  # A float holds what it was cut from.
+                continue
             else:
                 (low, high), found = self.limits[word], self._range(word, operation, given)
                 fits = found is not None and low <= found[0] and found[1] <= high

@@ -107,7 +107,7 @@ class Labels:
 
         It has none if it is cut or reshaped, and then no argument of this name may have labels.
         """
-        word, described = trace.word(trace.results[i]), trace.described()
+        word, described = trace.results[i], trace.described()
         own, of_x = described[word].axes, described[f"array{self._place}"].axes
         rest, axes = [*self._every], list[int]()
         for axis in own:

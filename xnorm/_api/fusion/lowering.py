@@ -7,12 +7,10 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from xnorm._api.fusion.built_ins import BuiltIn
 from xnorm._api.fusion.errors import refusal
 from xnorm._api.fusion.integers import integers_of
-from xnorm._core import call_graph, dtypes, geometry, process
+from xnorm._core import call_graph, dtypes, geometry, overlap, process
 from xnorm._core.functions import Function
 from xnorm._core.graph_function import Axes, GraphFunction, Port
 from xnorm._core.grouping import GROUP
@@ -99,17 +97,20 @@ class Program:
             return self._lowered[arithmetic]
 
     @functools.cached_property
-    def apart(self) -> set[str]:
-        """The arrays that are read only by slices, no two of which share an element."""
+    def apart(self) -> dict[str, bool]:
+        """The arrays that are read only by slices that do not meet, and whether those cover it."""
         views: dict[str, list[Any]] = {}
         for name, part in self.sources.values():
             if name not in self.sources:
                 shape = self.described[name].shape
                 strides = geometry.dense_strides(shape, 1, range(len(shape)))
-                unread = np.lib.stride_tricks.as_strided(np.empty(1, bool), shape, strides)
+                unread = overlap.footprint(1, shape, strides, 1)
                 views.setdefault(name, []).append(unread[part])
-        pairs = {name: itertools.combinations(each, 2) for name, each in views.items()}
-        return {name for name in views if not any(itertools.starmap(np.shares_memory, pairs[name]))}
+        return {
+            name: sum(view.size for view in each) == math.prod(self.described[name].shape)
+            for name, each in views.items()
+            if not any(itertools.starmap(overlap.overlap, itertools.combinations(each, 2)))
+        }
 
     def _with_parts(self, arrays: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple([arrays[n][part] if part else arrays[n] for n, part in self.sources.values()])
@@ -250,4 +251,4 @@ def _power(m: NodeGraph, v: Node, exponent: float) -> Node:
     if exponent in (0.5, 1):
         return m.sqrt(v) if exponent < 1 else v
     square = m.apply("square", _power(m, v, math.floor(exponent / 2)))
-    return square * v if exponent % 2 else square  # type: ignore[no-any-return]
+    return square * v if exponent % 2 else square

@@ -6,25 +6,22 @@ from typing import TYPE_CHECKING, Any
 import array_api_compat as compat
 import numpy as np
 
+from xnorm import _libraries
 from xnorm._api.fusion import running
 from xnorm._api.fusion.libraries import check_library
 from xnorm._api.fusion.lowering import Program, program
-from xnorm._core import dtypes
+from xnorm._core import dtypes, geometry
 from xnorm._core.call import Array, complaint
 from xnorm._core.interfaces import Arrays
 from xnorm._graph.shapes import category
-from xnorm._graph.tracing import StandIn
 from xnorm._libraries import identify
 
 if TYPE_CHECKING:
     from xnorm._api.fusion.tracing import FusedTrace
 
 
-def lower(trace: "FusedTrace", values: Sequence[Any]) -> None:
+def lower(trace: "FusedTrace", words: tuple[str, ...]) -> None:
     """Give the trace the program of these results, and the graph function for its integers."""
-    words: tuple[str, ...] = ()
-    for y in values or [()]:
-        words += (y.name if type(y) is StandIn and y.trace is trace else _word(trace, y),)
     trace.program = found = program(
         trace.function,
         trace.dialect,
@@ -39,21 +36,13 @@ def lower(trace: "FusedTrace", values: Sequence[Any]) -> None:
     )
 
 
-def _word(trace: "FusedTrace", y: Any) -> str:
-    if not hasattr(y, "shape"):
-        need = "a fused function must return an array or a tuple of them"
-        raise TypeError(f"{need}, got {type(y).__name__ if y != () else y}")
-    return trace.word(y)
-
-
-def realized(trace: "FusedTrace", values: Sequence[Any]) -> Arrays:
-    """Return the values with arrays in place of stand-ins, which are computed if need be."""
+def realized(trace: "FusedTrace", words: Sequence[str]) -> Arrays:
+    """Return the arrays that these words stand for. Only new ones are computed."""
     known = dict(trace.arrays)
-    words = {trace.word(one): one for one in values if type(one) is StandIn}
-    if pending := {word: one for word, one in words.items() if word not in known}:
-        lower(trace, [*pending.values()])
+    if pending := tuple(dict.fromkeys(word for word in words if word not in known)):
+        lower(trace, pending)
         known.update(zip(pending, _outputs(trace, None), strict=True))
-    return tuple([known[one.name] if type(one) is StandIn else one for one in values])
+    return tuple([known[word] for word in words])
 
 
 def require_whole(trace: "FusedTrace", use: str) -> None:
@@ -117,10 +106,10 @@ def gradients(trace: "FusedTrace", asked: tuple[Any, Sequence[int]]) -> dict[int
             arriving[name] = _checked_gradient(trace, name.replace("out", "dy"), word, one)
     wanted = [word for word, source in found.sources.items() if source.array in arrays]
     zeros = [n for n in arrays if not arriving or n not in found.sources]
-    totals = {name: _zeros_like(trace, trace.arrays[name]) for name in zeros}
+    # Slices that do not meet get their gradients in place.
+    apart = found.apart if arriving and _libraries.has_kernels(trace.library) else {}
+    totals = {name: _new_like(trace, trace.arrays[name], apart.get(name)) for name in zeros}
     if wanted and arriving:
-        # Slices that do not meet get their gradients in place.
-        apart = found.apart if trace.library in ("numpy", "cupy") else ()
         sources = [found.sources[word] for word in wanted]
         buffers = tuple([totals[name][part] if name in apart else None for name, part in sources])
         given = (*found.pick_arrays(trace.arrays), *arriving.values())
@@ -188,11 +177,20 @@ def _check_shape(trace: "FusedTrace", found: Program, name: str, word: str, arra
         raise ValueError(complaint(trace.function, name, need, tuple(array.shape)))
 
 
-def _zeros_like(trace: "FusedTrace", array: Array) -> Array:
-    xp = compat.array_namespace(trace.like)
-    if isinstance(array, np.ndarray):
-        array = xp.asarray(np.asarray(array).view(array.dtype.newbyteorder("=")))
-    return xp.zeros_like(array)
+def _new_like(trace: "FusedTrace", array: Array, is_overwritten: bool | None) -> Array:
+    """Return zeros in an array's shape and dtype, or any values if all are to be overwritten."""
+    if not _libraries.has_kernels(trace.library):
+        xp = compat.array_namespace(trace.like)
+        return xp.zeros_like(xp.asarray(array) if isinstance(array, np.ndarray) else array)
+    kernels = _libraries.module(trace.library)
+    (layout,) = kernels.layouts_of(kernels.describe((kernels.adopt(array, trace.like),)))
+    dtype = dtypes.numpy_dtype(layout.dtype.name)
+    order = geometry.memory_order(layout.shape, layout.strides)
+    strides = geometry.dense_strides(layout.shape, dtype.itemsize, order)
+    new = kernels.allocator(layout._replace(dtype=dtype, strides=strides))()
+    if new.size and not is_overwritten:
+        kernels.fill(new, 0)
+    return new
 
 
 @np.errstate(all="ignore")

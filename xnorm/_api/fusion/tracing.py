@@ -45,7 +45,8 @@ class FusedTrace(ArrayTrace):
     """The last call that no graph could hold, and that ran by itself."""
     arrays: dict[str, Array]
     """The arguments and the arrays from outside, by their words."""
-    results: tuple[Any, ...]
+    results: tuple[str, ...]
+    """Their words. A stand-in refers to the trace, and the cycle would keep the arrays alive."""
     kind: type | None
     """The type of the tuple that the function returned, if it did."""
     program: Program
@@ -84,10 +85,12 @@ class FusedTrace(ArrayTrace):
             result = self.f(*values)
         if self._watched:
             self.check_unchanged()
-        if isinstance(result, tuple):
-            self.results, self.kind = result, type(result)
+        if type(result) is StandIn and result.trace is self:
+            self.results, self.kind = (result.name,), None
+        elif isinstance(result, tuple) and result:
+            self.results, self.kind = tuple(map(self._result, result)), type(result)
         else:
-            self.results, self.kind = (result,), None
+            self.results, self.kind = (self._result(result),), None
 
     def check_unchanged(self) -> None:
         for snapshot in self._watched:
@@ -111,10 +114,19 @@ class FusedTrace(ArrayTrace):
         # What it takes is computed now, and its results are further arrays of the trace.
         self.obstacle = f"{function.name} with {found}"
         self.check_unchanged()
-        return self._taken(dispatch(function, options, results.realized(self, arrays), scalars))
+        words = [self.word(one) for one in arrays if type(one) is StandIn]
+        real = iter(results.realized(self, words))
+        arrays = tuple([next(real) if type(one) is StandIn else one for one in arrays])
+        return self._taken(dispatch(function, options, arrays, scalars))
 
     def example(self) -> Array:
         return self.like
+
+    def _result(self, y: Any) -> str:
+        if type(y) is not StandIn and not hasattr(y, "shape"):
+            need = "a fused function must return an array or a tuple of them"
+            raise TypeError(f"{need}, got {type(y).__name__}")
+        return self.word(y)
 
     def _taken(self, result: Any) -> Any:
         if isinstance(result, tuple):

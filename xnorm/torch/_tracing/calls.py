@@ -36,4 +36,4 @@ def is_recorded() -> object:
 
 def eagerly(call: Callable[..., Any], *arguments: Any) -> Any:
     """Make a call that torch.compile is not to follow. Its graph breaks here."""
-    return torch.compiler.disable(call)(*arguments)
+    return torch.compiler.disable(call)(*arguments)  # type: ignore[no-untyped-call]
