@@ -52,7 +52,7 @@ def test_numpy_arguments_beside_a_jax_x(rng):
 def test_vmap_measures_again_only_if_it_must(rng):
     x = normal(rng, (2, 2, 3, 64))
     batched = jax.vmap(jax.vmap(xnorm.layer_norm))
-    assert " cond[" in str(jax.make_jaxpr(batched)(x))
+    assert " while[" in str(jax.make_jaxpr(batched)(x))
     x[1, 0, 2] += 1e6
     judge(np.asarray(batched(x)), "layer_norm", x)
 

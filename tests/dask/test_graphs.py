@@ -110,7 +110,7 @@ def test_a_sum_across_chunks_is_rounded_once():
 def test_dropout_is_that_of_the_whole_array(has_kernels, monkeypatch, rng):
     x, steps = normal(rng, SHAPE, "float64"), {"pre": post.dropout(0.4, np.array(7))}
     expected = xnorm.softmax(x, **steps)
-    monkeypatch.setattr(_libraries, "has_kernels", lambda _: has_kernels)
+    monkeypatch.setattr(_libraries, "has_kernels", lambda name: has_kernels and name == "numpy")
     assert_allclose(xnorm.softmax(da.from_array(x, (2, 5, 3)), **steps).compute(), expected, 1e-12)
 
 

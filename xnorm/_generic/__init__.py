@@ -9,11 +9,11 @@ import array_api_compat as compat
 import numpy as np
 
 from xnorm._core import dtypes, memory, overlap, process, roles
-from xnorm._core.call import Array, Call, Scalars, Spec, complaint
+from xnorm._core.call import Array, Call, Scalars, complaint
 from xnorm._core.roles import ROLES
 from xnorm._generic.differentiable import FollowedMath
-from xnorm._generic.evaluation import Evaluation
-from xnorm._generic.math import ArrayMath, has_numpy_dtypes
+from xnorm._generic.evaluation import Evaluation, by_graph
+from xnorm._generic.math import ArrayMath, adopted, has_numpy_dtypes
 from xnorm._generic.rounding import rounded
 
 
@@ -39,8 +39,9 @@ def evaluate(
     call = _within_reach(call, xp, x)
     of_outputs = {name: spec.dtype for name, spec in call.outputs.items()}
     m = (FollowedMath if followed else ArrayMath)(xp, call.recipe.arithmetic, compat.device(x))
+    integers = call.recipe.integers
     inputs = {
-        name: xp.reshape(_adopted(m, arrays[name], name in call.recipe.integers), shape)
+        name: xp.reshape(adopted(call.function, name, arrays[name], x, name in integers), shape)
         for name, shape in call.aligned.items()
         if name not in call.outputs or name in call.recipe.accumulated
     }
@@ -54,7 +55,7 @@ def evaluate(
             values = {name: m.value(call.when_empty(name)) + zero for name in call.outputs}
             values |= {n: inputs[old] for n in values if (old := ROLES[n].updates)}
         elif call.is_graph or (followed and _has_steps_at_gaps(call)):
-            values = _by_graph(call, inputs, scalars, followed)
+            values = by_graph(call, inputs, scalars, followed)
         else:
             values = Evaluation(m, call, inputs, scalars, followed).outputs()
         for name in call.recipe.accumulated:
@@ -69,19 +70,6 @@ def _has_steps_at_gaps(call: Call) -> bool:
     has_gaps = request.skip_nan or recipe.measuring.weighted or recipe.measuring.corrected
     is_whole = not (recipe.rotation or request.stage or request.within)
     return bool(recipe.pre or recipe.post) and has_gaps and is_whole
-
-
-def _by_graph(
-    call: Call, inputs: Mapping[str, Array], scalars: Scalars, followed: bool
-) -> dict[str, Array]:
-    """Return the outputs in their aligned shapes, and not yet rounded."""
-    given = {name: Spec(tuple(a.shape), dtypes.name_of(a.dtype)) for name, a in inputs.items()}
-    outputs = {name: Spec(call.aligned[name], call.recipe.arithmetic) for name in call.outputs}
-    call = dataclasses.replace(call, given=given, outputs=outputs, bits_of={})
-    function = process.imported("xnorm._core.call_graph").function_of(call)
-    arrays = [inputs[name] for name in function.inputs]
-    found = process.imported("xnorm._generic.graphs").evaluate(function, arrays, scalars, followed)
-    return dict(zip(function.outputs, found, strict=True))
 
 
 def _stored(m: ArrayMath, call: Call, name: str, v: Array) -> Array:
@@ -156,14 +144,3 @@ def _within_reach(call: Call, xp: Any, x: Array) -> Call:
             raise TypeError(complaint(function, option, need, dtype))
         outputs[name] = spec._replace(dtype=recipe.arithmetic)
     return dataclasses.replace(call, recipe=recipe, outputs=outputs)
-
-
-def _adopted(m: ArrayMath, array: Array, is_integer: bool) -> Array:
-    """An argument that was a list or a number arrives as a NumPy array."""
-    if not isinstance(array, np.ndarray):
-        return array
-    if compat.is_numpy_namespace(m.xp):
-        return np.asarray(array)  # A subclass may give the operators other meanings.
-    if is_integer:
-        return m.xp.asarray(array.astype(np.int64).tolist(), device=m.device)
-    return m.xp.asarray(array.astype(float).tolist(), dtype=m.dtype, device=m.device)

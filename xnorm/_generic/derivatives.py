@@ -10,12 +10,30 @@ from typing import Any
 
 import array_api_compat as compat
 
+from xnorm._core import process
 from xnorm._generic.math import ArrayMath
-from xnorm._generic.measuring import constant, kept
 from xnorm._math import formulas
-from xnorm._math.formulas import Norm, Normalizer
+from xnorm._math.formulas import Normalizer
 from xnorm._math.measuring import Measuring
 from xnorm._math.values import Value
+
+
+def constant(m: ArrayMath, v: Value) -> Value:
+    """v, with no derivative in a library that has them."""
+    if compat.is_jax_namespace(m.xp):
+        return sys.modules["jax"].lax.stop_gradient(v)
+    return v.detach() if compat.is_torch_namespace(m.xp) else v
+
+
+def quantized(m: ArrayMath, v: Value) -> Value:
+    """v, as a result of `dynamic_scale`. On tensors, the backward pass is refused."""
+    if compat.is_jax_namespace(m.xp):
+        return process.imported("xnorm._generic.jax").quantized(v)
+    return constant(m, v)
+
+
+def kept(m: ArrayMath, counted: Value, v: Value) -> Value:
+    return v if counted is None else m.where(counted, v, 0.0)
 
 
 @dataclass(frozen=True)
@@ -65,29 +83,3 @@ class Differentiable:
 
         held.defjvp(rule)
         return held(*arguments)
-
-
-def weighted_scores(
-    m: ArrayMath,
-    axes: tuple[int, ...],
-    x: Value,
-    counted: Value,
-    weights: Value,
-    correction: Value,
-    by: Normalizer,
-) -> Value:
-    """z-scores with their derivatives by x and the weights: as they are, standardized once more.
-
-    That changes no value, since their mean and variance enter as changes from themselves.
-    """
-    by = Normalizer(*(constant(m, field) for field in by))
-    z = formulas.normalized(m, Norm.STANDARD, constant(m, x), by)
-    finite = m.xp.isfinite(z) & m.xp.isfinite(by.rstd)
-    u = m.where(finite, z + (x - constant(m, x)) * m.where(finite, by.rstd, 0.0), 0.0)
-    count = m.sum(weights, axes)
-    enough = count > correction
-    mean = m.sum(weights * kept(m, counted, u), axes) / m.where(enough, count, 1.0)
-    d = kept(m, counted, u - mean)
-    var = m.sum(weights * d * d, axes) / m.where(enough, count - correction, 1.0)
-    again = (u - (mean - constant(m, mean))) / m.sqrt(1.0 + (var - constant(m, var)))
-    return m.where(finite, again, z)

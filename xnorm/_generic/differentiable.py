@@ -9,8 +9,8 @@ import math
 import operator
 from collections.abc import Iterable, Mapping
 
+from xnorm._generic.derivatives import constant
 from xnorm._generic.math import ArrayMath
-from xnorm._generic.measuring import constant
 from xnorm._graph.expressions import Graph, Screen, either_of
 from xnorm._math import special
 from xnorm._math.values import Value

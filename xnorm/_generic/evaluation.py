@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-from xnorm._core import dtypes, roles
-from xnorm._core.call import Array, Call, Scalars
+from xnorm._core import dtypes, process, roles
+from xnorm._core.call import Array, Call, Scalars, Spec
 from xnorm._core.roles import ROLES
 from xnorm._generic import rows
-from xnorm._generic.derivatives import Differentiable, weighted_scores
+from xnorm._generic.derivatives import Differentiable, constant
 from xnorm._generic.math import ArrayMath, dtype_of
-from xnorm._generic.measuring import constant, measure, with_weightless
+from xnorm._generic.rounds import summary_of
 from xnorm._math import formulas
 from xnorm._math.formulas import Moments, Norm, Normalizer, Projection
 from xnorm._math.measuring import product
@@ -60,6 +61,13 @@ class Evaluation:
 
     def outputs(self) -> dict[str, Value]:
         m, recipe, at = self.m, self.recipe, self.at
+        if (
+            self.followed
+            and recipe.measuring.weighted
+            and recipe.measures
+            and not self.call.request.stage
+        ):
+            return self._weighted()
         outputs = {}
         if recipe.source == "total":
             outputs["total"] = self._total()
@@ -74,6 +82,18 @@ class Evaluation:
             y = m.xp.broadcast_to(outputs["out"], self.call.shape)
             outputs |= rows.scaled(m, recipe.format, y)
         return {**outputs, **recipe.statistics(m, at, slice_, by)}
+
+    def _weighted(self) -> dict[str, Value]:
+        """Only a graph has the derivatives by weights. It is given all but the steps."""
+        m, call, recipe, at = self.m, self.call, self.recipe, self.at
+        request = call.request._replace(pre=(), post=(), within=None)
+        plain = replace(call, request=request, recipe=replace(recipe, pre=None, post=None))
+        inputs = {name: at[name] for name in ("where", "weights") if name in self.inputs}
+        inputs["x"] = m.spread(recipe.measured(m, at), call.shape)
+        found = by_graph(plain, inputs, tuple(self.numbers[n] for n in request.scalars()), True)
+        if "out" in found:
+            found["out"] = recipe.output(m, at, self._screened(found["out"]))
+        return found
 
     def _total(self) -> Array:
         xp, dtype = self.m.xp, self.call.outputs["total"].dtype
@@ -109,15 +129,17 @@ class Evaluation:
 
     def _measured(self) -> tuple[Moments, Normalizer, Value]:
         m, recipe, at, axes = self.m, self.recipe, self.at, self.call.reduced
-        x, how = recipe.measured(m, at), recipe.measuring
-        counted = m.xp.broadcast_to(recipe.counted(m, at), x.shape) if recipe.masked else None
-        returned = roles.outputs(roles.by_slice(recipe.arrays))
-        weights = recipe.frequency(m, at, counted) if how.weighted else None
-        slice_ = measure(m, how, x if returned else constant(m, x), axes, counted, weights)
-        if how.weighted and self.followed:
-            left_out = recipe.kept(m, at, m.where(at["weights"] == 0.0, 1.0, 0.0)) != 0.0
-            slice_, joins = with_weightless(m, slice_, x, axes, at["weights"], left_out)
-            counted, weights = counted | joins, m.where(joins, at["weights"], weights)
+        how, spread, shape = recipe.measuring, recipe.rounds[0].reduction, self.call.shape
+        element = recipe.rounds[0].element(m, at)
+        x, counted = (m.spread(element[0], shape), *element[1:], None)[:2]
+        slice_ = Moments(*summary_of(m, spread, [constant(m, v) for v in element], shape, axes))
+        if self.followed and roles.outputs(roles.by_slice(recipe.arrays)):
+            # The last try once more, for its derivatives. Any scale and pivot would give the same.
+            trial = slice_.scale, slice_.pivot
+            totals = [
+                m.sum(product(term), axes) for term in spread.terms(m, (x, *element[1:]), trial)
+            ]
+            slice_ = Moments(*spread.summary(m, totals, m.count(shape, axes), trial))
         by = recipe.normalizer(m, at, slice_)
         if recipe.norm is Norm.L2:
             # The norm of a zero vector gets a slope of zero, as in PyTorch.
@@ -129,10 +151,7 @@ class Evaluation:
         if how.corrected:
             # Too short a slice is NaN whatever it holds, and so has a gradient of 0.
             x = m.where(slice_.count > at["correction"], x, constant(m, x))
-        if how.weighted:
-            xhat = weighted_scores(m, axes, x, counted, weights, at["correction"], by)
-        else:
-            xhat, by = Differentiable(m, how, axes)(x, counted, slice_.count, by)
+        xhat, by = Differentiable(m, how, axes)(x, counted, slice_.count, by)
         xhat = m.where(x == x, xhat, math.nan) if recipe.skips_nan else xhat
         return slice_, by, self._screened(xhat)
 
@@ -157,3 +176,16 @@ class Evaluation:
             if self.pairs and (table := ROLES[name].gradient_of) in self.pairs.rotation.tables:
                 outputs[name] = self.pairs.folded(table, outputs[name])
         return outputs
+
+
+def by_graph(
+    call: Call, inputs: Mapping[str, Array], scalars: Scalars, followed: bool
+) -> dict[str, Array]:
+    """Return the outputs in their aligned shapes, and not yet rounded."""
+    given = {name: Spec(tuple(a.shape), dtypes.name_of(a.dtype)) for name, a in inputs.items()}
+    outputs = {name: Spec(call.aligned[name], call.recipe.arithmetic) for name in call.outputs}
+    call = replace(call, given=given, outputs=outputs, bits_of={})
+    function = process.imported("xnorm._core.call_graph").function_of(call)
+    arrays = [inputs[name] for name in function.inputs]
+    found = process.imported("xnorm._generic.graphs").evaluate(function, arrays, scalars, followed)
+    return dict(zip(function.outputs, found, strict=True))

@@ -15,19 +15,15 @@ from xnorm._core.call import Array, Call, Scalars, complaint
 from xnorm._core.functions import Function
 from xnorm._core.request import Request
 from xnorm._generic import evaluate
+from xnorm._generic.math import adopted
 from xnorm._libraries import checked
-from xnorm._math.formulas import Moments
 from xnorm._math.values import Value
 
 
 def run(call: Call, arrays: Mapping[str, Array], scalars: Scalars) -> dict[str, Array]:
     """As one program, whose arguments are the arrays and the numbers."""
-    own = {
-        n: adopted(call.function, n, a, n in call.recipe.integers)
-        if isinstance(a, np.ndarray)
-        else a
-        for n, a in arrays.items()
-    }
+    integers, x = call.recipe.integers, arrays["x"]
+    own = {n: adopted(call.function, n, a, x, n in integers) for n, a in arrays.items()}
     # A number beyond float32 becomes infinite, as it does in a kernel.
     with np.errstate(over="ignore"):
         outputs: dict[str, Array] = _program(call.request, own, scalars)
@@ -41,7 +37,7 @@ def _program(request: Request, arrays: Mapping[str, Array], scalars: Scalars) ->
     return evaluate(call, arrays, scalars, followed=True)
 
 
-def adopted(function: Function, role: str, array: Array, is_integer: bool) -> Array:
+def from_numpy(function: Function, role: str, array: Array, is_integer: bool) -> Array:
     """JAX takes no other byte order and no long double, and would wrap 64-bit integers."""
     name = array.dtype.name
     if is_integer:
@@ -70,28 +66,6 @@ def tried(
 
     first = state(jax.numpy.asarray(1), totals, trial)
     return jax.lax.while_loop(lambda last: last[3], again, first)[1:3]
-
-
-def either(fine: Value, quick: Moments, carefully: Callable[[], Moments]) -> Moments:
-    """The quick moments if every slice is `fine`. Only if not are the others found."""
-
-    def fields(found: Moments) -> list[Value]:
-        # The branches must agree in how each field lies over the devices.
-        return [jax.numpy.ones_like(quick.m2) * field for field in found[1:]]
-
-    chosen = jax.lax.cond(_all(fine), lambda: fields(quick), lambda: fields(carefully()))
-    return Moments(quick.count, *chosen)
-
-
-@jax.custom_batching.custom_vmap
-def _all(fine: Value) -> Value:
-    return fine.all()
-
-
-@_all.def_vmap
-def _all_of_batch(size: int, batched: Any, fine: Value) -> tuple[Value, bool]:
-    """With an answer for each member of a batch, both branches would run."""
-    return _all(fine), False
 
 
 @jax.custom_jvp

@@ -105,11 +105,6 @@ class ArrayMath:
         size = math.prod(shape[axis] for axis in axes)
         return self.xp.full((), size, dtype=self.dtype, device=self.device)
 
-    def count_true(self, condition: Value, axes: tuple[int, ...]) -> Value:
-        return self.value(
-            self.xp.sum(self.xp.astype(condition, self.xp.int8), axis=axes, keepdims=True)
-        )
-
 
 def adopted(function: Function, name: str, array: Array, like: Array, is_integer: bool) -> Array:
     """Return an argument in another's library. A list or a number arrives as a NumPy array."""
@@ -119,7 +114,7 @@ def adopted(function: Function, name: str, array: Array, like: Array, is_integer
     if compat.is_numpy_namespace(xp):
         return np.asarray(array)  # A subclass may give the operators other meanings.
     if compat.is_jax_namespace(xp):
-        return process.imported("xnorm._generic.jax").adopted(function, name, array, is_integer)
+        return process.imported("xnorm._generic.jax").from_numpy(function, name, array, is_integer)
     dtype = "int64" if is_integer else dtypes.arithmetic(array.dtype.name)
     return xp.asarray(np.array(array, dtype), device=compat.device(like))
 

@@ -2,8 +2,8 @@
 
 import math
 
+from xnorm._generic.derivatives import constant, quantized
 from xnorm._generic.math import ArrayMath
-from xnorm._generic.measuring import constant, quantized
 from xnorm._math import formats
 from xnorm._math.formats import Format
 from xnorm._math.rotation import PASSING, Rotation
