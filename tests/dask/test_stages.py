@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.bounds import check
+from tests.support.defined import check_defined
 from tests.support.libraries import Chunked
 from tests.support.masks import check_masked, padding
 from tests.support.samples import OPERATIONS, Case, each, normal
@@ -22,7 +23,7 @@ ROWS = Case("layer_norm", (6, 48))
 @pytest.fixture
 def pieces(backend, monkeypatch):
     """Makes a `Chunked` whose stages run on the backend."""
-    kernel, stages = tasks.norm_kernel, set()
+    kernel, graph_kernel, stages = tasks.norm_kernel, tasks.graph_kernel, set()
 
     def on_backend(request, arrays, scalars):
         stages.add(request.stage)
@@ -32,7 +33,15 @@ def pieces(backend, monkeypatch):
         moved = {name: backend.from_numpy(np.asarray(a)) for name, a in arrays.items()}
         return {name: backend.to_numpy(a) for name, a in kernel(request, moved, scalars).items()}
 
+    def graph_on_backend(like, piece_kernel, arrays, *rest):
+        stages.add("measure" if "piece0_0" in piece_kernel.outputs else "apply")
+        if backend.name != "cuda":
+            return graph_kernel(like, piece_kernel, arrays, *rest)
+        moved = {name: backend.from_numpy(np.asarray(a)) for name, a in arrays.items()}
+        return [backend.to_numpy(a) for a in graph_kernel(like, piece_kernel, moved, *rest)]
+
     monkeypatch.setattr(tasks, "norm_kernel", on_backend)
+    monkeypatch.setattr(tasks, "graph_kernel", graph_on_backend)
     if backend.name == "generic":
         monkeypatch.setattr(_libraries, "has_kernels", lambda _: False)
     with dask.config.set(scheduler="synchronous"):
@@ -92,3 +101,7 @@ def test_statistics(pieces, rng):
 def test_steps_and_their_operands(pieces, rng):
     z, scale = normal(rng, ROWS.shape, "float64"), normal(rng, (6, 1), "float64")
     assert_finite_differences(pieces((6, 16)), ROWS, rng, [("gate", z)], [("multiply", scale)])
+
+
+def test_a_graph_in_rounds(pieces, rng):
+    check_defined(pieces((6, 16)), "softmax", normal(rng, ROWS.shape, mean=1000, std=5))
