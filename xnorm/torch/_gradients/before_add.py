@@ -10,7 +10,9 @@ from xnorm._core.blueprint import picker
 from xnorm._core.call import Scalars
 from xnorm._core.functions import ELEMENTWISE_BACKWARD
 from xnorm._core.request import Request
-from xnorm._graph.expressions import Expression, parts
+from xnorm._graph import nodes
+from xnorm._graph.expressions import Expression, graph
+from xnorm._graph.nodes import NodeGraph
 from xnorm._graph.recipe import gradient_name
 from xnorm._graph.steps import argument_names, joined
 from xnorm.torch._tensors.schema import Tensors
@@ -61,18 +63,9 @@ def _with_dtype(request: Request, x: torch.dtype) -> Request:
 
 
 def _slopes_read_v(expression: Expression, trained: Collection[str]) -> bool:
-    """False only if v is just added to, chosen, or multiplied by what has no gradient."""
-    of_v, followed = {"v"}, {"v", *trained}
-    for i, (operation, *arguments) in enumerate(parts(expression)[1]):
-        if not of_v.isdisjoint(arguments):
-            if operation in ("multiply", "fma"):
-                reads = followed.issuperset(arguments[:2]) and not of_v.isdisjoint(arguments[:2])
-            else:
-                chosen = operation == "where" and arguments[0] not in of_v
-                reads = not (chosen or operation in ("add", "subtract", "negative"))
-            if reads:
-                return True
-            of_v.add(f"t{i}")
-        if not followed.isdisjoint(arguments):
-            followed.add(f"t{i}")
-    return False
+    """Whether the gradients of v and of the trained operands depend on v."""
+    m = NodeGraph("float32")
+    at = {name: m.input(name, [0]) for name in ("v", "dy", *graph(expression).parameters)}
+    result = m.inline(expression, at, [0])
+    found = m.gradients([(result, at["dy"])], [at[name] for name in ("v", *trained)])
+    return at["v"] in {*nodes.needed(found)}
