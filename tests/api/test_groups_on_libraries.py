@@ -6,13 +6,13 @@ from numpy.testing import assert_allclose
 
 import xnorm
 from tests.support import backends
-from tests.support.each_group import (
+from tests.support.grouped_checks import (
     check_defined,
     check_empty_groups,
     check_layer_norm,
     members,
-    uneven_labels,
 )
+from tests.support.groups import uneven_labels
 from tests.support.libraries import Jax
 from tests.support.samples import normal
 from xnorm import _libraries
@@ -32,16 +32,16 @@ def plain(request, monkeypatch):
 
 
 def test_hard_groups_keep_the_promise(plain, rng):
-    labels, x = uneven_labels(rng, 150), normal(rng, (150, 3))
-    x[labels == 1] += 1e6
-    x[labels == 2] *= 1e15
+    labels, x = uneven_labels(rng, 150, missing=True), normal(rng, (150, 3))
+    x[members(labels)[0]] += 1e6
+    x[members(labels)[1]] *= 1e15
     x[labels != labels] = np.inf
     check_layer_norm(plain, x, labels)
 
 
 def test_a_nan_stays_in_its_group(plain, rng):
-    labels, x = uneven_labels(rng, 40), normal(rng, (40, 2), std=100)
-    x[np.flatnonzero(labels == 1)[1], 0] = np.nan
+    labels, x = uneven_labels(rng, 40, missing=True), normal(rng, (40, 2), std=100)
+    x[np.flatnonzero(members(labels)[0])[1], 0] = np.nan
     check_defined(plain, "logsumexp", x, labels)
 
 
@@ -80,7 +80,11 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("library", ["jax", "torch"])
 def test_transforms(library, way, rng):
-    labels, x, weight = uneven_labels(rng, 24, 3), normal(rng, (24, 3), "d"), normal(rng, 3, "d")
+    labels, x, weight = (
+        uneven_labels(rng, 24, 3, missing=True),
+        normal(rng, (24, 3), "d"),
+        normal(rng, 3, "d"),
+    )
     each, by = [np.flatnonzero(own) for own in members(labels)], xnorm.Groups(labels, 0)
     xp, transforms = (jax.numpy, jax) if library == "jax" else (torch, torch.func)
     compiled = jax.jit if library == "jax" else lambda f: f
@@ -99,6 +103,6 @@ def test_transforms(library, way, rng):
 
 def test_a_device_without_values(rng):
     x = torch.empty(30, 4, device="meta", requires_grad=True)
-    y = xnorm.logsumexp(x, axis=0, by=uneven_labels(rng, 30, 3))
+    y = xnorm.logsumexp(x, axis=0, by=uneven_labels(rng, 30, 3, missing=True))
     y.sum().backward()
     assert (y.shape, y.device, x.grad.shape) == ((3, 4), x.device, x.shape)

@@ -7,13 +7,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import xnorm
-from tests.support.each_group import (
+from tests.support.grouped_checks import (
     check_defined,
     check_empty_groups,
     check_layer_norm,
     members,
-    uneven_labels,
 )
+from tests.support.groups import uneven_labels
 from tests.support.libraries import Chunked
 from tests.support.samples import normal
 from xnorm import _libraries, post
@@ -42,10 +42,10 @@ def kernels(monkeypatch):
 
 def hard(rng, columns=4):
     """The first five elements have no label."""
-    labels, x = uneven_labels(rng, 60), normal(rng, (60, columns))
+    labels, x = uneven_labels(rng, 60, missing=True), normal(rng, (60, columns))
     labels[:5] = np.nan
-    x[labels == 1] += 1e6
-    x[labels == 2] *= 1e15
+    x[members(labels)[0]] += 1e6
+    x[members(labels)[1]] *= 1e15
     x[labels != labels] = np.inf
     return x, labels
 
@@ -75,13 +75,24 @@ def test_more_groups_than_a_chunk_has_elements(name, rng):
     check_defined(Chunked((6, -1)), name, normal(rng, (60, 3), std=30), labels)
 
 
+def test_a_summary_of_many_groups_is_applied_to_some(rng):
+    labels, new = np.arange(90) % 15, rng.integers(4, 13, 20)
+    x, later = normal(rng, (90, 2), "d", mean=50), normal(rng, (20, 2), "d", mean=50)
+    seen = xnorm.summarize(da.from_array(x, (4, 1)), axis=0, by=labels)
+    by_label = x.reshape(6, 15, 2)
+    wanted = (later - by_label.mean(0)[new]) / by_label.std(0)[new]
+    for using in seen, *dask.compute(seen):
+        found = xnorm.standardize(da.from_array(later, (6, 2)), axis=0, by=new, using=using)
+        assert_allclose(found, wanted, atol=1e-12)
+
+
 def test_empty_groups(rng):
     check_empty_groups(Chunked((2, -1)), rng)
     check_empty_groups(Chunked((3, 1)), rng)
 
 
 def test_parameters_masks_and_dropout(rng):
-    labels, (x, dy) = uneven_labels(rng, 30), normal(rng, (2, 3, 30, 4), "d")
+    labels, (x, dy) = uneven_labels(rng, 30, missing=True), normal(rng, (2, 3, 30, 4), "d")
     weight, where = normal(rng, (30, 1), "d"), rng.random(x.shape) < 0.8
     by, steps = xnorm.Groups(labels, axis=1), post.dropout(0.3, seed=5)
     options = {"axis": (1, 2), "where": where, "post": steps, "by": by}
@@ -103,7 +114,7 @@ def test_a_fused_function_with_other_reductions(rng):
         d = x - x.mean(0)
         return d / (1 + (d * d).sum(1)[:, None]), d.max(0).sum()
 
-    labels, x = uneven_labels(rng, 40, 9), normal(rng, (40, 4), "d")
+    labels, x = uneven_labels(rng, 40, 9, missing=True), normal(rng, (40, 4), "d")
     y, tops = dask.compute(*xnorm.fuse(mixed)(da.from_array(x, (3, 2)), by=xnorm.Groups(labels, 0)))
     for i, own in enumerate(members(labels)):
         for ours, wanted in zip((y[own], tops[i]), mixed(x[own]), strict=True):

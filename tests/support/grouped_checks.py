@@ -7,13 +7,6 @@ from tests.support import defined
 from tests.support.bounds import TOLERANCE, assert_within, judge
 
 
-def uneven_labels(rng, length, count=7):
-    """Floats, of which a tenth are missing. The last label has one element."""
-    labels = np.minimum(rng.geometric(0.4, length), count - 1).astype(float)
-    labels[rng.random(length) < 0.1], labels[length // 2] = np.nan, count
-    return labels
-
-
 def members(labels):
     return [labels == label for label in np.unique(labels[labels == labels])]
 
