@@ -16,7 +16,6 @@ from xnorm._distributed.stages import Arrays, Merging, Stage, stacked
 from xnorm._generic import rounds
 from xnorm._generic.math import ArrayMath
 from xnorm._generic.rounding import rounded
-from xnorm._generic.segments import segments_of
 from xnorm._graph.graph_recipe import GraphRecipe
 from xnorm._graph.nodes import OFFSETS, ORDER, Grouped, Labels, NodeGraph
 from xnorm._graph.scheduling import Kernel, Schedule
@@ -175,7 +174,7 @@ class PieceKernel:
         m, labels = ArrayMath(xp, self.recipe.arithmetic, compat.device(like)), dict(self.sizes)
         domain, groups = frozenset(self.domain), None
         if by := self.grouped:
-            domain, groups = by.spanned(domain), segments_of(m, by, function.sizes, arrays)
+            domain, groups = by.spanned(domain), rounds.segments_of(m, by, function.sizes, arrays)
         shape = tuple(function.sizes[label] if label in domain else 1 for label in labels)
         at = {**arrays, **dict(zip(self.recipe.scalars, numbers, strict=True))}
         if self.index_labels is not None:

@@ -10,8 +10,7 @@ from xnorm._core.graph_function import Axes, GraphFunction
 from xnorm._generic.labels import along_axes, along_labels
 from xnorm._generic.math import ArrayMath
 from xnorm._generic.rounding import rounded
-from xnorm._generic.rounds import summary_of
-from xnorm._generic.segments import segments_of
+from xnorm._generic.rounds import segments_of, summary_of
 from xnorm._graph.nodes import NODE_OPERATIONS, Labels, Node, needed
 from xnorm._graph.statistics import STATISTICS
 from xnorm._math.reductions import Values

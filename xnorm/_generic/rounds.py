@@ -6,9 +6,10 @@ import array_api_compat as compat
 import numpy as np
 
 from xnorm._core import dtypes, process, roles
-from xnorm._core.call import Shape
+from xnorm._core.call import Array, Shape
 from xnorm._generic.math import ArrayMath
 from xnorm._generic.segments import Segments
+from xnorm._graph.nodes import OFFSETS, ORDER, Grouped
 from xnorm._graph.recipe import Named, Recipe
 from xnorm._math.measuring import product
 from xnorm._math.reductions import Reduction, Values
@@ -85,3 +86,16 @@ def summary_of(
                 break
             totals = totals_at(trial)
     return reduction.summary(m, totals, length, trial)
+
+
+def segments_of(
+    m: ArrayMath, by: Grouped, sizes: Mapping[int, int], arrays: Mapping[str, Array]
+) -> Segments:
+    """Return the groups that these arrays describe, for values with an axis for each label."""
+    make = Segments
+    if compat.is_jax_namespace(m.xp):
+        make = process.imported("xnorm._generic.jax_segments").ScatteredSegments.of
+    offsets = m.xp.reshape(arrays[OFFSETS], (-1,))
+    order = m.xp.reshape(arrays[ORDER], (sizes[by.element],)) if ORDER in arrays else None
+    group_axis, element_axis = map([*sizes].index, (by.group, by.element))
+    return make(m, group_axis, element_axis, sizes[by.element], offsets, order)

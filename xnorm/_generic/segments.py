@@ -1,17 +1,15 @@
 """Groups, on whole arrays. A value runs along the groups' axis or the elements', never both."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import array_api_compat as compat
 import numpy as np
 
-from xnorm._core import process
 from xnorm._core.call import Array, Shape
 from xnorm._generic.math import ArrayMath
-from xnorm._graph.nodes import OFFSETS, ORDER, Grouped
 from xnorm._math.reductions import START, Combining, combined
 from xnorm._math.values import Value
 
@@ -119,19 +117,6 @@ class Segments:
     def _swapped(self, v: Value) -> Value:
         other = {self.group_axis: self.element_axis, self.element_axis: self.group_axis}
         return self.m.xp.permute_dims(v, tuple(other.get(i, i) for i in range(v.ndim)))
-
-
-def segments_of(
-    m: ArrayMath, by: Grouped, sizes: Mapping[int, int], arrays: Mapping[str, Array]
-) -> Segments:
-    """Return the groups that these arrays describe, for values with an axis for each label."""
-    make = Segments
-    if compat.is_jax_namespace(m.xp):
-        make = process.imported("xnorm._generic.jax_segments").ScatteredSegments.of
-    offsets = m.xp.reshape(arrays[OFFSETS], (-1,))
-    order = m.xp.reshape(arrays[ORDER], (sizes[by.element],)) if ORDER in arrays else None
-    group_axis, element_axis = map([*sizes].index, (by.group, by.element))
-    return make(m, group_axis, element_axis, sizes[by.element], offsets, order)
 
 
 def adopted_integers(array: Array, like: Array) -> Array:

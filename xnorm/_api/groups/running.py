@@ -2,6 +2,7 @@
 
 import array_api_compat as compat
 
+from xnorm import _plugins
 from xnorm._api.fusion import running
 from xnorm._api.groups.partition import Partition
 from xnorm._core.call import Array, Scalars
@@ -20,6 +21,8 @@ def run(
     buffers: Arrays,
 ) -> Arrays:
     """Return the outputs. `arrays` has all inputs but the groups' own."""
+    if library == "torch":
+        _plugins.tensor_graphs.check_for_groups(function, arrays + buffers)
     like = next(filter(compat.is_cupy_array, arrays)) if library == "cupy" else arrays[0]
     place = [*function.inputs].index(OFFSETS)
     own = partition.arrays(library, like)

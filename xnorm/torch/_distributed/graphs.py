@@ -31,9 +31,6 @@ def compute(
     given: Sequence[Placements] = (),
 ) -> tuple[Tensor, ...]:
     """Return the outputs, with their derivatives. A gradient gets its input's placements."""
-    if function.graph.grouped:
-        need = "by does not take a DTensor: pass its to_local() or its full_tensor()"
-        raise TypeError(f"{function.function.name}: {need}")
     if routes.transforming():
         what = "torch.func's transforms or forward-mode derivatives"
         raise RuntimeError(f"{function.function.name}: on DTensors, it does not support {what}")

@@ -31,6 +31,12 @@ def run(
     return compute(function, tuple(tensors), numbers)
 
 
+def check_for_groups(function: GraphFunction, tensors: Tensors) -> None:
+    if any(map(routes.is_dtensor, tensors)):
+        need = "by does not take a DTensor: pass its to_local() or its full_tensor()"
+        raise TypeError(f"{function.function.name}: {need}")
+
+
 def compute(
     function: GraphFunction, tensors: tuple[Tensor, ...], numbers: Scalars
 ) -> tuple[Tensor, ...]:
