@@ -103,10 +103,11 @@ class _Call:
         values, length = self._given.values, self._length
         if length == 1:
             values, length = values[:], _STRETCHED
-            shape = [length if n == 1 and i in axes else n for i, n in enumerate(self._shape)]
+            ones = [axis - len(self._shape) for axis in axes if self._shape[axis] == 1]
             for place in self._given.places:
-                if (array := values[place]).shape == self._shape:
-                    values[place] = compat.array_namespace(array).broadcast_to(array, (*shape,))
+                sizes = enumerate((array := values[place]).shape, -array.ndim)
+                shape = tuple([length if n == 1 and axis in ones else n for axis, n in sizes])
+                values[place] = compat.array_namespace(array).broadcast_to(array, shape)
         vars(trace).update(known, length=length)
         trace.follow(values, self._given.places, self._keywords)
 

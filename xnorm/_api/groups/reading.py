@@ -139,10 +139,15 @@ def _of_integers(array: Vector) -> Coded:
 
 
 def _of_ordered(array: Vector) -> Coded:
-    labels = np.unique(array)
+    is_numeric = array.dtype.kind in "iuf" and array.itemsize in (4, 8) and len(array) > _FEW
+    if is_numeric:  # A sort in vectors is several times as fast as the hashing of `np.unique`.
+        labels = np.sort(array)
+        labels = labels[np.append(True, labels[1:] != labels[:-1])]
+    else:
+        labels = np.unique(array)
     if len(labels) > _FEW:  # A search would miss the cache at each step.
         return np.unique(array, return_inverse=True)
-    if array.dtype.kind not in "iuf" or array.itemsize not in (4, 8) or len(array) < _FEW:
+    if not is_numeric:
         return labels, np.searchsorted(labels, array)
     # A table by hashes finds most, in a tenth of a search's time.
     bits = len(labels).bit_length() + 5
