@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import xnorm
+from tests.support import backends
 from xnorm import _libraries
 
 need = pytest.importorskip
@@ -250,3 +251,11 @@ def test_a_damaged_pickle_is_refused(codes):
     state = xnorm.Groups([1, 2]).__getstate__() | {"codes": np.array(codes)}
     with pytest.raises(ValueError, match="damaged"):
         xnorm.Groups.__new__(xnorm.Groups).__setstate__(state)
+
+
+@backends.on("cuda")
+def test_a_device_is_sent_the_groups_once(backend, monkeypatch):
+    groups, x = xnorm.Groups(WORDS), backend.from_numpy(X)
+    first = backend.results(xnorm.standardize(x, by=groups))
+    monkeypatch.setattr("xnorm._cuda.runtime.upload", None)
+    np.testing.assert_array_equal(backend.results(xnorm.standardize(x, by=groups)), first)

@@ -300,3 +300,11 @@ def test_gradients_are_not_accumulated():
     options = {"axis": 0, "by": BY, "grads_out": (ONES[:1].copy(), None), "accumulate": True}
     with pytest.raises(TypeError, match="by cannot go with accumulate"):
         xnorm.rms_norm_backward(ONES, ONES, ONES[:1], **options)
+
+
+@thorough
+@backends.on_kernels
+@pytest.mark.parametrize("small", backends.FLOAT8)
+def test_float8_holds_the_nan_of_an_element_without_a_label(backend, small):
+    y = backend.call("rms_norm", ONES, axis=0, by=[1, None, 1, 2], dtype=small)
+    np.testing.assert_array_equal(y[:, 0].astype(float), [1, np.nan, 1, 1])

@@ -93,7 +93,9 @@ def test_a_summary_applies_to_fewer_groups_and_other_columns(table, key):
     for using in (seen, xnorm.Summary(*[field[::-1] for field in seen])):
         z = xnorm.standardize(new, axis=0, correction=1, by=key, using=using)
         assert_same(z, scores(table, key).loc[new.index, new.columns])
-    with pytest.raises(ValueError, match=r"using must have a group for each label .* none for 'B6'"):
+    with pytest.raises(
+        ValueError, match=r"using must have a group for each label .* none for 'B6'"
+    ):
         xnorm.standardize(table, axis=0, by=key.fillna("B6"), using=seen)
     with pytest.raises(ValueError, match="using must be a summary by groups"):
         xnorm.standardize(table, axis=0, by=key, using=xnorm.summarize(table, axis=0))

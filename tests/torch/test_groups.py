@@ -93,3 +93,35 @@ def test_plain_arguments_a_buffer_and_bfloat16():
     wanted = xnorm.rms_norm(x.double().numpy(), [[1.0, 2.0, 3.0]], axis=0, by=GROUPS)
     assert xnorm.rms_norm(x, [[1.0, 2.0, 3.0]], axis=0, by=GROUPS, out=x) is x
     np.testing.assert_allclose(x.double(), wanted, rtol=2**-8)
+
+
+def test_a_tensor_of_labels_is_read_under_torch_func():
+    labels, x = torch.tensor([1, 2, 1, 2, 1, 1, 1]), leaves()[0]
+    wanted = torch.autograd.grad(xnorm.softmax(x, axis=0, by=labels)[0, 0], x)[0]
+    found = torch.func.grad(lambda x: xnorm.softmax(x, axis=0, by=labels)[0, 0])(x)
+    torch.testing.assert_close(found, wanted)
+
+
+class Softmax(torch.nn.Module):
+    def forward(self, x, by=GROUPS):
+        return xnorm.softmax(x, axis=0, by=by)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda *given: torch.export.export(Softmax(), given).module(),
+        lambda *given: torch.jit.trace(Softmax(), given, check_trace=False),
+        lambda *given: torch.vmap(Softmax(), 1)(*[one.reshape(7, -1)[:, :1] for one in given]),
+    ],
+    ids=["export", "trace", "vmap"],
+)
+def test_no_program_takes_traced_labels_for_constants(record):
+    with pytest.raises(TypeError, match="make the Groups outside the traced function"):
+        record(torch.ones(7, 3), torch.arange(7))
+
+
+def test_an_exported_program_keeps_its_groups():
+    program, x = torch.export.export(Softmax(), (torch.ones(7, 3),)).module(), leaves()[0].float()
+    torch.testing.assert_close(program(x), Softmax()(x), equal_nan=True)

@@ -55,7 +55,7 @@ def with_groups(function: GraphFunction, groups: GroupShape, x_axes: Axes) -> Gr
         if element not in node.labels and GROUP in node.labels:
             axes = axes if (GROUP,) in axes else with_group_axis(axes, x_axes, element)
         elif not function.order and element in node.labels:
-            if groups.has_rest and dtype not in dtypes.FLOATS:
+            if groups.has_rest and dtype not in dtypes.FLOATS + dtypes.FLOAT8:
                 need = "hold floats, since an element without a label gives NaN"
                 raise TypeError(f"{function.function.name}: the result must {need}, got {dtype}")
             node = m.within_groups(node, math.nan)

@@ -23,7 +23,7 @@ _SAVED = ("saved_mean", "saved_var", "saved_rstd")
 """These only spare work, and a graph measures again."""
 _REFUSED = {
     "a rotation": "post.rotate",
-    "dynamic scales": "dynamic_scale or a float4 dtype",
+    "dynamic scales": "dynamic_scale",
     "gradients to accumulate": "accumulate",
 }
 """The options behind `call_graph.obstacle`."""

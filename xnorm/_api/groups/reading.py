@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import array_api_compat as compat
 import numpy as np
 
+from xnorm import _plugins
 from xnorm._api.groups import partition
 from xnorm._api.groups.partition import Partition, Vector
 from xnorm._core import process
@@ -72,14 +73,12 @@ def _coded(subject: str, value: Any) -> Coded:
 
 def _in_memory(subject: str, value: Any) -> Vector:
     """Return a vector of any library as NumPy's."""
-    if type(value) is StandIn or compat.is_dask_array(value) or "Tracer" in type(value).__name__:
+    found = _plugins.tensor_tracing.values_of(value) if compat.is_torch_array(value) else value
+    is_lazy = type(value) is StandIn or "Tracer" in type(value).__name__
+    if is_lazy or compat.is_dask_array(value) or (found is None and value is not None):
         need = "have values in memory: compute them, or make the Groups outside the traced function"
         raise TypeError(f"{subject} must {need}, got {tables.type_name(value)}")
-    found = value
-    if compat.is_torch_array(value):
-        found = value.double() if value.is_floating_point() else value
-        found = found.numpy(force=True)
-    elif compat.is_cupy_array(value):
+    if compat.is_cupy_array(value):
         found = value.get()
     elif compat.is_array_api_obj(value) and not hasattr(value, "__array__"):
         found = np.from_dlpack(value, device="cpu")

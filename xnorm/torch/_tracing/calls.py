@@ -1,8 +1,10 @@
 """What a fused function's call must know of PyTorch's state."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +34,18 @@ def may_share(a: Tensor, b: Tensor) -> bool:
 def is_recorded() -> object:
     """Whether export, `make_fx` or `jit.trace` is recording a program."""
     return watched() and (jit_tracing_state() or has_proxies())
+
+
+def values_of(tensor: Tensor) -> Any:
+    """Return a NumPy array, or None if it has no values, or a recorded program would keep them."""
+    if is_recorded():
+        return None
+    tensor = tensor.double() if tensor.is_floating_point() else tensor
+    with contextlib.suppress(RuntimeError, TypeError):
+        return tensor.numpy(force=True)
+    with contextlib.suppress(RuntimeError, TypeError):  # Under torch.func, only this can read it.
+        return np.array(tensor.tolist())
+    return None
 
 
 def eagerly(call: Callable[..., Any], *arguments: Any) -> Any:
