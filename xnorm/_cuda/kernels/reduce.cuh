@@ -23,6 +23,13 @@ struct Adding {
     template <class T> static DEVICE void join(int, T& a, T b) { a += b; }
 };
 
+// The sums that need the same shape of shared memory take turns in it.
+template <class Array>
+DEVICE Array& shared() {
+    __shared__ Array array;
+    return array;
+}
+
 // Over the lanes of a warp whose numbers differ by least, 2 * least, ..., less than `beyond`.
 template <class How, int N, class T, int M, int COLUMNS>
 DEVICE void warp_sum(T (&v)[M][COLUMNS], int least, int beyond) {
@@ -51,7 +58,7 @@ DEVICE void enter_cluster() {
 // a block that has passed the last sum's barrier knows that all have read the sum before that.
 template <class How, int N, class T, int M, int COLUMNS>
 DEVICE void sum_over_cluster(T (&v)[M][COLUMNS]) {
-    __shared__ T buffers[2][M][N][CLUSTER];
+    auto& buffers = shared<T[2][M][N][CLUSTER]>();
     if (last_buffer() == NEITHER) __cluster_barrier_wait();  // all blocks run
     last_buffer() = last_buffer() == EVEN ? ODD : EVEN;
     auto& of_block = buffers[last_buffer()];
@@ -75,7 +82,7 @@ DEVICE void sum_over_block_x(T (&v)[M][COLUMNS]) {
     if (blockDim.x < WARP) return warp_sum<How, N>(v, 1, blockDim.x);
     warp_sum<How, N>(v, 1, WARP);
     if (blockDim.x == WARP) return;
-    __shared__ T of_warp[M][N][MAX_THREADS / WARP];
+    auto& of_warp = shared<T[M][N][MAX_THREADS / WARP]>();
     const int warps = blockDim.x / WARP, first = threadIdx.y * warps, i = threadIdx.x % WARP;
     if (i == 0) EACH_VALUE of_warp[m][n][first + threadIdx.x / WARP] = v[m][n];
     __syncthreads();  // all warps have written
@@ -92,20 +99,14 @@ DEVICE void sum_over_x(T (&v)[M][COLUMNS]) {
 #endif
 }
 
-// All sums over y take turns in this memory, POOLED_TERMS values at a time.
-template <class T, int N>
-DEVICE auto& pool() {
-    __shared__ T of_thread[POOLED_TERMS][N][MAX_THREADS];
-    return of_thread;
-}
-
+// POOLED_TERMS values at a time.
 #define EACH_POOLED EACH_VALUE if (m / POOLED_TERMS == turn)
 template <class How, int N, class T, int M, int COLUMNS>
 DEVICE void sum_over_y(T (&v)[M][COLUMNS]) {
     warp_sum<How, N>(v, blockDim.x, WARP);
     const int threads = blockDim.x * blockDim.y, pitch = max(int(blockDim.x), WARP);
     if (threads == pitch) return;
-    auto& of_thread = pool<T, N>();
+    auto& of_thread = shared<T[POOLED_TERMS][N][MAX_THREADS]>();
     UNROLL for (int turn = 0; turn * POOLED_TERMS < M; ++turn) {
         EACH_POOLED of_thread[m % POOLED_TERMS][n][thread_number()] = v[m][n];
         __syncthreads();  // all threads have written
