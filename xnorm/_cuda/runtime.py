@@ -249,3 +249,7 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> Any:
 def upload(array: Any) -> Any:
     """A copy of a NumPy array on the current device."""
     return cupy.asarray(array)
+
+
+def download(array: Any) -> Any:
+    return array.get()

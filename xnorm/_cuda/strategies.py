@@ -15,6 +15,8 @@ from xnorm._cuda.launches import Launch
 
 
 def prepare(problem: Problem, /) -> Callable[[int], Program]:
+    if problem.grouping:
+        raise NotImplementedError(f"{problem.name}: there is no CUDA kernel for groups")
     job = Job(problem)
     if job.row and (job.row.parts_blocks or (job.row.half and job.scale_lanes > WARP)):
         return staging.prepare(problem, prepare)

@@ -23,6 +23,7 @@ REPLACED = (
     "copy_into",
     "zeros",
     "upload",
+    "download",
     "push_range",
     "pop_range",
 )
@@ -110,6 +111,10 @@ def copy_into(destination, source):
 
 def zeros(shape, dtype):
     return upload(np.zeros(shape, dtype))
+
+
+def download(array):
+    return host_view(array).copy()
 
 
 def upload(array):

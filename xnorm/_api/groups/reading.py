@@ -79,7 +79,7 @@ def _in_memory(subject: str, value: Any) -> Vector:
         need = "have values in memory: compute them, or make the Groups outside the traced function"
         raise TypeError(f"{subject} must {need}, got {tables.type_name(value)}")
     if compat.is_cupy_array(value):
-        found = value.get()
+        found = process.imported("xnorm._cuda.runtime").download(value)
     elif compat.is_array_api_obj(value) and not hasattr(value, "__array__"):
         found = np.from_dlpack(value, device="cpu")
     array: Vector = np.asanyarray(found)
