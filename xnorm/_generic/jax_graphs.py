@@ -81,7 +81,9 @@ def _transposed(cotangents: Any, *arguments: Any, program: _Program) -> Any:
     start, function = len(arguments) - len(moving), original.function
     pairs = zip(function.float_outputs, cotangents, strict=True)
     arriving = {name: v for name, v in pairs if type(v) is not ad.Zero}
-    wanted = {i: own for i, own in enumerate(moving, start) if ad.is_undefined_primal(arguments[i])}
+    wanted = {
+        i: own for i, own in enumerate(moving, start) if type(arguments[i]) is ad.UndefinedPrimal
+    }
     found = [None] * len(arguments)
     if arriving:
         backward = function.backward([*arriving], original.named([*wanted.values()]))
@@ -100,7 +102,8 @@ def _summed_to(v: Array, kind: Any, shared: Sequence[int]) -> Any:
     def spread(argument: Array) -> Array:
         return jnp.expand_dims(argument, shared) + jnp.zeros_like(v)
 
-    return jax.vjp(spread, ad.instantiate_zeros(ad.Zero(kind)))[1](v)[0]
+    zeros = ad.instantiate_zeros(ad.Zero(kind))  # type: ignore[no-untyped-call]
+    return jax.vjp(spread, zeros)[1](v)[0]
 
 
 def _batched(arguments: Any, axes: Any, *, program: _Program) -> Any:
