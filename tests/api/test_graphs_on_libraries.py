@@ -115,7 +115,8 @@ def test_on_two_devices_of_jax():
                 np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
 
         mesh = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,))
-        check(lambda f: jax.shard_map(f, mesh=mesh, in_specs=(P("d"), P(), P()), out_specs=P("d")), x)
+        specs = {"in_specs": (P("d"), P(), P()), "out_specs": P("d")}
+        check(lambda f: jax.shard_map(f, mesh=mesh, **specs), x)
         jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(AxisType.Explicit,)))
         for spec in P("d"), P(None, None, "d"):
             check(lambda f: f, jax.device_put(x, spec))

@@ -472,6 +472,8 @@ def test_on_a_cluster_of_two_processes(rng):
         x = normal(rng, case.shape, mean=100)
         for chunks in (1, 12, 50), (4, 5, 25):
             case.check(Chunked(chunks), rng, x, post=[("silu",)])
+        spread = xnorm.fuse(lambda x: x.std(axis=0))(da.from_array(x, (4, 12, 50)))
+        np.testing.assert_allclose(spread.compute(), x.astype(float).std(axis=0), rtol=1e-6)
 
         def report():
             from xnorm._core import plan

@@ -405,6 +405,8 @@ def two_dimensional_mesh(_):
         y = xnorm.l2_normalize(shard)
     assert (y.placements, y.stride()) == (shard.placements, shard.stride())
     assert_close(whole(y), xnorm.l2_normalize(x))
+    for axis in (0, 1):
+        assert_close(whole(xnorm.logsumexp(shard, axis=axis)), x.logsumexp(axis))
 
 
 class Custom(nn.Module):

@@ -11,7 +11,7 @@ import numpy as np
 from xnorm._core import process
 from xnorm._core.call import Array, Scalars
 from xnorm._core.graph_function import GraphFunction
-from xnorm._generic.math import adopted
+from xnorm._generic.adoption import adopted
 from xnorm._generic.nodes import computed
 from xnorm._generic.segments import adopted_integers
 from xnorm._graph.nodes import IS_GROUP, OFFSETS, ORDER, SIZES

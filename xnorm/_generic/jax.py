@@ -10,12 +10,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from xnorm._core import dtypes
-from xnorm._core.call import Array, Call, Scalars, complaint
-from xnorm._core.functions import Function
+from xnorm._core.call import Array, Call, Scalars
 from xnorm._core.request import Request
 from xnorm._generic import evaluate
-from xnorm._generic.math import adopted
+from xnorm._generic.adoption import adopted
 from xnorm._libraries import checked
 from xnorm._math.values import Value
 
@@ -35,19 +33,6 @@ def _program(request: Request, arrays: Mapping[str, Array], scalars: Scalars) ->
     # Checked anew, since JAX may have narrowed a NumPy argument.
     call = checked(request, arrays)
     return evaluate(call, arrays, scalars, followed=True)
-
-
-def from_numpy(function: Function, role: str, array: Array, is_integer: bool) -> Array:
-    """JAX takes no other byte order and no long double, and would wrap 64-bit integers."""
-    name = array.dtype.name
-    if is_integer:
-        held = array.astype(jax.dtypes.canonicalize_dtype("int64" if array < 0 else "uint64"))
-        if held.item() != array.item():
-            need = "fit 32 bits, or be a Python int, as JAX has no wider integers here"
-            raise ValueError(complaint(function, role, need, array.item()))
-        return held
-    taken = name in dtypes.READABLE and name not in ("int64", "uint64")
-    return np.asarray(array, dtypes.numpy_dtype(name) if taken else np.float64)
 
 
 def tried(

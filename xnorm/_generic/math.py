@@ -8,9 +8,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from xnorm._core import dtypes, process
-from xnorm._core.call import Array
-from xnorm._core.functions import Function
+from xnorm._core import dtypes
 from xnorm._generic.words import ArrayWords
 from xnorm._math.values import QUICK_EXP_LIMIT, Value
 
@@ -104,19 +102,6 @@ class ArrayMath:
         """How many elements `sum` adds, which may be a tracer's symbol."""
         size = math.prod(shape[axis] for axis in axes)
         return self.xp.full((), size, dtype=self.dtype, device=self.device)
-
-
-def adopted(function: Function, name: str, array: Array, like: Array, is_integer: bool) -> Array:
-    """Return an argument in another's library. A list or a number arrives as a NumPy array."""
-    xp = compat.array_namespace(like)
-    if not isinstance(array, np.ndarray | np.generic):
-        return array
-    if compat.is_numpy_namespace(xp):
-        return np.asarray(array)  # A subclass may give the operators other meanings.
-    if compat.is_jax_namespace(xp):
-        return process.imported("xnorm._generic.jax").from_numpy(function, name, array, is_integer)
-    dtype = "int64" if is_integer else dtypes.arithmetic(array.dtype.name)
-    return xp.asarray(np.array(array, dtype), device=compat.device(like))
 
 
 def has_numpy_dtypes(xp: Any) -> bool:
