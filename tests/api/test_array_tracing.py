@@ -167,7 +167,7 @@ def _writes_to_a_view(x, w):
 REFUSED = [
     (lambda x, w: x if x.sum() > 0 else w, TypeError, r"cannot branch.*xp\.where"),
     (lambda x, w: math.sqrt(x.sum()), TypeError, "hold no number"),
-    (lambda x, w: np.sort(x), TypeError, "cannot fuse sort: write it with .* mean"),
+    (lambda x, w: np.sort(x), TypeError, "cannot fuse sort: .* write it with .* mean"),
     (lambda x, w: w @ x, TypeError, "cannot fuse matmul"),
     (lambda x, w: (x * 2)[0], TypeError, "basic slices of an argument"),
     (lambda x, w: x[x > 0], TypeError, "basic slices"),

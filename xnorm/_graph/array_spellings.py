@@ -244,8 +244,6 @@ _NUMPY: Table = {
     "transpose": permute,
     "swapaxes": swap_axes,
     **dict.fromkeys(["ravel", "flatten"], lambda trace, x, /: reshape(trace, x, -1)),
-    "shape": lambda trace, x, /: trace.shape(x),
-    "ndim": lambda trace, x, /: len(trace.shape(x)),
     "copy": lambda trace, x, /: trace.value(x),
     "__getitem__": _indexed,
     "__len__": lambda trace, x, /: trace.shape(x)[0],
@@ -282,9 +280,7 @@ class ArrayDialect(Dialect):
     """The names and the dtypes of NumPy's whole arrays, which are CuPy's too."""
 
     functions, numpy, torch = FUNCTIONS, _NUMPY, Table()
-    methods = Table(
-        (name, one) for name, one in _NUMPY.items() if callable(getattr(np.ndarray, name, None))
-    )
+    methods = Table((name, one) for name, one in _NUMPY.items() if hasattr(np.ndarray, name))
     attributes, constants = _ATTRIBUTES, _CONSTANTS
     module: Any = np
 

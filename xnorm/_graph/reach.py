@@ -42,7 +42,7 @@ def can_reach(f: Any, is_wanted: Callable[[Any], bool]) -> bool:
     """Say whether a callable may hold a wanted object, however indirectly."""
     pending, seen = [f], set[int]()
     while pending:
-        if id(value := pending.pop()) in seen or _is_of_a_library(value):
+        if type(value := pending.pop()) in _BARE or id(value) in seen or _is_of_a_library(value):
             continue
         if is_wanted(value) or len(seen) + len(pending) > _MOST_OBJECTS:
             return True

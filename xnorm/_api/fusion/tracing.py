@@ -142,7 +142,8 @@ class FusedTrace(ArrayTrace):
         observer = _observer()
         unseen = [one for one in self.arrays.values() if not observer.counts_changes(one)]
         is_exposed = bool(unseen) and reach.can_reach(
-            self.f, lambda value: any(_may_share(value, one) for one in unseen)
+            self.f,
+            lambda v: hasattr(type(v), "shape") and any(_may_share(v, one) for one in unseen),
         )
         self._watched = tuple(
             observer.snapshot(one)
