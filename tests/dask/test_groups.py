@@ -153,3 +153,16 @@ def test_a_task_has_only_its_own_groups(shuffled, rng):
         return max(len(cloudpickle.dumps(one)) for one in carried)
 
     assert largest(18_000) < 1.5 * largest(3000)
+
+
+def test_with_sorted_labels_a_chunk_waits_only_for_its_neighbours():
+    read, labels = set(), np.where(np.arange(400) % 9, np.arange(400) // 15, np.nan)
+
+    def noted(block, block_id=None):
+        read.add(block_id[0])
+        return block
+
+    x = da.arange(400.0, chunks=20).map_blocks(noted, meta=np.empty(0))
+    found = xnorm.standardize(x, by=labels).blocks[10].compute()
+    assert_allclose(found, xnorm.standardize(np.arange(400.0), by=labels)[200:220], atol=1e-12)
+    assert read <= {*range(8, 13)}

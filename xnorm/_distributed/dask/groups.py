@@ -74,37 +74,61 @@ class Parts:
         self.offsets = da.from_array(np.concatenate(own_offsets, dtype=np.int64), (ends,))
         self.order = None if order is None else da.from_array(order, (lengths,))
 
-        holders = np.bincount(np.concatenate(self._held), minlength=count)
-        self.uncut = set() if (holders[: count - by.has_rest] > 1).any() else {by.element}
+        first, last = np.zeros((2, count), np.intp)
+        for part, (held, mirrored) in enumerate(zip(self._held, self._held[::-1], strict=True)):
+            last[held], first[mirrored] = part, len(lengths) - 1 - part
+        labelled = count - by.has_rest
+        self.uncut = {by.element} if (first == last)[:labelled].all() else set()
         """The elements' label, if each group lies in one part."""
-        self._width = width = max(*lengths, 1)
-        self.bands = tuple(min(width, count - n) for n in range(0, count, width)) or (0,)
-        self.whole = Chunking(_with(whole.sizes, {self.tied[1]: self.bands}))
+        self._starts = _band_starts(first, last, max(*lengths, 1), labelled)
+        bands = tuple(np.diff(self._starts, append=count).tolist())
+        self.whole = Chunking(_with(whole.sizes, {self.tied[1]: bands}))
 
     @functools.cached_property
     def to_bands(self) -> list[_Link]:
         links = []
         for part, held in enumerate(self._held):
-            bands, places = np.divmod(held, self._width)
+            bands = np.searchsorted(self._starts, held, "right") - 1
             starts = np.flatnonzero(np.diff(bands, prepend=-1)).tolist() or [0]
             for a, b in itertools.pairwise([*starts, len(held)]):
                 band = int(bands[a:b].max(initial=0))
-                links.append(_Link(part, np.arange(a, b), band, places[a:b]))
+                links.append(_Link(part, np.arange(a, b), band, held[a:b] - self._starts[band]))
         return links
 
     @functools.cached_property
     def once_to_bands(self) -> list[_Link]:
         """The links that suffice, where all parts that have a group agree on it."""
-        is_known, links = np.zeros(sum(self.bands), bool), list[_Link]()
+        is_known, links = np.zeros(sum(self.whole.sizes[self.tied[1]]), bool), list[_Link]()
         for link in self.to_bands:
-            if not (links and is_known[link.placed + link.target * self._width].all()):
-                is_known[link.placed + link.target * self._width] = True
+            groups = link.placed + self._starts[link.target]
+            if not (links and is_known[groups].all()):
+                is_known[groups] = True
                 links.append(link)
         return links
 
     @functools.cached_property
-    def to_parts(self) -> list[_Link]:
-        return [_Link(band, placed, part, taken) for part, taken, band, placed in self.to_bands]
+    def to_merge(self) -> list[_Link]:
+        """Each part keeps its unlabelled elements apart, or all parts would wait for each other."""
+        rest = len(self._starts) - self.by.has_rest
+        return [
+            link._replace(target=rest + link.source) if link.target == rest else link
+            for link in self.to_bands
+        ]
+
+
+def _band_starts(first: Places, last: Places, width: int, labelled: int) -> Places:
+    """Return each band's first group, given each group's first and last part.
+
+    A band also ends where sorted labels reach a new part, so that only neighbours wait for it.
+    """
+    first, last = np.maximum.accumulate(first), np.maximum.accumulate(last)
+    moved_on = np.flatnonzero((first[1:] > first[:-1]) & (first[1:] >= last[:-1])) + 1
+    starts = {0, *range(0, labelled, width), *moved_on.tolist(), *range(labelled, len(first))}
+    return np.array(sorted(starts))
+
+
+def _back(links: Sequence[_Link]) -> list[_Link]:
+    return [_Link(target, placed, source, taken) for source, taken, target, placed in links]
 
 
 @dataclass(frozen=True)
@@ -163,14 +187,14 @@ class PartTaskGraph(TaskGraph):
         found = super()._merged(merging, parts, slices)
         if self._parts.uncut:
             return found
-        found = self._moved(found, "bands", self._parts.to_bands, merging)
-        return self._moved(found, "parts", self._parts.to_parts, merging)
+        found = self._moved(found, "bands", self._parts.to_merge, merging)
+        return self._moved(found, "parts", _back(self._parts.to_merge), merging)
 
     def _in_parts(self, source: Source) -> Source:
         if (self._group,) not in source.placing.axes:
             return source
         own = source._replace(placing=self._local(source.placing))
-        return self._moved(own, "parts", self._parts.to_parts)
+        return self._moved(own, "parts", _back(self._parts.to_bands))
 
     def _local(self, placing: Placing) -> Placing:
         return placing._replace(
