@@ -94,6 +94,7 @@ def test_gradients_pass_through_a_merge_and_a_look_up(rng):
 
     arrays = [torch.tensor(rng.normal(size=(5, 2)), requires_grad=True) for _ in range(3)]
     assert torch.autograd.gradcheck(scores, arrays)
+    assert torch.equal(torch.compile(scores, backend="eager")(*arrays), scores(*arrays))
 
 
 @pytest.mark.thorough

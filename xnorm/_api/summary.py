@@ -7,6 +7,7 @@ import numpy as np
 
 from xnorm import _plugins
 from xnorm._api.groups import summaries as summaries_by_groups
+from xnorm._api.groups import uncompiled
 from xnorm._api.labels import datasets
 from xnorm._api.labels.containers import Container, container
 from xnorm._api.labels.matching import Match
@@ -17,7 +18,9 @@ from xnorm._generic import summaries
 from xnorm._generic.math import ArrayMath
 from xnorm._libraries import identify
 
-with_groups = summaries_by_groups.with_groups
+
+def with_groups(fields: Summary[Any], labels: Any, along: Any) -> Any:
+    return uncompiled(summaries_by_groups.with_groups, fields, labels, along)
 
 
 def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
@@ -30,13 +33,17 @@ def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
     if any(map(datasets.is_dataset, given)):
         return _by_variable(a, b)
     if has_groups:
-        given, labels, along = summaries_by_groups.on_same_groups(a, b)
-        return grouped(merged(Summary(*given[:3]), Summary(*given[3:])), labels, along)
+        return uncompiled(_by_label, a, b)  # type: ignore[no-any-return]
     if not (labelled := [v for v in given if identify.has_labels(v)]):
         return _merged(given)
     like = container(SUMMARIZE, "the first summary", labelled[0])
     both = _merged([_in_order_of(like, v) if identify.has_labels(v) else v for v in given])
     return Summary(*map(like.like, both))
+
+
+def _by_label(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
+    fields, labels, along = summaries_by_groups.on_same_groups(a, b)
+    return grouped(merged(Summary(*fields[:3]), Summary(*fields[3:])), labels, along)
 
 
 def _by_variable(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
