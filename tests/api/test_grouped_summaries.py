@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import xnorm
+from tests.support import backends
 from xnorm import Groups, Summary
 
 
@@ -18,6 +19,16 @@ def exact(x, by, labels):
     return [np.stack([f(p, 0) for p in parts]) for f in (np.count_nonzero, np.mean, np.var)]
 
 
+def test_a_summary_applies_at_a_large_mean(backend, rng):
+    x, by = (1e6 + rng.normal(size=(90, 3))).astype(np.float32), rng.integers(0, 4, 90)
+    seen = xnorm.summarize(backend.from_numpy(x), axis=0, by=by)
+    z = xnorm.standardize(backend.from_numpy(x), axis=0, by=by, using=seen)
+    _, center, var = exact(x, by, range(4))
+    expected = (x - center[by]) / np.sqrt(var[by])
+    np.testing.assert_allclose(backend.to_numpy(z), expected, 2e-6, 2e-6)
+
+
+@backends.on("host", "generic")  # A merge is CuPy's own arithmetic, which needs a GPU.
 @pytest.mark.parametrize("mean", [0, 1e6])
 def test_summaries_merge_by_label_and_apply(backend, rng, mean):
     x = (mean + rng.normal(size=(90, 3))).astype(np.float32)
@@ -107,6 +118,17 @@ def test_dask_computes_a_summary_with_its_groups(rng):
     for using in (seen, *dask.compute(seen)):
         z = xnorm.standardize(lazy[9:], axis=0, by=by[9:], using=using)
         np.testing.assert_allclose(z.compute(), xnorm.standardize(x, axis=0, by=by)[9:], 1e-9)
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("error:Explicitly requested dtype")
+def test_jax_keeps_the_groups_and_needs_no_float64(rng):
+    jax = pytest.importorskip("jax")
+    x, by = rng.normal(size=(6, 2)).astype(np.float32), [3, 1, 3, 1, 1, 3]
+    with jax.enable_x64(False):
+        seen = jax.jit(lambda x: xnorm.summarize(x, axis=0, by=by))(x)
+        z = xnorm.standardize(jax.numpy.asarray(x), axis=0, by=by, using=seen.merge(seen))
+    np.testing.assert_allclose(z, xnorm.standardize(x, axis=0, by=by), 1e-5, 1e-5)
 
 
 def test_refusals():

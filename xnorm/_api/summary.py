@@ -27,13 +27,12 @@ def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
     if not isinstance(b, Summary):
         raise TypeError(f"Summary.merge: other must be a Summary, got {type(b).__name__}")
     given = [*a, *b]
-    has_groups = isinstance(a, GroupedSummary) or isinstance(b, GroupedSummary)
-    if not has_groups and all(hasattr(type(field), "untyped_storage") for field in given):
+    if isinstance(a, GroupedSummary) or isinstance(b, GroupedSummary):
+        return uncompiled(_by_label, a, b)  # type: ignore[no-any-return]
+    if all(hasattr(type(field), "untyped_storage") for field in given):
         return _plugins.tensor_summaries.merged(given)  # type: ignore[no-any-return]
     if any(map(datasets.is_dataset, given)):
         return _by_variable(a, b)
-    if has_groups:
-        return uncompiled(_by_label, a, b)  # type: ignore[no-any-return]
     if not (labelled := [v for v in given if identify.has_labels(v)]):
         return _merged(given)
     like = container(SUMMARIZE, "the first summary", labelled[0])
@@ -42,6 +41,8 @@ def merged(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
 
 
 def _by_label(a: Summary[Any], b: Summary[Any]) -> Summary[Any]:
+    if any(map(datasets.is_dataset, (*a, *b))):
+        return _by_variable(a, b)
     fields, labels, along = summaries_by_groups.on_same_groups(a, b)
     return grouped(merged(Summary(*fields[:3]), Summary(*fields[3:])), labels, along)
 

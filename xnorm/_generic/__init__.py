@@ -37,7 +37,7 @@ def evaluate(
     """The call's outputs by name, all as new arrays. If `followed`, they have derivatives."""
     x = arrays["x"]
     xp = compat.array_namespace(x)
-    call = _within_reach(call, xp, x)
+    call = within_reach(call, xp, x)
     of_outputs = {name: spec.dtype for name, spec in call.outputs.items()}
     m = (FollowedMath if followed else ArrayMath)(xp, call.recipe.arithmetic, compat.device(x))
     integers = call.recipe.integers
@@ -117,7 +117,7 @@ def _footprint(array: Array) -> Array | None:
         return None
 
 
-def _within_reach(call: Call, xp: Any, x: Array) -> Call:
+def within_reach(call: Call, xp: Any, x: Array) -> Call:
     """The call with the dtypes that the library has, where the caller has asked for no others."""
     function, own = call.function, dtypes.name_of(x.dtype)
 

@@ -91,6 +91,8 @@ def on_plain(
     slicing = Slicing(request, shape)
     cut = cut_axis(function, groups, shape, slicing.reduced)
     call = _checked(request, tuple(specs), cut, partition.count)
+    if library not in ("numpy", "cupy", "torch", "dask"):  # It may have no float64.
+        call = process.imported("xnorm._generic").within_reach(call, compat.array_namespace(x), x)
     graph = call_graph.function_of(call, (partition.shape, cut))
     arrays = tuple([given[name] for name in graph.inputs if name in given])
     buffers = tuple([given.get(name) for name in graph.outputs])
