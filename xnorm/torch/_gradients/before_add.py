@@ -12,6 +12,7 @@ from xnorm._core.functions import ELEMENTWISE_BACKWARD
 from xnorm._core.request import Request
 from xnorm._graph import nodes
 from xnorm._graph.expressions import Expression, graph
+from xnorm._graph.gradients import gradients
 from xnorm._graph.nodes import NodeGraph
 from xnorm._graph.recipe import gradient_name
 from xnorm._graph.steps import argument_names, joined
@@ -67,5 +68,5 @@ def _slopes_read_v(expression: Expression, trained: Collection[str]) -> bool:
     m = NodeGraph("float32")
     at = {name: m.input(name, [0]) for name in ("v", "dy", *graph(expression).parameters)}
     result = m.inline(expression, at, [0])
-    found = m.gradients([(result, at["dy"])], [at[name] for name in ("v", *trained)])
+    found = gradients([(result, at["dy"])], [at[name] for name in ("v", *trained)])
     return at["v"] in {*nodes.needed(found)}
