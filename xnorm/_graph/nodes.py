@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 from xnorm._graph import expressions
 from xnorm._graph.expressions import Expression
 from xnorm._graph.operations import OPERATIONS, Operation
-from xnorm._math.values import Value
+from xnorm._math.values import Value, Words
 
 Labels: TypeAlias = frozenset[int]
 Rule: TypeAlias = Callable[["Node"], Iterable[tuple["Node", "Node"]]]
@@ -234,6 +234,9 @@ class NodeGraph:
     exp, expm1, log, log1p = map(_method, ("exp", "expm1", "log", "log1p"))
     log2, log10, sin, cos, atan = map(_method, ("log2", "log10", "sin", "cos", "atan"))
     quick_exp, quick_divide = _method("quick_exp"), _method("quick_divide")
+    # Only dynamic scales and dropout's generator use these, and neither is made of nodes.
+    power_below: Callable[[Value], Value]
+    words: Words
 
     def rounded_to(self, v: Value, dtype: str) -> Node:
         is_exact = dtype not in _DTYPES or dtype == self.arithmetic
