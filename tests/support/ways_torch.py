@@ -212,7 +212,8 @@ class Calling(torch.nn.Module):
 
 @functools.cache
 def exported(row):
-    return torch.export.export(Calling(row.bound()), tuple(inputs_of(row)))
+    options = {} if row.fullgraph else {"strict": False}
+    return torch.export.export(Calling(row.bound()), tuple(inputs_of(row)), **options)
 
 
 @functools.cache

@@ -458,7 +458,7 @@ def test_compiled_in_place(leaves):
 
 def test_inductor_accepts_the_strides_of_the_results(leaves):
     def function(x, weight):
-        return xnorm.group_norm(x.mT, 3, weight)
+        return xnorm.group_norm(x.mT, 3, weight), xnorm.l2_norm(x.mT)
 
     inputs = leaves(X, 3)
     compiled = torch.compile(function, fullgraph=True)

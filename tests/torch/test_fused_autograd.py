@@ -158,10 +158,13 @@ def test_tensors_without_values(kind):
         assert (found.shape, found.dtype, found.device) == (like.shape, like.dtype, like.device)
 
 
+def exported(model, x, strict):
+    return torch.export.export(model, (x,), dynamic_shapes=[{0: Dim("n")}], strict=strict).module()
+
+
 RECORDERS = {
-    "export": lambda model, x: torch.export.export(
-        model, (x,), dynamic_shapes=[{0: Dim("n")}]
-    ).module(),
+    "export": lambda model, x: exported(model, x, strict=False),
+    "strict export": lambda model, x: exported(model, x, strict=True),
     "make_fx": lambda model, x: make_fx(model)(x),
     "make_fx before dispatch": lambda model, x: make_fx(model, pre_dispatch=True)(x),
     "jit.trace": torch.jit.trace,
@@ -184,9 +187,9 @@ def test_a_recorded_model_trains_even_on_a_constant_row(name):
             self.w = torch.nn.Parameter(torch.full((5,), 0.5, dtype=torch.float64))
 
         def forward(self, x):
-            return x + xnorm.fuse(scaled)(x, self.w)
+            return x + fused(x, self.w)
 
-    model, (x,) = Model(), leaves((3, 5))
+    fused, model, (x,) = xnorm.fuse(scaled), Model(), leaves((3, 5))
     program = RECORDERS[name](model, x.detach().cos())
     x.data[1] = 2
     assert_close(*(derivatives(f, [x], 1) for f in (program, lambda x: x + scaled(x, model.w))))

@@ -69,6 +69,7 @@ def test_a_large_mean_and_extreme_scales(name, mean, std):
     assert_close(found.double(), exact, rtol=0, atol=1e-6 * exact.abs().max())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("skip_nan", [False, True])
 def test_second_derivatives(name, skip_nan):
@@ -106,7 +107,7 @@ def test_no_slices_and_slices_of_nothing():
             assert gradient(call, torch.ones(shape)).shape == shape
 
 
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_a_weight_of_zero_has_the_gradient_of_the_plain_formula(order):
     torch.manual_seed(0)
     x = torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
@@ -170,6 +171,7 @@ def test_a_momentum_may_change_before_the_backward_pass():
     assert_close(*(torch.autograd.grad(each.exp().sum(), x) for each in (y, plain)))
 
 
+@pytest.mark.thorough
 def test_a_constant_slice_has_the_derivatives_of_the_plain_formula():
     x = torch.tensor([2.0, 2, 5], dtype=torch.float64, requires_grad=True)
     weights = torch.tensor([1.0, 3, 0], dtype=torch.float64, requires_grad=True)

@@ -45,6 +45,8 @@ class Fused:
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if (compiler := _MODULES.get("torch.compiler")) and compiler.is_dynamo_compiling():
+            if not {"out", "by"} & {*keywords} and _plugins.tensor_tracing.is_exporting():
+                return self.__wrapped__(*args, **keywords)  # An exported graph cannot break.
             return _plugins.tensor_tracing.eagerly(self._call, args, keywords)
         return self._call(args, keywords)
 

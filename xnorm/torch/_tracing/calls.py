@@ -48,6 +48,13 @@ def values_of(tensor: Tensor) -> Any:
     return None
 
 
+def is_exporting() -> bool:
+    """Whether it is for export that Dynamo traces."""
+    from xnorm.torch._tensors import compile_time
+
+    return compile_time.is_exporting()  # type: ignore[no-any-return]
+
+
 def eagerly(call: Callable[..., Any], *arguments: Any) -> Any:
     """Make a call that torch.compile is not to follow. Its graph breaks here."""
     return torch.compiler.disable(call)(*arguments)  # type: ignore[no-untyped-call]
