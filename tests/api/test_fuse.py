@@ -8,7 +8,7 @@ import xnorm
 from tests.support import backends, libraries
 from tests.support.backends import on, on_kernels
 from tests.support.bounds import assert_same_bits
-from tests.support.fused import as_tuple, check_gradients, check_values, moved
+from tests.support.fused import as_tuple, check_gradients, check_values, moved, widened
 from tests.support.samples import normal
 from tests.support.traces import WHOLE_NORMS
 from xnorm import post
@@ -87,6 +87,18 @@ def test_a_nan_reaches_the_maximum_and_ties_share_its_gradient(backend):
     np.testing.assert_array_equal(backend.results(f(x)), [3, np.nan])
     (dx,) = backend.results(f.backward(backend.from_numpy(np.array([4.0, 0])), x))
     assert dx[0].tolist() == [0, 2, 2, 0]
+
+
+@thorough
+@on_kernels
+def test_a_maximum_finds_its_element_again_in_a_later_kernel(backend, rng):
+    def f(w):
+        return np.broadcast_to(w, (3, 50)), (np.tanh(w) * 0.7).max()
+
+    w, dy = normal(rng, 50), (normal(rng, (3, 50)), np.ones((), "float32"))
+    found = backend.results(xnorm.fuse(f).backward((*moved(backend, dy),), *moved(backend, [w])))
+    exact = check_gradients(backends.get("host"), f, *widened([w]), dy=(*widened(dy),))
+    np.testing.assert_allclose(found, exact, atol=1e-5)
 
 
 SHAPED = {

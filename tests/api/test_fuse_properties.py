@@ -18,7 +18,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.thorough
 
 SEEDS = os.environ.get("XNORM_FUSE_SEEDS")
-USUAL = {"host": range(40), "cuda": range(40, 43), "generic": range(50, 80)}
+USUAL = {"host": [*range(40), 74], "cuda": range(40, 43), "generic": range(50, 80)}
 
 
 def exact_results(f, arriving):

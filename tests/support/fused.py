@@ -37,10 +37,10 @@ def check_values(backend, f, *args):
     return found
 
 
-def check_gradients(backend, f, *args):
+def check_gradients(backend, f, *args, dy=None):
     """Check each gradient of float64 arguments against a central difference in some direction."""
     rng, step = np.random.default_rng(1), 1e-6
-    dy = tuple(np.asarray(rng.standard_normal(y.shape)) for y in as_tuple(f(*args)))
+    dy = dy or tuple(np.asarray(rng.standard_normal(y.shape)) for y in as_tuple(f(*args)))
     arriving = tuple(moved(backend, dy)) if isinstance(f(*args), tuple) else backend.from_numpy(*dy)
     found = backend.results(xnorm.fuse(f).backward(arriving, *moved(backend, args)))
     for i, (argument, gradient) in enumerate(zip(args, found, strict=True)):

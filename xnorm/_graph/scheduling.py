@@ -1,8 +1,9 @@
 """From a graph to the few kernels that compute it.
 
 A kernel runs over the labels of its *domain*, and all its rounds over the same ones among them. It
-can also sum along one other set of labels, for later kernels. Only reductions, and costly values
-that are much smaller than their users, are stored between kernels. The rest is computed again.
+can also sum along one other set of labels, for later kernels. Only reductions, costly values that
+are much smaller than their users, and which rounded values are a maximum, are stored between
+kernels. The rest is computed again.
 """
 
 import math
@@ -20,6 +21,8 @@ LONG_SLICE = 1 << 16
 """A slice with more elements leaves the cache between two rounds."""
 _MOST_ROUNDS, _MOST_REDUCTIONS, _MOST_SUMMED = 16, 64, 8
 """The limits of one kernel. A further one takes the rest."""
+_TIES = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_EXACT = (*_TIES, "constant", "same", "negative", "abs", "where", "logical_and", "logical_not")
 _WORTH_STORING = 16
 """A value is stored for a kernel with so many times its elements, and at least `LONG_SLICE`."""
 
@@ -168,8 +171,14 @@ class _Scheduler:
             del self._pending[name]
         own = {*work.reductions, *work.summed}
         done = {node: name for name, node in work.outputs.items() if name in self._temporaries}
-        later = needed(self._pending.values(), lambda n: n in own or n in self._stored or n in done)
-        done |= {node: self._temporary(node) for node in later if node in own and node not in done}
+        known = {*own, *self._stored}
+
+        def later() -> list[Node]:
+            nodes = needed(self._pending.values(), lambda n: n in known or n in done)
+            return [node for node in nodes if node not in done and node not in self._stored]
+
+        done |= {node: self._temporary(node) for node in later() if self._is_fragile(node, work)}
+        done |= {node: self._temporary(node) for node in later() if node in own}
         results, written = _results(work, work.outputs | {name: n for n, name in done.items()})
 
         nodes = self._needed(results.values())
@@ -231,6 +240,20 @@ class _Scheduler:
     def _is_by_group(self, labels: Labels) -> bool:
         return bool(self._by and self._by.group in labels and self._by.element not in labels)
 
+    def _is_fragile(self, node: Node, work: _Work) -> bool:
+        """Say whether the node compares this kernel's maximum with a value that was rounded.
+
+        Another kernel may round that value otherwise, and would then find no element at the top.
+        """
+        if node.operation not in _TIES or node.labels != work.domain:
+            return False
+        parts = needed([node], lambda one: one in self._stored or one.over is not None)
+        parts, own = [one for one in parts if one not in self._stored], {*work.reductions}
+        tops = [one for one in map(_unsigned, node.arguments) if one.operation == "max"]
+        is_ready = all(one in own for one in parts if one.over is not None)
+        is_rounded = any(one.over is None and one.operation not in _EXACT for one in parts)
+        return is_ready and is_rounded and not own.isdisjoint(tops)
+
     def _temporary(self, node: Node) -> str:
         self._temporaries[name := f"temporary{len(self._temporaries)}"] = node.labels
         return name
@@ -261,6 +284,12 @@ def _results(work: _Work, outputs: Mapping[str, Node]) -> tuple[dict[str, Node],
             name = f"result{i}" if "out" in results else "out"
         results[name], arrays[name] = node, array
     return results, arrays
+
+
+def _unsigned(node: Node) -> Node:
+    while node.operation in ("same", "negative"):
+        node = node.arguments[0]
+    return node
 
 
 def _bare(node: Node) -> Node:
