@@ -31,7 +31,8 @@ LAYERS = {
         {"_operators"},
         {"_distributed"},
         {"_gradients"},
-        {"_tensors", "_tracing"},
+        {"_tracing"},
+        {"_tensors"},
         {"_internals"},
     ],
 }

@@ -1,8 +1,8 @@
 """The errors of a fused function, each with the line of the user's code that it is about."""
 
+import inspect
 import linecache
 import os
-import sys
 import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -68,7 +68,7 @@ def _place_of(word: str, trace: Any, again: Callable[[Any], None]) -> str:
     def line(operation: str, words: list[str]) -> str:
         name: str = record(operation, words)
         if name == word:
-            places.setdefault(word, _place(traceback.walk_stack(sys._getframe())))
+            places.setdefault(word, _place(traceback.walk_stack(inspect.currentframe())))
         return name
 
     fresh.line = line
