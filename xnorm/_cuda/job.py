@@ -39,7 +39,11 @@ class Job:
         added = problem.arguments.keys() & {"x", "residual", "total"}
         self.adding = self._widest(added if "total" in added else ())
         """The dtype in which a residual is added."""
-        addresses, scalars = len(problem.arguments) + 1, len(self.recipe.scalars)
+        self.slots = [argument.slot for argument in problem.arguments.values()]
+        """Of the addresses that a kernel is given, but for the scratch's."""
+        if by := problem.grouping:
+            self.slots += by.offsets.slot, (by.order or by.offsets).slot
+        addresses, scalars = len(self.slots) + 1, len(self.recipe.scalars)
         numbers = f"{scalars}{np.dtype(self.adding).char}" if scalars else "x"  # an empty struct
         self.call = struct.Struct(f"{addresses}P{numbers}")
         """The start of a kernel's parameter, which each call fills: `Parameter` in tile.cuh."""

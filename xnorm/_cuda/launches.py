@@ -60,6 +60,9 @@ _TABLE = struct.Struct("6q 64s 7q")
 class Kernel:
     """Its source is printed when a launch first needs it, and a new size seldom needs another."""
 
+    appended = struct.Struct("")
+    """What its planner adds to the parameter, after the table."""
+
     def __init__(
         self,
         job: Job,
@@ -145,7 +148,7 @@ class Kernel:
         padding = bytes(-call_bytes % 8)
         ending = struct.pack(f"{len(numbers)}q", *numbers) + b"".join(map(divisor, divisors))
         needed, most = (
-            call_bytes + len(padding + ending) + _TABLE.size,
+            call_bytes + len(padding + ending) + _TABLE.size + self.appended.size,
             runtime.MOST_PARAMETER_BYTES,
         )
         if needed > most:
@@ -174,7 +177,7 @@ class Kernel:
             pack=self.walk.pack,
             grain=grain,
             wide_index=wide,
-            addresses=len(job.arrays),
+            addresses=len(job.slots),
             scalars=recipe.scalars,
             scalar_type=source.C_TYPES[job.adding],
             numbers=numbers,

@@ -143,6 +143,7 @@ class Settings:
     split_rows: Sweeping = Sweeping(packs=4, max_threads=256, min_blocks=2, steps=8)
     split_rows_in_float64: Sweeping = Sweeping(packs=4, max_threads=256, min_blocks=2, steps=32)
     split_columns: Sweeping = Sweeping(packs=4, max_threads=256, min_blocks=2, steps=32)
+    groups: Sweeping = Sweeping(packs=4, max_threads=256, steps=64)
     merge_slices: Bounds = Bounds(packs=1, max_threads=256)
     merge_gradients: Bounds = Bounds(packs=8, max_threads=512)
 
@@ -169,6 +170,8 @@ class Settings:
     """The fewest elements of a slice that get lanes of their own for sharing a parameter."""
     wide_group_bytes: int = 256
     """Channels-last groups of this width are read as rows, which they fill whole cache lines of."""
+    group_merges: int = 16
+    """The summaries of a long group's pieces that a lane joins in one launch."""
     warp_summaries: int = 2048
     """A warp merges a slice of up to this many summaries, in the arithmetic dtype."""
     block_summaries: int = 5120

@@ -49,6 +49,10 @@ _NEEDS = {
     "split_apply": (*_LAST_PASS, "scales", "sweep", "slices"),
     "merge_slices": ("pairs", "rounds", "slices"),
     "merge_gradients": ("gradient",),
+    **{
+        f"group_{kind}": (*_LAST_PASS, "slices", "groups")
+        for kind in ("whole", "round", "merge", "apply")
+    },
 }
 """The headers of each kernel, beyond those that all have."""
 

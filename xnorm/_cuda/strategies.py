@@ -8,7 +8,7 @@ from types import MethodType
 from xnorm._core.call import Scalars
 from xnorm._core.geometry import Problem
 from xnorm._core.interfaces import Program, Stream
-from xnorm._cuda import resident, runtime, split, staging
+from xnorm._cuda import groups, resident, runtime, split, staging
 from xnorm._cuda.grids import WARP
 from xnorm._cuda.job import Job
 from xnorm._cuda.launches import Launch
@@ -16,7 +16,7 @@ from xnorm._cuda.launches import Launch
 
 def prepare(problem: Problem, /) -> Callable[[int], Program]:
     if problem.grouping:
-        raise NotImplementedError(f"{problem.name}: there is no CUDA kernel for groups")
+        return _by_groups(groups.job_of(problem))
     job = Job(problem)
     if job.row and (job.row.parts_blocks or (job.row.half and job.scale_lanes > WARP)):
         return staging.prepare(problem, prepare)
@@ -31,11 +31,16 @@ def prepare(problem: Problem, /) -> Callable[[int], Program]:
     return program
 
 
+def _by_groups(job: Job) -> Callable[[int], Program]:
+    plan = groups.Plan(job)
+    program = Program(MethodType(_runner(job), [*plan.launches()]), plan.scratch.size)
+    return lambda _: program
+
+
 def _runner(job: Job) -> Callable[[Sequence[Launch], Sequence[int], Scalars, Stream], None]:
     """A kernel has one parameter, which is quick to pack."""
     name, device, pack = job.problem.name, job.problem.device, job.call.pack
-    slots = [argument.slot for argument in job.problem.arguments.values()]
-    addresses_of = operator.itemgetter(*slots, -1)
+    addresses_of = operator.itemgetter(*job.slots, -1)
 
     def run(
         launches: Sequence[Launch], addresses: Sequence[int], scalars: Scalars, stream: Stream
