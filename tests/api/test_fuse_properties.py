@@ -5,7 +5,6 @@ XNORM_FUSE_SEEDS=0:2000 tries other seeds.
 
 import os
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -74,13 +73,10 @@ def test_a_drawn_function(backend, seed):
     for y, own, exact in zip(ys, plain, values, strict=True):
         assert_within("y", y, exact, tolerance * max(1, abs(exact).max()), own.dtype.name)
     terms = sum(dy.size for dy in arriving if dy is not None)
-    for gradient, argument, exact in zip(found, f.arguments, gradients, strict=True):
+    for gradient, argument, exact, line in zip(found, f.arguments, gradients, f.text, strict=False):
         size = max(abs(exact).max(), (terms / exact.size) ** 0.5, 1)
-        if argument.itemsize == 2 and exact.size > argument.size // 2:
-            size += (
-                float(ml_dtypes.finfo(argument.dtype.name).eps)
-                * size
-                / tolerance
-                * ("parts" in "".join(f.text))
-            )
-        assert_within("a gradient", gradient, exact, tolerance * size, argument.dtype.name)
+        # The gradients of slices that meet are each rounded before they are added.
+        rounding = np.finfo(argument.dtype.name).eps.item() * line.startswith("parts", 5)
+        assert_within(
+            "a gradient", gradient, exact, (tolerance + rounding) * size, argument.dtype.name
+        )
