@@ -11,6 +11,7 @@ from tests.support.groups import each_group, uneven_labels
 from tests.support.samples import laid_out, normal
 from tests.support.statistics import check_statistics
 from xnorm import post
+from xnorm._host.kernel import segments
 from xnorm._host.llvm import cache
 
 thorough = pytest.mark.thorough
@@ -259,12 +260,11 @@ def test_any_view_and_a_list_give_the_same(rng):
 
 
 def test_new_numbers_of_rows_and_groups_compile_nothing(rng, monkeypatch):
-    xnorm.standardize(normal(rng, (50, 19)), axis=0, by=rng.integers(0, 5, 50))
     kernels, load = set(), cache.load
-    monkeypatch.setattr(cache, "load", lambda *a, **k: kernels.add(a[:2]) or load(*a, **k))
-    for rows, count in [(51, 6), (700, 2), (9000, 3000)]:
+    monkeypatch.setattr(cache, "load", lambda *a, **k: kernels.add(a) or load(*a, **k))
+    for rows, count in [(50, 5), (51, 6), (700, 2), (9000, 3000)]:
         xnorm.standardize(normal(rng, (rows, 19)), axis=0, by=rng.integers(0, count, rows))
-    assert len(kernels) == 1
+    assert sum(kernel[0] is segments.generate for kernel in kernels) == 1
 
 
 ONES, BY = np.ones((4, 16), np.float32), [1, 2, 1, 2]

@@ -95,6 +95,9 @@ def test_plain_arguments_a_buffer_and_bfloat16():
     np.testing.assert_allclose(x.double(), wanted, rtol=2**-8)
 
 
+@pytest.mark.xfail(
+    torch.__version__ < "2.8", raises=TypeError, reason="no tensor's values can be read there"
+)
 def test_a_tensor_of_labels_is_read_under_torch_func():
     labels, x = torch.tensor([1, 2, 1, 2, 1, 1, 1]), leaves()[0]
     wanted = torch.autograd.grad(xnorm.softmax(x, axis=0, by=labels)[0, 0], x)[0]
@@ -111,7 +114,7 @@ class Softmax(torch.nn.Module):
 @pytest.mark.parametrize(
     "record",
     [
-        lambda *given: torch.export.export(Softmax(), given).module(),
+        lambda *given: torch.export.export(Softmax(), given, strict=False).module(),
         lambda *given: torch.jit.trace(Softmax(), given, check_trace=False),
         lambda *given: torch.vmap(Softmax(), 1)(*[one.reshape(7, -1)[:, :1] for one in given]),
     ],
@@ -122,6 +125,17 @@ def test_no_program_takes_traced_labels_for_constants(record):
         record(torch.ones(7, 3), torch.arange(7))
 
 
+def test_labels_without_values_are_refused():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.arange(3)
+    for labels in (fake, torch.arange(3, device="meta")):
+        with pytest.raises(TypeError, match="have values in memory"):
+            xnorm.Groups(labels)
+
+
 def test_an_exported_program_keeps_its_groups():
-    program, x = torch.export.export(Softmax(), (torch.ones(7, 3),)).module(), leaves()[0].float()
+    program, x = (
+        torch.export.export(Softmax(), (torch.ones(7, 3),), strict=False).module(),
+        leaves()[0].float(),
+    )
     torch.testing.assert_close(program(x), Softmax()(x), equal_nan=True)
