@@ -139,3 +139,17 @@ def test_an_exported_program_keeps_its_groups():
         leaves()[0].float(),
     )
     torch.testing.assert_close(program(x), Softmax()(x), equal_nan=True)
+
+
+def test_a_hook_on_saved_tensors_cannot_change_the_indices():
+    x, dy = torch.randn(2, 300, 3, dtype=torch.float64)
+    x.requires_grad_()
+    labels = np.arange(300) % 7
+    expected = torch.autograd.grad(xnorm.softmax(x, axis=0, by=labels), x, dy)
+
+    def compressed(tensor):
+        return tensor if tensor.is_floating_point() else tensor.to(torch.uint8).to(tensor.dtype)
+
+    with torch.autograd.graph.saved_tensors_hooks(compressed, lambda tensor: tensor):
+        y = xnorm.softmax(x, axis=0, by=labels)
+    torch.testing.assert_close(torch.autograd.grad(y, x, dy), expected)

@@ -15,7 +15,7 @@ from xnorm._core.graph_function import GraphFunction
 from xnorm._core.graph_plan import find
 from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm._generic import graphs
-from xnorm._graph.nodes import needed
+from xnorm._graph.nodes import OFFSETS, ORDER, needed
 from xnorm.torch._tensors import arguments, routes
 from xnorm.torch._tensors.routes import TENSORS, describe, watched
 from xnorm.torch._tensors.schema import Tensors
@@ -83,8 +83,14 @@ class _Graph(torch.autograd.Function):
         function, needs, plan, given, numbers = job
         outputs = plan.outputs(given, numbers + function.schedule.counts)
         trained, constants = roles_of(function, needs)
-        ctx.job = function, trained, numbers
-        ctx.save_for_backward(*given[: len(function.inputs)])
+        # Kernels trust the groups' indices, so no hook on saved tensors may change those.
+        indices = {
+            i: given[i] for i, name in enumerate(function.inputs) if name in (OFFSETS, ORDER)
+        }
+        ctx.job = function, trained, numbers, indices
+        ctx.save_for_backward(
+            *[None if i in indices else given[i] for i in range(len(function.inputs))]
+        )
         ctx.set_materialize_grads(False)
         if constants:
             ctx.mark_non_differentiable(*[outputs[i] for i in constants])
@@ -92,8 +98,9 @@ class _Graph(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
-        function, trained, numbers = ctx.job
-        found = gradients(function, ctx.saved_tensors, numbers, incoming, trained)
+        function, trained, numbers, indices = ctx.job
+        tensors = [indices.get(i, saved) for i, saved in enumerate(ctx.saved_tensors)]
+        found = gradients(function, tensors, numbers, incoming, trained)
         return None, *map(found.get, trained)
 
 
