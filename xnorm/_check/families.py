@@ -105,6 +105,12 @@ CALLS = {
         "summarize(float32[3001, 24], axis=0, weights=uint8[3001])",
         "standardize(x := float32[37, 100], using=summarize(x), correction=1)",
     ),
+    "groups": (
+        "standardize(float32[9001], by=Groups.from_offsets([0, 0, 1, 40, 700, 9001, 9001]))",
+        "layer_norm(bfloat16[1301, 61], axis=0, by=[i.bit_length() for i in range(1301, 0, -1)])",
+        "layer_norm_backward(float32[99, 24], float32[99, 24], axis=(0, 1),"
+        " by=Groups([i * i % 7 for i in range(99)], axis=0))",
+    ),
     # CuPy's ElementwiseKernel takes the first four.
     "elementwise": (
         "elementwise(float32[9, 256], lambda v: (xp := v.__array_namespace__()).sin(v * 2**20)"
