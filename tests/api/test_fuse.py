@@ -129,7 +129,6 @@ def test_results_of_any_shape(backend, name, rng):
 
 
 @thorough
-@on("host", "generic")
 def test_empty_arrays(backend):
     def f(x, w):
         xp = array_namespace(x)

@@ -306,5 +306,5 @@ def test_gradients_are_not_accumulated():
 @backends.on_kernels
 @pytest.mark.parametrize("small", backends.FLOAT8)
 def test_float8_holds_the_nan_of_an_element_without_a_label(backend, small):
-    y = backend.call("rms_norm", ONES, axis=0, by=[1, None, 1, 2], dtype=small)
+    y = backend.call("rms_norm", ONES, axis=0, by=[1, None, 1, 2], out=np.empty_like(ONES, small))
     np.testing.assert_array_equal(y[:, 0].astype(float), [1, np.nan, 1, 1])

@@ -12,7 +12,7 @@ pytest.importorskip("cupy")
 import xnorm
 from tests.support import backends, nvrtc, ptx
 from tests.support.bounds import assert_same_bits
-from tests.support.cuda_tools import dry_run, emulated, empty, with_settings  # noqa: F401
+from tests.support.cuda_tools import dry_run, empty, emulated, with_settings  # noqa: F401
 from tests.support.emulator import to_device
 from tests.support.grouped_checks import check_defined, check_empty_groups, check_layer_norm
 from tests.support.samples import laid_out, normal
@@ -109,7 +109,7 @@ def test_the_kernels_spill_nothing_and_have_no_atomics(dry_run, shape, architect
     for name, code in kernels.items():
         compiled = nvrtc.compile_kernels(code, architecture)[name]
         assert compiled.spill_bytes == compiled.stack_bytes == 0, name
-        assert not re.search(r"\b(ATOM[GS]?|REDG?)\.", compiled.sass), name
+        assert not re.search(r"\s(ATOM[GS]?|REDG?)\.", compiled.sass), name
         if "columns" in name:
             assert compiled.sass.count("LDG.E.128") >= 4, name
 

@@ -100,11 +100,43 @@ def copy(array: Array) -> Array:
     strides = geometry.dense_strides(array.shape, array.itemsize, order)
     device = array.data.device_id
     result = allocator(Layout(array.shape, strides, array.dtype, device, MOST_ALIGNMENT))()
-    with runtime.on_device(device):
-        runtime.copy_into(
-            *(map(_bytes_of, (result, array)) if _is_misaligned(array) else (result, array))
-        )
+    write(result, array)
     return result
+
+
+def write(out: Array, array: Array) -> None:
+    """Copy an array's values to another of its shape."""
+    by_bytes = out.dtype == array.dtype and (_is_misaligned(out) or _is_misaligned(array))
+    with runtime.on_device(out.data.device_id):
+        runtime.copy_into(*(map(_bytes_of, (out, array)) if by_bytes else (out, array)))
+
+
+def with_zeros(array: Array, axis: int) -> Array:
+    """Return a copy with one more place at the end of an axis, which holds zeros."""
+    shape = tuple([size + (i == axis) for i, size in enumerate(array.shape)])
+    with runtime.on_device(array.data.device_id):
+        result = runtime.zeros(shape, array.dtype)
+    write(runtime.ndarray(array.shape, array.dtype, result.data, result.strides), array)
+    return result
+
+
+def to_host(array: Array) -> Array:
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    return np.ascontiguousarray(runtime.download(_bytes_of(array))).view(array.dtype)[..., 0]
+
+
+def from_host(values: Array, like: Array, out: Array | None) -> Array:
+    """Return a NumPy array's values in `out`, or else in a new array on `like`'s device."""
+    if out is None:
+        strides = geometry.dense_strides(values.shape, values.itemsize, range(values.ndim))
+        device = like.data.device_id
+        out = allocator(Layout(values.shape, strides, values.dtype, device, MOST_ALIGNMENT))()
+    if out.size:
+        with runtime.on_device(out.data.device_id):
+            items = np.array(values, out.dtype, order="C")[..., None]
+            runtime.copy_into(_bytes_of(out), runtime.upload(items.view(np.uint8)))
+    return out
 
 
 def fill(array: Array, value: float) -> None:

@@ -29,11 +29,23 @@ def run(
         # A buffer of a subclass, such as a memmap, is returned as it was given.
         return tuple([y if out is None else out for y, out in zip(found, buffers, strict=True)])
     check_buffers(function, buffers)
+    if library == "cupy" and _libraries.has_kernels(library):
+        return _empty_on_host(function, arrays, numbers, buffers)
     if library == "dask":
         found = process.imported("xnorm._distributed.dask.graphs").run(function, arrays, numbers)
     else:
         found = process.imported("xnorm._generic.graphs").evaluate(function, arrays, numbers, False)
     return written(found, buffers)
+
+
+def _empty_on_host(
+    function: GraphFunction, arrays: Arrays, numbers: Scalars, buffers: Arrays
+) -> Arrays:
+    """An empty function has few values, which are not worth compiling CuPy's kernels for."""
+    cupy, like = _libraries.module("cupy"), next(filter(compat.is_cupy_array, arrays))
+    given = tuple([cupy.to_host(one) if compat.is_cupy_array(one) else one for one in arrays])
+    found = run(function, "numpy", given, numbers, (None,) * len(buffers))
+    return tuple([cupy.from_host(y, like, out) for y, out in zip(found, buffers, strict=True)])
 
 
 def check_buffers(function: GraphFunction, buffers: Arrays) -> None:
@@ -51,6 +63,8 @@ def check_buffers(function: GraphFunction, buffers: Arrays) -> None:
 def written(results: Sequence[Array], buffers: Arrays) -> Arrays:
     """Copy results to those buffers that were given, and return them in their places."""
     for y, out in zip(results, buffers, strict=True):
-        if out is not None:
+        if compat.is_cupy_array(out):
+            _libraries.module("cupy").write(out, y)
+        elif out is not None:
             out[...] = y
     return tuple([y if out is None else out for y, out in zip(results, buffers, strict=True)])

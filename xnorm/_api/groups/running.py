@@ -2,7 +2,7 @@
 
 import array_api_compat as compat
 
-from xnorm import _plugins
+from xnorm import _libraries, _plugins
 from xnorm._api.fusion import running
 from xnorm._api.groups.partition import Partition
 from xnorm._core.call import Array, Scalars
@@ -46,6 +46,8 @@ def _with_rest(port: Port, array: Array) -> Array:
     if (GROUP,) not in port.axes:
         return array
     xp, axis = compat.array_namespace(array), port.axes.index((GROUP,))
+    if compat.is_cupy_array(array):
+        return _libraries.module("cupy").with_zeros(array, axis)
     shape = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
     device = {} if compat.is_lazy_array(array) else {"device": compat.device(array)}
     return xp.concat([array, xp.zeros(shape, dtype=array.dtype, **device)], axis=axis)
