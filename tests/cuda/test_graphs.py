@@ -192,3 +192,14 @@ def test_pieces_leave_summaries_and_take_those_of_whole_slices(emulated, rng, mo
     lazy = xnorm.fuse(f)(da.from_array(arrays[0], (3, 40)), *arrays[1:])
     assert_close(da.compute(*lazy, scheduler="synchronous"), exactly(f, arrays, rng)[0])
     assert "split_rows_apply" in strategies(emulated)
+
+
+def test_the_sine_of_a_statistic_that_is_settled_in_float64(emulated, rng, monkeypatch):
+    def f(x):
+        xp = array_namespace(x)
+        top = xp.max(x, axis=0, keepdims=True)
+        return x * xp.sin(top), xp.cos(top)
+
+    with_settings(monkeypatch, block_summaries=0, warp_summaries=0)
+    check(f, [normal(rng, (2100, 8))], rng, backward=False)
+    assert "merge_round1" in strategies(emulated)

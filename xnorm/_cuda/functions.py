@@ -41,6 +41,8 @@ class Printing(NamedTuple):
     """The rounds' `holds` and `keeps` that a lane has registers for."""
     shared: frozenset[str] = frozenset()
     """The numbers and the arrays that have one value for all of a lane's elements."""
+    settles_wide: bool = False
+    """Whether the slices are settled in float64."""
 
 
 class Reads(NamedTuple):
@@ -255,6 +257,7 @@ class _Round:
 
     def _of_slice(self) -> Iterator[tuple[str, str]]:
         m, recipe = _Function(self.printing), self.recipe
+        m.is_widened = self.printing.settles_wide
         known = "const At& at, const Fields& by"
         head = f"template <class T, class At{{}}> static DEVICE void {{}}({known}, T length, {{}})"
         summary = "const Values<T, width>& summary"

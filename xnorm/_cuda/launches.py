@@ -83,7 +83,8 @@ class Kernel:
         self.name = f"{job.problem.name}_{strategy}_{job.problem.arguments['x'].dtype.name}"
         self.arrays, self.held, self.single = dict(sorted(arrays.items())), {*held}, sorted(single)
         self.shared_bytes, self.macros = shared_bytes, macros
-        self.printing = functions.Printing(job.recipe, job.adding, kept)
+        is_wide = macros.get("merges_wide", False)
+        self.printing = functions.Printing(job.recipe, job.adding, kept, settles_wide=is_wide)
         self.is_resident = file in ("resident", "persistent")
         rotation = job.recipe.rotation
         self.rotates = rotation is not None and rotation.tables[0] in arrays

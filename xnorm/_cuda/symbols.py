@@ -1,5 +1,6 @@
 """Values that print as C, so that the formulas write their own device functions."""
 
+import copy
 import math
 import struct
 from collections.abc import Callable, Iterable, Sequence
@@ -75,6 +76,17 @@ def _function(template: str) -> Callable[..., Any]:
     return lambda self, *arguments: self.define(template, *arguments)
 
 
+def _at_own_width(formula: Callable[[Any, Value], Value]) -> Callable[..., Any]:
+    """Return a formula that counts on how T rounds, and so must know if T is the wider."""
+
+    def method(self: "Body", v: Value) -> Value:
+        own = copy.copy(self)  # which adds to the same statements
+        own.bits = 64 if self.is_widened else self.bits
+        return formula(own, v)
+
+    return method
+
+
 class _Words:
     """`Words`, as C's `unsigned`."""
 
@@ -116,6 +128,9 @@ class Body:
 
     Each distinct operation is computed once, into a temporary.
     """
+
+    is_widened = False
+    """Whether T is float64, whatever the `bits` of the arithmetic."""
 
     def __init__(self, bits: int, shared: Iterable[str] = ()) -> None:
         """`shared` are the expressions that have one value for all of a lane's elements."""
@@ -189,7 +204,7 @@ class Body:
     log10 = _function("log10({0})")
     atan = _function("atan({0})")
     # CUDA's own would each reduce the angle, and bring the code for large ones to every element.
-    sin, cos = trigonometry.sin, trigonometry.cos
+    sin, cos = _at_own_width(trigonometry.sin), _at_own_width(trigonometry.cos)
     small_angle = _function("fabs({0}) > {1} ? without_turns({0}) : {0}")
     negated_if_odd = _function("negated_if_odd({0}, {1})")
     pow = _function("pow({0}, {1})")
