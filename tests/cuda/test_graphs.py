@@ -203,3 +203,11 @@ def test_the_sine_of_a_statistic_that_is_settled_in_float64(emulated, rng, monke
     with_settings(monkeypatch, block_summaries=0, warp_summaries=0)
     check(f, [normal(rng, (2100, 8))], rng, backward=False)
     assert "merge_round1" in strategies(emulated)
+
+
+def test_a_function_may_be_named_like_a_type_of_the_source(emulated, rng):
+    def real(x):
+        return x * x + 1
+
+    check(real, [normal(rng, 300)], rng, backward=False)
+    assert [launch.name for launch in emulated.launches] == ["xnorm_real"]

@@ -62,7 +62,7 @@ def _kernel(problem: Problem) -> Any:
     lines += [f"store<{items[name]}>({name}, found.{name});" for name in outputs]
     operation = "\n".join(lines)
     macros = (
-        "#define real xnorm_real  // CuPy's headers have a function of this name",
+        "#define real real_of_xnorm  // CuPy's headers have a function of this name",
         f"#define REAL_TYPE {real}",
     )
     mathematics = functions.printed(functions.Printing(recipe, recipe.arithmetic), operation)
