@@ -52,7 +52,7 @@ def test_a_drawn_function(backend, seed):
     )
     print("\n".join(f.text))
     with np.errstate(all="ignore"):
-        plain = f(*f.arguments)
+        plain = f(*[a.astype(a.dtype.name) for a in f.arguments])
     arriving = [
         f.laid_out(np.asarray(f.rng.standard_normal(y.shape), y.dtype.name))
         if not i or f.rng.random() < 0.7
