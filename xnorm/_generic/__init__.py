@@ -11,7 +11,7 @@ import numpy as np
 from xnorm._core import dtypes, memory, overlap, process, roles
 from xnorm._core.call import Array, Call, Scalars, complaint
 from xnorm._core.roles import ROLES
-from xnorm._generic.adoption import adopted
+from xnorm._generic.adoption import adopted, has_float64
 from xnorm._generic.differentiable import FollowedMath
 from xnorm._generic.evaluation import Evaluation, by_graph
 from xnorm._generic.math import ArrayMath, has_numpy_dtypes
@@ -122,8 +122,8 @@ def within_reach(call: Call, xp: Any, x: Array) -> Call:
     function, own = call.function, dtypes.name_of(x.dtype)
 
     def exists(dtype: str) -> bool:
-        if dtype == "float64" and own != dtype and xp.__array_api_version__ >= "2023.12":
-            return dtype in xp.__array_namespace_info__().dtypes(device=compat.device(x))
+        if dtype == "float64" and own != dtype:
+            return has_float64(xp, compat.device(x))
         return has_numpy_dtypes(xp) or hasattr(xp, dtype)
 
     recipe, outputs = call.recipe, dict(call.outputs)

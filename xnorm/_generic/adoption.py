@@ -1,6 +1,7 @@
 """NumPy's arrays as arguments beside those of another library."""
 
 import sys
+from typing import Any
 
 import array_api_compat as compat
 import numpy as np
@@ -19,8 +20,19 @@ def adopted(function: Function, name: str, array: Array, like: Array, is_integer
         return np.asarray(array)  # A subclass may give the operators other meanings.
     if compat.is_jax_namespace(xp):
         return _for_jax(function, name, array, is_integer)
-    dtype = "int64" if is_integer else dtypes.arithmetic(array.dtype.name)
-    return xp.asarray(np.array(array, dtype), device=compat.device(like))
+    device, dtype = (
+        compat.device(like),
+        "int64" if is_integer else dtypes.arithmetic(array.dtype.name),
+    )
+    if dtype == "float64" and not has_float64(xp, device):
+        dtype = "float32"
+    return xp.asarray(np.array(array, dtype), device=device)
+
+
+def has_float64(xp: Any, device: Any) -> bool:
+    if xp.__array_api_version__ < "2023.12":
+        return hasattr(xp, "float64")
+    return "float64" in xp.__array_namespace_info__().dtypes(device=device)
 
 
 def _for_jax(function: Function, role: str, array: Array, is_integer: bool) -> Array:
