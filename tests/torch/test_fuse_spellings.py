@@ -90,12 +90,18 @@ def test_a_tensor_that_changes_after_its_use_is_refused():
 
 
 class Reversed(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x * 1)
+    forward = staticmethod(lambda ctx, x: x)
     backward = staticmethod(lambda ctx, g: -g)
 
 
+@pytest.mark.parametrize("wrap", [xnorm.fuse, lambda f: lambda x: xnorm.elementwise(x, f)])
+def test_a_function_that_only_has_a_gradient_is_refused(wrap):
+    with pytest.raises(TypeError, match=r"would ignore .* an autograd\.Function"):
+        wrap(lambda x: 2 * Reversed.apply(x))(leaves()[0])
+
+
 @pytest.mark.parametrize(
-    "f", [Reversed.apply, torch.no_grad()(lambda x: x * 2), torch.autocast("cpu")(lambda x: x * 2)]
+    "f", [torch.no_grad()(lambda x: x * 2), torch.autocast("cpu")(lambda x: x * 2)]
 )
 def test_a_mode_that_would_be_ignored_is_refused(f):
     with pytest.raises(TypeError, match="cannot change PyTorch's mode"):

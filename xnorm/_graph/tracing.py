@@ -6,10 +6,12 @@ torch.compile follows this code, so it has no cache and nothing that PyTorch 2.7
 
 import math
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
+from xnorm import _plugins
 from xnorm._graph import expressions
 from xnorm._graph.expressions import MAX_OPERATIONS, Expression
 from xnorm._graph.spellings import FUNCTIONS, Dialect, Spelling
@@ -178,6 +180,13 @@ class StandIn:
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this, which is all that a function that returns v as it is does."""
+        if "torch" in sys.modules and (observer := _plugins.observer):
+            observer.check_caller(sys._getframe(1))
+        return StandIn
 
     def __repr__(self) -> str:
         return self.trace.shown(self.name)

@@ -1,11 +1,13 @@
 """What the trace of a user's function must notice of PyTorch: its modes, and changes to tensors."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 # By name: after a graph break, Dynamo compiles each function that has a module of PyTorch in sight,
 # and that function would then say that a compiler is at work while the user's runs eagerly.
 from torch import Tensor, is_grad_enabled
+from torch.autograd import Function
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.cuda import is_current_stream_capturing
 
@@ -26,6 +28,14 @@ class Observer(snapshots.Observer):
             return gradient_mode  # type: ignore[no-any-return]
         # An `autograd.Function` turns off both modes, and `no_grad` only the first.
         return is_grad_enabled if is_grad_enabled() else _internals.is_forward_grad_enabled
+
+    def check_caller(self, frame: FrameType) -> None:
+        """Refuse an `autograd.Function` that looks at a stand-in, even if only to return it."""
+        if frame.f_code is Function.apply.__code__:
+            raise TypeError(
+                "xnorm derives the gradient from the operations, and would ignore torch.no_grad() "
+                "or an autograd.Function: apply that outside the traced function"
+            )
 
     def is_compiling(self) -> bool:
         return is_compiling()
