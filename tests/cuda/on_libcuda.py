@@ -242,6 +242,22 @@ def test_cupys_own_operations_serve_copies_and_lists(rng):
     assert machine.launches[-1].name.startswith("cupy_add")
 
 
+def test_groups_have_arrived_before_another_stream_can_be_given_them(rng):
+    waits = []
+
+    class Watched(cupy.cuda.Stream):
+        def synchronize(self):
+            waits.append(self)
+            super().synchronize()
+
+    x, by = cupy.asarray(normal(rng, 40)), xnorm.Groups(rng.integers(0, 3, 40))
+    first, second = Watched(non_blocking=True), Watched(non_blocking=True)
+    for stream in (first, second, first):
+        with stream:
+            xnorm.standardize(x, by=by)
+        assert waits == [first]
+
+
 def test_an_elementwise_kernel_on_each_device_and_stream(rng):
     x, weight = normal(rng, (8, 96), "bfloat16"), normal(rng, 96)
     for device in (0, 1):

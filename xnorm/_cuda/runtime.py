@@ -251,5 +251,10 @@ def upload(array: Any) -> Any:
     return cupy.asarray(array)
 
 
+def wait() -> None:
+    """Wait for all that is queued on CuPy's current stream."""
+    _current_stream().synchronize()
+
+
 def download(array: Any) -> Any:
     return array.get()

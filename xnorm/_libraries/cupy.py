@@ -64,6 +64,14 @@ def adopt(values: Any, like: Array) -> Array:
         return runtime.upload(values.astype(dtype, copy=False))
 
 
+def adopt_for_any_stream(arrays: Sequence[Any], like: Array) -> Arrays:
+    """Return `adopt` of each once it has arrived, which only the current stream would wait for."""
+    with runtime.on_device(like.data.device_id):
+        found = tuple([adopt(one, like) for one in arrays])
+        runtime.wait()
+    return found
+
+
 def backend(device: Device) -> Backend:
     return _cuda.FOR_CUPY_ARRAYS
 

@@ -23,6 +23,7 @@ REPLACED = (
     "copy_into",
     "zeros",
     "upload",
+    "wait",
     "download",
     "push_range",
     "pop_range",
@@ -111,6 +112,10 @@ def copy_into(destination, source):
 
 def zeros(shape, dtype):
     return upload(np.zeros(shape, dtype))
+
+
+def wait():
+    """The emulator has done all that it was given."""
 
 
 def download(array):

@@ -38,8 +38,8 @@ class Partition:
         if library != "cupy" or not _libraries.has_kernels(library):
             return self._arrays
         if (device := like.data.device_id) not in self._on_devices:
-            adopt = _libraries.module(library).adopt
-            self._on_devices[device] = tuple([adopt(one, like) for one in self._arrays])
+            adopt = _libraries.module(library).adopt_for_any_stream
+            self._on_devices[device] = adopt(self._arrays, like)
         return self._on_devices[device]
 
     def codes(self) -> Vector:
