@@ -302,6 +302,33 @@ def test_the_gpu_check_s_graph():
     assert len(devices.graphs.popitem()[1]) >= 4
 
 
+def test_a_graph_with_groups_is_replayed_on_new_values(rng):
+    first, second = normal(rng, (2, 600))
+    x, by = cupy.asarray(first), xnorm.Groups(rng.integers(0, 5, 600))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        xnorm.standardize(x, by=by)
+        stream.begin_capture()
+        y = xnorm.standardize(x, by=by)
+        graph = stream.end_capture()
+        x.set(second)
+        graph.launch()
+        np.testing.assert_allclose(y.get(), xnorm.standardize(second, by=by), atol=1e-5)
+    assert len(devices.graphs.popitem()[1]) == 2
+
+
+def test_a_sparse_matrix():
+    from cupyx.scipy.sparse import csr_matrix
+
+    parts = np.float32([1, 3, 2]), np.int32([0, 2, 1]), np.int32([0, 2, 2, 3])
+    x = csr_matrix.__new__(csr_matrix)  # The constructor needs cuSPARSE.
+    x.data, x.indices, x.indptr, x._shape = *map(cupy.asarray, parts), (3, 3)
+    x.has_canonical_format = True  # which only a kernel of CuPy's own could find
+    y = xnorm.l1_normalize(x)
+    assert type(y) is csr_matrix
+    assert y.data.get().tolist() == [0.25, 0.75, 1]
+    np.testing.assert_allclose(xnorm.l2_norm(x).get(), [10**0.5, 0, 2], rtol=1e-6)
+
+
 def lines_of(code):
     own = {line for *_, line in code.co_lines() if line}
     inner = set().union(*(lines_of(c) for c in code.co_consts if inspect.iscode(c)))
@@ -329,6 +356,24 @@ def test_tensors_under_autograd_on_their_own_stream(monkeypatch):
     torch.testing.assert_close(y, expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, [x, weight], dy))
     assert set(machine.streams) == {1234}
+
+
+def test_tensors_by_groups(rng):
+    import torch
+
+    x, dy = torch.randn(40, 8, requires_grad=True), torch.randn(40, 8)
+    by = xnorm.Groups(rng.integers(0, 5, 40))
+
+    def step():
+        y = xnorm.softmax(x, axis=0, by=by)
+        return y, torch.autograd.grad(y, x, dy)
+
+    plan.forget_all()
+    with stand_ins.cpu_tensors_as_cuda():
+        found = step()
+    plan.forget_all()
+    torch.testing.assert_close(found, step())
+    assert [one.name for one in machine.launches] == ["softmax_groups_columns_float32"] * 2
 
 
 def test_the_gpu_check_s_tensors_and_their_graph(monkeypatch):

@@ -13,8 +13,9 @@ import xnorm
 from tests.support import backends, nvrtc, ptx
 from tests.support.bounds import assert_same_bits
 from tests.support.cuda_tools import dry_run, empty, emulated, with_settings  # noqa: F401
-from tests.support.emulator import to_device
+from tests.support.emulator import to_device, to_host
 from tests.support.grouped_checks import check_defined, check_empty_groups, check_layer_norm
+from tests.support.libraries import Chunked
 from tests.support.samples import laid_out, normal
 from xnorm._cuda import runtime, settings
 
@@ -72,6 +73,38 @@ def test_a_group_s_bits_depend_on_no_other(small_pieces, rng, layout):
         assert_same_bits(call(labels == label), together[labels == label])
 
 
+@pytest.mark.parametrize(
+    ("element", "sizes"), [((), [511, 512, 2047, 2048, 4095]), ((61,), [63, 64, 255, 256, 511])]
+)
+def test_the_longest_sums_of_a_lane_keep_the_bounds(emulated, rng, element, sizes):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    x = normal(rng, (len(labels), *element), mean=1e5)
+    check_layer_norm(backends.Cuda(), x, labels, backward=False)
+    check_defined(backends.Cuda(), "l1_normalize", x, labels)
+
+
+def test_indices_of_64_bits(small_pieces, rng, monkeypatch):
+    monkeypatch.setattr("xnorm._cuda.launches._MOST_32_BIT", 0)
+    monkeypatch.setattr("xnorm._api.groups.partition.index_dtype", lambda most: np.int64)
+    check_layer_norm(backends.Cuda(), *drawn(rng, "with_columns", gathers=True), backward=False)
+    assert all("#define WIDE_INDEX 1" in one.source for one in small_pieces.launches)
+
+
+def test_chunks_leave_summaries_and_take_those_of_whole_groups(small_pieces, rng, monkeypatch):
+    dask, tasks = map(pytest.importorskip, ("dask", "xnorm._distributed.dask.tasks"))
+    kernel = tasks.graph_kernel
+
+    def on_device(like, piece, arrays, *others):
+        moved = {name: to_device(np.asarray(array)) for name, array in arrays.items()}
+        return [*map(to_host, kernel(like, piece, moved, *others))]
+
+    monkeypatch.setattr(tasks, "graph_kernel", on_device)
+    x, labels, _ = drawn(rng, "vector", gathers=True)
+    with dask.config.set(scheduler="synchronous"):
+        check_layer_norm(Chunked((3000,)), x, labels, backward=False)
+    assert any("groups_rows_apply" in one.name for one in small_pieces.launches)
+
+
 @pytest.mark.parametrize("architecture", [80, 100])
 @pytest.mark.parametrize("layout", ["vector", "columns"])
 @each_order
@@ -112,6 +145,13 @@ def test_the_kernels_spill_nothing_and_have_no_atomics(dry_run, shape, architect
         assert not re.search(r"\s(ATOM[GS]?|REDG?)\.", compiled.sass), name
         if "columns" in name:
             assert compiled.sass.count("LDG.E.128") >= 4, name
+
+
+def test_an_empty_batch_waits_for_nothing(emulated):
+    x, weight, by = empty((0, 8)), empty((1, 8)), xnorm.Groups.from_offsets([0])
+    with mock.patch.object(runtime, "download") as download:
+        assert xnorm.layer_norm(x, weight, axis=0, by=by).shape == x.shape
+    assert not (download.called or emulated.copies or emulated.launches)
 
 
 def test_a_second_call_neither_copies_nor_waits(emulated, rng):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import array_api_compat as compat
+import numpy as np
 
 from xnorm import _libraries, _plugins
 from xnorm._core import graph_plan, memory, process
@@ -43,7 +44,10 @@ def _empty_on_host(
 ) -> Arrays:
     """An empty function has few values, which are not worth compiling CuPy's kernels for."""
     cupy, like = _libraries.module("cupy"), next(filter(compat.is_cupy_array, arrays))
-    given = tuple([cupy.to_host(one) if compat.is_cupy_array(one) else one for one in arrays])
+    # Only a result that has values is worth waiting for the device.
+    has_values = any(all(function.shape(port.axes)) for port in function.outputs.values())
+    fetched = cupy.to_host if has_values else lambda one: np.zeros(one.shape, one.dtype)
+    given = tuple([fetched(one) if compat.is_cupy_array(one) else one for one in arrays])
     found = run(function, "numpy", given, numbers, (None,) * len(buffers))
     return tuple([cupy.from_host(y, like, out) for y, out in zip(found, buffers, strict=True)])
 
