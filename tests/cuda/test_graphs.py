@@ -14,7 +14,13 @@ from array_api_compat import array_namespace
 import xnorm
 from benchmarks.functions import FUNCTIONS, softmax
 from tests.support import nvrtc, ptx
-from tests.support.cuda_tools import emulated, emulating, with_settings  # noqa: F401
+from tests.support.cuda_tools import (  # noqa: F401
+    dry_run,
+    empty,
+    emulated,
+    emulating,
+    with_settings,
+)
 from tests.support.emulator import to_device, to_host, traffic
 from tests.support.samples import normal
 from tools import instructions, source
@@ -211,3 +217,14 @@ def test_a_function_may_be_named_like_a_type_of_the_source(emulated, rng):
 
     check(real, [normal(rng, 300)], rng, backward=False)
     assert [launch.name for launch in emulated.launches] == ["xnorm_real"]
+
+
+def test_rounds_that_would_take_minutes_to_compile_together_are_split(dry_run):
+    def f(x):
+        for step in range(32):
+            x = x / array_namespace(x).std(x, axis=1, keepdims=True) + step
+        return x
+
+    xnorm.fuse(f)(empty((64, 4096)))
+    later = [f"split_rows_round{number}" for number in range(1, 17)]
+    assert strategies(dry_run) == ["rows", *later, "split_rows_apply"]

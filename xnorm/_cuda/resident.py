@@ -15,11 +15,14 @@ from xnorm._cuda.layouts import DeviceArray
 from xnorm._cuda.partials import Writer
 from xnorm._cuda.settings import Resident
 from xnorm._cuda.walks import Walk, among, without
+from xnorm._graph.graph_recipe import GraphRecipe
 
 _STATIC_SHARED = 2048
 """Bytes that a block with one team takes for up to six totals, at most."""
 _MOST_TOTALS = 64
 """Of one kernel, for those of the largest block to fit its static shared memory."""
+_MOST_OPERATIONS = 384
+"""Of an element in all rounds. With more, one kernel may take minutes to compile."""
 _POOLED_TERMS = 5
 """With several teams, shared memory is set aside for so many sums of each thread."""
 _FREE_SCRATCH = 12 << 20
@@ -30,6 +33,9 @@ def planner(job: Job) -> Planner | None:
     """None if the slices must be split."""
     is_read = 0 < job.totals <= _MOST_TOTALS and not job.takes_wholes
     if not is_read or job.channels or job.scale_lanes > WARP:
+        return None
+    recipe = job.recipe
+    if isinstance(recipe, GraphRecipe) and recipe.parsed.operations_in_rounds() > _MOST_OPERATIONS:
         return None
     if not job.recipe.summed:
         return _summing(job, job.walk(job.reduced)) if job.recipe.backward else _forward(job)

@@ -122,6 +122,10 @@ class KernelText:
         words = self._words_of(number)
         return {*words}.union(*(self.lines[word].arguments for word in self._computed(words)))
 
+    def operations_in_rounds(self) -> int:
+        """Return how many operations an element takes in all rounds, each of which starts anew."""
+        return sum(len(self._computed(self._words_of(n))) for n in range(len(self.rounds)))
+
     def settled_in(self, number: int) -> list[str]:
         """Return the fields and the slices' outputs that a round settles."""
         words = sorted({*self.fields, *self.slice_outputs.values()})
