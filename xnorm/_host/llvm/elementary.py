@@ -139,28 +139,39 @@ def expm1(m: BitMath, v: Value) -> Value:
     return m.where(v == 0.0, v, 2.0 * m.fma(half_scale, expm1_r, half_scale - 0.5))
 
 
-def _split(m: BitMath, v: Value) -> tuple[Value, Value]:
-    """n and f, where a positive finite v is 2ⁿ f and √½ <= f < √2."""
+def _exponent(m: BitMath, normal: Value) -> Value:
+    """Return the integer n, where a positive normal number is 2ⁿ f and √½ <= f < √2."""
     form = _FORMATS[m.bits]
-    subnormal = v < 2.0 ** (1 - form.bias)
-    bits = m.to_bits(m.where(subnormal, v * 2.0**form.fraction_bits, v))
-    n = (bits - form.bits_of(math.sqrt(0.5))) >> form.fraction_bits
-    # AVX2 cannot convert 64-bit integers, so n becomes a float by way of the rounder's low bits.
-    shifted = m.from_bits(n + form.bits_of(form.rounder))
-    shift = m.where(subnormal, form.rounder + form.fraction_bits, form.rounder)
-    return shifted - shift, m.from_bits(bits - (n << form.fraction_bits))
+    return (m.to_bits(normal) - form.bits_of(math.sqrt(0.5))) >> form.fraction_bits
+
+
+def _as_float(m: BitMath, n: Value, less: Value = 0.0) -> Value:
+    """Return n − less, by way of the rounder's low bits. AVX2 cannot convert 64-bit integers."""
+    form = _FORMATS[m.bits]
+    return m.from_bits(n + form.bits_of(form.rounder)) - (form.rounder + less)
+
+
+def _near_one(m: BitMath, d: Value) -> Value:
+    """Return log(1 + d) = 2 atanh(s), whose first term 2s is d - s d, with the exact d first."""
+    s = d / (d + 2.0)
+    square = s * s
+    return m.fma(s, m.fma(square, polynomial(m, square, _FORMATS[m.bits].log), -d), d)
+
+
+def _where_defined(m: BitMath, v: Value, logarithm: Value) -> Value:
+    positive = m.where(v < math.inf, logarithm, v)
+    return m.where(v > 0.0, positive, m.where(v == 0.0, -math.inf, math.nan))
 
 
 def _logarithm(m: BitMath, v: Value, joined: Callable[[Value, Value], Value]) -> Value:
     """`joined(n, ln f)`, where v = 2ⁿ f."""
-    n, f = _split(m, v)
-    # log(1 + d) = 2 atanh(s), whose first term 2s is d - s d. That keeps the exact d in front.
-    d = f - 1.0
-    s = d / (f + 1.0)
-    square = s * s
-    log_f = m.fma(s, m.fma(square, polynomial(m, square, _FORMATS[m.bits].log), -d), d)
-    positive = m.where(v < math.inf, joined(n, log_f), v)
-    return m.where(v > 0.0, positive, m.where(v == 0.0, -math.inf, math.nan))
+    places = _FORMATS[m.bits].fraction_bits
+    subnormal = v < 2.0 ** (1 - _FORMATS[m.bits].bias)
+    normal = m.where(subnormal, v * 2.0**places, v)
+    n = _exponent(m, normal)
+    f = m.from_bits(m.to_bits(normal) - (n << places))
+    exponent = _as_float(m, n, m.where(subnormal, float(places), 0.0))
+    return _where_defined(m, v, joined(exponent, _near_one(m, f - 1.0)))
 
 
 def log(m: BitMath, v: Value) -> Value:
@@ -182,10 +193,13 @@ def log10(m: BitMath, v: Value) -> Value:
 
 
 def log1p(m: BitMath, v: Value) -> Value:
-    u = 1.0 + v
-    # What the sum rounded away, times the logarithm's slope.
-    correction = m.where((u > 0.0) & (u < math.inf), (v - (u - 1.0)) / u, 0.0)
-    return m.where(u == 1.0, v, log(m, u) + correction)
+    """With 1 + v = 2ⁿ (1 + d), d comes from v itself, and not from the rounded sum."""
+    form, u = _FORMATS[m.bits], 1.0 + v
+    n = _exponent(m, u)
+    # Four times 2⁻ⁿ is a normal number for every n.
+    step = m.from_bits(form.bits_of(4.0) - (n << form.fraction_bits))
+    d = m.fma(0.25 * v, step, m.fma(step, 0.25, -1.0))
+    return m.where(u == 1.0, v, _where_defined(m, u, m.fma(_as_float(m, n), _LN2, _near_one(m, d))))
 
 
 def pow(m: BitMath, v: Value, exponent: Value) -> Value:
