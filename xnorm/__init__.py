@@ -118,6 +118,7 @@ _plugins.LOADERS.update(
     tensor_summaries=lambda: _from_torch("xnorm.torch._operators.summaries"),
     tensor_tracing=lambda: _from_torch("xnorm.torch._tracing.calls"),
     tensors=lambda: _from_torch("xnorm.torch._operators"),
+    underived=lambda: _from_torch("xnorm.torch._gradients.underived"),
 )
 
 if TYPE_CHECKING:

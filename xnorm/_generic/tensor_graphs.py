@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xnorm import _plugins
 from xnorm._core.call import Scalars
 from xnorm._core.graph_function import GraphFunction
 from xnorm._generic import nodes
@@ -17,7 +18,8 @@ def computed(
     function: GraphFunction, tensors: Mapping[str, Tensor], numbers: Scalars
 ) -> tuple[Tensor, ...]:
     job = _Job(function, (*tensors,), numbers)
-    return tuple(_Graph.apply(job, *tensors.values()))  # type: ignore[no-untyped-call]
+    apply = _Graph.forward if _plugins.underived.functionalizing() else _Graph.apply
+    return tuple(apply(job, *tensors.values()))
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class _Graph(torch.autograd.Function):
         with torch.autocast(device, enabled=False) if has_autocast else contextlib.nullcontext():
             named = dict(zip(job.names, tensors, strict=True))
             found = nodes.computed(job.function, named, job.numbers)
-        return tuple(v.clone() for v in found)  # A view could not be changed in place.
+        # A view could not be changed in place.
+        return tuple(v.clone() for v in _plugins.underived.marked(job.function, found))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -75,6 +75,8 @@ is_forward_grad_enabled = _find("torch._C._is_fwd_grad_enabled", _is_outside_fun
 # takes a way that every watcher can follow.
 
 transforms_are_active = _find("torch._C._are_functorch_transforms_active", _perhaps)
+active_transforms = _find("torch._C._functorch.get_interpreter_stack", tuple)
+"""Without it, PyTorch refuses a graph under `torch.func.functionalize`."""
 count_dispatch_modes = _find("torch._C._len_torch_dispatch_stack", _perhaps)
 dual_level: Callable[[], int] = (
     _perhaps

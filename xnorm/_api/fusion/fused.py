@@ -95,8 +95,11 @@ class Fused:
                     "and the call is outside any fused function"
                 )
             return self.__wrapped__(*args, **keywords)
-        if given.library == "torch" and out is None and _plugins.tensor_tracing.is_recorded():
-            # A program cannot hold a graph's written derivatives, but has those of f's operations.
+        if (
+            given.library == "torch"
+            and out is None
+            and _plugins.tensor_tracing.needs_plain_function()
+        ):
             return self.__wrapped__(*args, **keywords)
         finish = given.labels.computed if given.labels else results.computed
         return self._traced(given, given.values, given.places, keywords, finish, out)

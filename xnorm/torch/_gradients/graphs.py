@@ -16,6 +16,7 @@ from xnorm._core.graph_plan import find
 from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm._generic import graphs
 from xnorm._graph.nodes import OFFSETS, ORDER, needed
+from xnorm.torch._gradients import underived
 from xnorm.torch._tensors import arguments, routes
 from xnorm.torch._tensors.routes import TENSORS, describe, watched
 from xnorm.torch._tensors.schema import Tensors
@@ -141,8 +142,10 @@ def _in_pytorch(
     arguments.check_dense(function.function, dict(zip(function.inputs, tensors, strict=True)))
     if any(map(routes.is_dtensor, tensors)):
         return tuple(_plugins.dtensor_graphs.compute(function, tensors, numbers))
+    followed = routes.is_followed(tensors)
     with routes.without_autocast(tensors[0]):
-        return graphs.evaluate(function, tensors, numbers, routes.is_followed(tensors))
+        found = graphs.evaluate(function, tensors, numbers, followed)
+    return found if followed else underived.marked(function, found)
 
 
 def _write(function: GraphFunction, given: tuple[Any, ...], numbers: Scalars) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from xnorm._core.call import Call
 from xnorm._core.plan import find
 from xnorm._libraries import checked
 from xnorm.torch import _internals
-from xnorm.torch._gradients import autograd, derived, dynamic_scale
+from xnorm.torch._gradients import autograd, derived, dynamic_scale, underived
 from xnorm.torch._operators import slow_path, stored
 from xnorm.torch._tensors import library, routes
 from xnorm.torch._tensors.routes import TENSORS, describe
@@ -105,6 +105,10 @@ def _define() -> None:
         dynamic_scale.refuse_nonzero,
         dynamic_scale.zero_beside,
     )
+    operators.define("underived" + underived.SCHEMA, tags=[torch.Tag.pt2_compliant_tag])
+    operators.impl("underived", underived.kernel, "CompositeExplicitAutograd")
+    operators.impl("underived", underived.with_autograd, "Autograd", with_keyset=True)
+    torch.library.register_vmap("xnorm::underived", underived.batched, lib=operators)
     for name, schema, kernel, fake, whole in [
         ("norm_kernel", SCHEMA, _kernel, _fake_kernel, _call),
         ("norm_gradients", derived.SCHEMA, derived.kernel, derived.fake_kernel, derived.kernel),

@@ -53,6 +53,16 @@ def has_proxies() -> bool:
     return proxies is not None and proxies.get_proxy_mode() is not None
 
 
+def is_recorded() -> object:
+    """Whether export, `make_fx` or `jit.trace` is recording a program."""
+    return watched() and (jit_tracing_state() or has_proxies())
+
+
+def functionalizing() -> bool:
+    """Whether `torch.func.functionalize` is at work, which takes no `autograd.Function`."""
+    return any(one.key().name == "Functionalize" for one in _internals.active_transforms() or ())
+
+
 def transforming() -> bool:
     """Whether torch.func or forward-mode differentiation is at work, and must see every step."""
     return transforms_are_active() or dual_level() >= 0

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xnorm.torch._internals import is_forward_grad_enabled, jit_tracing_state, may_autocast
-from xnorm.torch._tensors.routes import has_proxies, watched
+from xnorm.torch._internals import is_forward_grad_enabled, may_autocast
+from xnorm.torch._tensors.routes import functionalizing, is_recorded, watched
 from xnorm.torch._tracing.dialect import TensorDialect, tensor_dialect, widened_by_autocast
 
 
@@ -31,9 +31,9 @@ def may_share(a: Tensor, b: Tensor) -> bool:
         return a is b
 
 
-def is_recorded() -> object:
-    """Whether export, `make_fx` or `jit.trace` is recording a program."""
-    return watched() and (jit_tracing_state() or has_proxies())
+def needs_plain_function() -> object:
+    """Whether a graph would lose its written derivatives. Those of f's own operations stay."""
+    return watched() and (is_recorded() or functionalizing())
 
 
 def values_of(tensor: Tensor) -> Any:
