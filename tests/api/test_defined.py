@@ -197,6 +197,8 @@ def test_refusals(backend):
     x, table = np.ones((5, 4), np.float32), np.ones(2, np.float32)
     with pytest.raises(ValueError, match="softmax: post must hold no rotation"):
         backend.call("softmax", x, post=[("rotate", table, table)])
+    with pytest.raises(ValueError, match="standardize: post must hold no rotation"):
+        backend.call("standardize", x, skip_nan=True, post=[("rotate", table, table)])
     with pytest.raises(ValueError, match="dtype must hold floats, unless a step in post scales"):
         backend.call("minmax_scale", x, dtype="uint8")
     with pytest.raises(ValueError, match=r"dy must have shape \(5,\), got \(2,\)"):

@@ -24,7 +24,9 @@ def of_steps(
     if pre and graph(pre).rotations:
         need = "hold no rotation, which goes in post"
         raise ValueError(complaint(function, "pre", need, "post.rotate"))
-    if function.definition and post and graph(post).rotations:
+    # A graph holds no rotation, and only a graph keeps undefined z-scores from gradients.
+    needs_graph = function.definition or "correction" in function.scalars
+    if needs_graph and post and graph(post).rotations:
         need = "hold no rotation, which elementwise can apply to the result"
         raise ValueError(complaint(function, "post", need, "post.rotate"))
     rotation = _rotation(function, specs, graph(post)) if post and graph(post).rotations else None

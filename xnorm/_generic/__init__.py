@@ -69,8 +69,7 @@ def _has_steps_at_gaps(call: Call) -> bool:
     """Whether a step may meet a value that is left out, which only a graph keeps from gradients."""
     recipe, request = call.recipe, call.request
     has_gaps = request.skip_nan or recipe.measuring.weighted or recipe.measuring.corrected
-    is_whole = not (recipe.rotation or request.stage or request.within)
-    return bool(recipe.pre or recipe.post) and has_gaps and is_whole
+    return bool(recipe.pre or recipe.post) and has_gaps and not (request.stage or request.within)
 
 
 def _stored(m: ArrayMath, call: Call, name: str, v: Array) -> Array:
