@@ -201,3 +201,10 @@ def test_refusals(table, key, sst):
     ]:
         with pytest.raises(ValueError, match=message):
             xnorm.moments(x, axis=axis, by=by)
+
+
+def test_a_groupby_is_refused_with_what_to_pass(table, key):
+    for by in (table.groupby(key), key.groupby(key)):
+        for x in (table, table.to_numpy()):
+            with pytest.raises(TypeError, match=r"by must be a vector .*ngroup.*, got pandas\."):
+                xnorm.standardize(x, axis=0, by=by)
