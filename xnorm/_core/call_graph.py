@@ -208,9 +208,6 @@ class _Forward:
         found["count_out"], found["var_out"] = slices.count(), slices.var(v, correction, norm)
         if norm.centered:
             found["mean_out"] = slices.center(v)
-        if self.call.function.summarizes and m.grouped:  # Only a group can have no elements.
-            for name in ("mean_out", "var_out"):
-                found[name] = m.where(found["count_out"] == 0.0, 0.0, found[name])
         if correction is None:
             for name in ("mean_out", "var_out", "rstd_out") if m.grouped else ():
                 if name in found:  # Only a group can be empty in a kernel.

@@ -1,5 +1,6 @@
 """Dtypes by name, which is what all array libraries agree on."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,6 +30,10 @@ def name_of(dtype: Any) -> str:
         return PAIRS if dtype is _PAIRS else str(np.dtype(dtype).name)
     except (TypeError, ValueError):
         return str(dtype).rpartition(".")[2]
+
+
+cached_name_of = functools.lru_cache(maxsize=64, typed=True)(name_of)
+"""For what each call asks, since NumPy takes microseconds to name a dtype."""
 
 
 def numpy_dtype(name: str) -> Any:

@@ -8,7 +8,7 @@ from xnorm._core import dtypes, geometry
 from xnorm._core.blueprint import Blueprint
 from xnorm._core.geometry import Argument, Dim, Grouping, Problem
 from xnorm._core.graph_function import GraphFunction
-from xnorm._graph.nodes import IS_GROUP, OFFSETS, ORDER, SIZES
+from xnorm._graph.nodes import GROUP_INPUTS, OFFSETS, ORDER
 from xnorm._graph.scheduling import Kernel
 
 
@@ -17,7 +17,7 @@ class GraphKernels:
         self._blueprint, self._call = blueprint, call
         self._axes = {name: port.axes for name, port in {**call.inputs, **call.outputs}.items()}
         layouts = blueprint.layouts
-        own = [name for name in call.inputs if name not in (OFFSETS, ORDER, SIZES, IS_GROUP)]
+        own = [name for name in call.inputs if name not in GROUP_INPUTS]
         strides = self.strides(max(own, key=lambda name: math.prod(layouts[name].shape)))
         self.order = sorted(call.sizes, key=lambda label: -abs(strides.get(label, 0) or math.inf))
         """The labels in the order of the largest input's memory, outermost first."""

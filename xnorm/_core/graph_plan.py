@@ -18,7 +18,7 @@ def find(library: Library, call: GraphFunction, description: Hashable) -> Plan |
     The arrays are the inputs, and then a buffer or None for each output. They have the right
     shapes. An array may have another dtype than its port.
     """
-    if 0 in call.sizes.values() or (layouts := library.layouts_of(description)) is None:
+    if call.is_empty or (layouts := library.layouts_of(description)) is None:
         return None
     blueprint = GraphBlueprint(library, call, layouts)
     return Plan(blueprint, layouts, (), functools.partial(find, library, call))

@@ -14,7 +14,7 @@ from xnorm._core.graph_function import GraphFunction
 from xnorm._generic.adoption import adopted
 from xnorm._generic.nodes import computed
 from xnorm._generic.segments import adopted_integers
-from xnorm._graph.nodes import IS_GROUP, OFFSETS, ORDER, SIZES
+from xnorm._graph.nodes import GROUP_INPUTS
 
 
 def evaluate(
@@ -25,7 +25,7 @@ def evaluate(
     xp = compat.array_namespace(like)
     named = {
         name: adopted_integers(array, like)
-        if name in (OFFSETS, ORDER, SIZES, IS_GROUP)
+        if name in GROUP_INPUTS
         else adopted(function.function, name, array, like, name in function.seeds)
         for name, array in zip(function.inputs, arrays, strict=True)
     }

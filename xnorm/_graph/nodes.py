@@ -117,8 +117,9 @@ class Grouped(NamedTuple):
         return labels - {self.group} if self.element in labels else labels
 
 
-OFFSETS, ORDER, SIZES, IS_GROUP = "group offsets", "group order", "group sizes", "is a group"
+GROUP_INPUTS = ("group offsets", "group order", "group sizes", "is a group")
 """The inputs that describe the groups. `geometry.Grouping` explains the first two."""
+OFFSETS, ORDER, SIZES, IS_GROUP = GROUP_INPUTS
 
 
 class NodeGraph:

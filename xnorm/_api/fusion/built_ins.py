@@ -33,7 +33,9 @@ def record(
             trace.refuse("writing")
         return "running statistics"
     given = {name: v if type(v) is StandIn else _operand(trace, v) for name, v in given.items()}
-    specs = [(name, Spec(tuple(v.shape), _name_of(v.dtype))) for name, v in given.items()]
+    specs = [
+        (name, Spec(tuple(v.shape), dtypes.cached_name_of(v.dtype))) for name, v in given.items()
+    ]
     found = _checked(request, tuple(specs))
     if found.obstacle:
         return found.obstacle
@@ -64,9 +66,6 @@ def _operand(trace: Any, value: Any) -> Any:
 
 def _shaped(trace: Any, v: StandIn, shape: tuple[int, ...]) -> StandIn:
     return v if trace.shape(v) == shape else reshape(trace, v, shape)
-
-
-_name_of = functools.lru_cache(maxsize=64, typed=True)(dtypes.name_of)
 
 
 @functools.lru_cache(maxsize=1024)

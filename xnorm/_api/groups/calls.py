@@ -86,7 +86,7 @@ def on_plain(
         if library == "torch" and not compat.is_torch_array(array):
             given[name] = compat.array_namespace(x).asarray(array, device=x.device, copy=True)
         if name not in _SAVED:
-            specs.append((name, Spec(tuple(array.shape), _name_of(given[name].dtype))))
+            specs.append((name, Spec(tuple(array.shape), dtypes.cached_name_of(given[name].dtype))))
     shape = tuple(x.shape)
     slicing = Slicing(request, shape)
     cut = cut_axis(function, groups, shape, slicing.reduced)
@@ -101,9 +101,6 @@ def on_plain(
     if function.summarizes:
         return grouped(result, groups.labels, slicing.place_of_groups(cut))
     return result
-
-
-_name_of = functools.lru_cache(maxsize=64, typed=True)(dtypes.name_of)
 
 
 @functools.lru_cache(maxsize=MOST_BLUEPRINTS)

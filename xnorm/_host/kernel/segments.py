@@ -51,8 +51,6 @@ class _Group(NamedTuple):
 
     start: Vector
     size: Vector
-    first_piece: Vector
-    """The one that this task has."""
     stages: Vector
     order: View | None
     is_long: Vector
@@ -95,7 +93,7 @@ def _run_task(
         of_short = select(asked == first_stage, sum(variant.stages), code.integer(0))
         stages = select(is_long, of_long, of_short)
         with code.when(((piece == 0) | (start + piece * most < stop)) & (stages != 0)):
-            group = _Group(start, stop - start, piece, stages, order, is_long)
+            group = _Group(start, stop - start, stages, order, is_long)
             own = table.moved(position, "group", number.get())
             kind = _GroupRows if variant.family is Family.ROWS else _GroupColumns
             tile = kind(variant, table, own, size, scratch, scalars, group=group, form=grouped)
