@@ -25,8 +25,8 @@ OF_SUBCLASSES = {
     "_check_input_dim",
 }
 """The members of `nn.Module` and of a BatchNorm that a subclass uses by convention."""
-OF_OTHERS = {"_replace", "_fields", "_field_defaults", "_asdict", "_make", "_meta"}
-"""Those of named tuples, and of Dask's arrays."""
+OF_OTHERS = {"_replace", "_fields", "_field_defaults", "_asdict", "_make", "_meta", "_getframe"}
+"""Those of named tuples, of Dask's arrays, and of `sys`."""
 
 
 def is_private(name):
