@@ -21,7 +21,6 @@ def centred(x):
     return (x - x.mean(0, keepdim=True).detach()) / (1 + x.square().sum(0, keepdim=True))
 
 
-RIGHT = {"fused": centred, "softmax": lambda x: xnorm.softmax(x, axis=0)}
 REFUSED = {
     "layer_norm by": lambda x: xnorm.layer_norm(x, axis=0, by=GROUPS),
     "fused by": lambda x: centred(x, by=GROUPS),
@@ -99,16 +98,17 @@ def test_out_is_written(way):
     assert_close(WAYS[way](f)(OTHER), centred(OTHER))
 
 
-@pytest.mark.parametrize("name", RIGHT)
-def test_gradients_under_functionalize(name):
-    gradient = torch.func.grad(lambda x: (RIGHT[name](x) * DY).sum())
-    assert_close(torch.func.functionalize(RIGHT[name])(OTHER), RIGHT[name](OTHER))
+def test_a_fused_function_has_gradients_under_functionalize():
+    gradient = torch.func.grad(lambda x: (centred(x) * DY).sum())
+    assert_close(torch.func.functionalize(centred)(OTHER), centred(OTHER))
     assert_close(torch.func.functionalize(gradient)(OTHER), gradient(OTHER))
 
 
-def test_weights_under_functionalize():
+@pytest.mark.parametrize("name", ["softmax", "minmax_scale", "standardize"])
+def test_a_built_in_graph_under_functionalize(name):
     def f(x):
-        return xnorm.standardize(x, axis=0, weights=DY.abs())
+        options = {"weights": DY.abs()} if name == "standardize" else {}
+        return getattr(xnorm, name)(x, axis=0, **options)
 
     assert_close(torch.func.functionalize(f)(OTHER), f(OTHER))
     with pytest.raises(RuntimeError, match="has no derivative"):

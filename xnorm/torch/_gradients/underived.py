@@ -20,9 +20,7 @@ SCHEMA = "(Tensor y, str name) -> Tensor"
 
 def marked(function: GraphFunction, outputs: Iterable[Tensor]) -> tuple[Tensor, ...]:
     """Return the outputs of a graph's plain operations, with the refusal if they need one."""
-    # The operations of softmax and its kin have the right derivatives.
-    is_right = function.function.definition and not (function.graph.grouped or function.order)
-    if is_right or not (routes.is_recorded() or functionalizing()):
+    if not (routes.is_recorded() or functionalizing()):
         return tuple(outputs)
     return tuple([torch.ops.xnorm.underived(y, function.function.name) for y in outputs])
 
