@@ -27,6 +27,10 @@ def distances(tiling: Tiling, partition: Partition) -> dict[str, int]:
     slices, inner = tiling.slices, partition.inner.dim
     within = slices.parts > 1 or not tiling.batches
     next_tile = _steps(slices.dim, slices.most) if within else _steps(tiling.batches[-1], 1)
+    if tiling.varies(slices.dim) and (
+        shared := [d for d in tiling.batches if not tiling.varies(d)]
+    ):
+        next_tile = _steps(shared[-1], 1)  # A task's tiles are those that share their sums.
     fits = slices.most * tiling.slice_bytes <= COLUMN_TILE_BYTES
     if tiling.variant.family is not Family.ROWS:
         if fits and slices.parts > 1:
