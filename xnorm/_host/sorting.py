@@ -1,17 +1,24 @@
 """A counting sort of labels. NumPy's stable sort of them would take longer than the norm itself."""
 
-import ctypes
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xnorm._core import threads
+from xnorm._host import launcher, pool
+from xnorm._host.kernel.build import Arguments, kernel_code
+from xnorm._host.kernel.lines import CACHE_LINE
+from xnorm._host.kernel.table import Counts, Table, TableLayout
 from xnorm._host.llvm import cache, compiler
-from xnorm._host.llvm.code import Code
 from xnorm._host.llvm.compiler import Target
-from xnorm._host.llvm.vector import Vector, select
+from xnorm._host.llvm.vector import Vector, minimum
+from xnorm._host.planning import tasks
+from xnorm._host.planning.schedule import Launch, Schedule
+
+_COUNT, _PLACE = 4, 8
+"""The two launches."""
 
 
 def counted_and_sorted(codes: NDArray[Any], count: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -19,36 +26,46 @@ def counted_and_sorted(codes: NDArray[Any], count: int) -> tuple[NDArray[Any], N
 
     The codes are dense int32 or int64, as the indices then are, and no one else may write them.
     """
-    counts, order = np.zeros(count, np.int64), np.empty_like(codes)
-    run = _compiled(f"i{8 * codes.itemsize}")
-    run(codes.ctypes.data, len(codes), counts.ctypes.data, None)
-    places = np.cumsum(counts) - counts
-    run(codes.ctypes.data, len(codes), places.ctypes.data, order.ctypes.data)
-    return counts, order
+    # Each thread has a part of the codes, and a counter for each code, on cache lines of its own.
+    pitch = count + CACHE_LINE
+    parts = max(1, min(tasks.worth(threads.own_or(None), codes.nbytes), len(codes) // (2 * pitch)))
+    counters, order = np.zeros((parts, pitch), np.int64), np.empty_like(codes)
+    kernel, layout = cache.load(generate, f"i{8 * codes.itemsize}", target=compiler.host())
+    table = layout.packed(
+        {"length": len(codes), "part": -(-len(codes) // parts), "pitch": pitch}, {}
+    )
+    addresses = tuple(array.ctypes.data for array in (codes, counters, order))
+
+    def run(stage: int) -> None:
+        launch = Launch(table, Counts(stage, parts, 1, parts, 0, 0, 0, 0, 0, 0).packed())
+        schedule = Schedule((launch,), parts, CACHE_LINE)
+        launcher.compiled()((kernel, schedule, pool.workers(parts), (), addresses))
+
+    run(_COUNT)
+    counts = counters.sum(axis=0)
+    counters[...] = np.cumsum(counts) - counts + np.cumsum(counters, axis=0) - counters
+    run(_PLACE)
+    return counts[:count], order
 
 
-@functools.cache
-def _compiled(kind: str) -> Callable[..., int]:
-    address, _ = cache.load(generate, kind, target=compiler.host())
-    pointer, integer = ctypes.c_void_p, ctypes.c_int64
-    return ctypes.CFUNCTYPE(integer, pointer, integer, pointer, pointer)(address)
+def generate(kind: str, target: Target) -> tuple[str, TableLayout]:
+    return kernel_code("xnorm_sort_labels", target, functools.partial(_run_part, kind))
 
 
-def generate(kind: str, target: Target) -> str:
-    """Count each code. With an `order`, also store each index at its code's count so far."""
-    code = Code("xnorm_sort_labels", target, "ptr", "i64", "ptr", "ptr")
-    codes, length, counts, order = code.parameters
-    itemsize = int(kind[1:]) // 8
+def _run_part(kind: str, table: Table, arguments: Arguments, _: Vector, part: Vector) -> None:
+    """Count each code. The second launch also stores each index at its code's count so far."""
+    code, itemsize = part.code, int(kind[1:]) // 8
+    codes, counters, order = (code.load(arguments.numbers + 8 * i, "ptr") for i in range(3))
+    counters += 8 * part * table["pitch"]
+    start, stop = part * table["part"], minimum((part + 1) * table["part"], table["length"])
 
     def counted(i: Vector) -> Vector:
         own = code.load(codes + itemsize * i, kind)
-        counter = counts + 8 * (own if kind == "i64" else own.cast("zext", "i64"))
+        counter = counters + 8 * (own if kind == "i64" else own.cast("zext", "i64"))
         code.store(counter, (so_far := code.load(counter, "i64")) + 1)
         return so_far
 
-    sorts = order.cast("ptrtoint", "i64") != 0
-    with code.loop(0, select(sorts, 0, length)) as i:
+    with code.when(table.runs(_COUNT)), code.loop(start, stop) as i:
         counted(i)
-    with code.loop(0, select(sorts, length, 0)) as i:
+    with code.when(table.runs(_PLACE)), code.loop(start, stop) as i:
         code.store(order + itemsize * counted(i), i if kind == "i64" else i.cast("trunc", kind))
-    return code.returning(code.integer(0))

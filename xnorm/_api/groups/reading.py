@@ -129,7 +129,10 @@ def _spread(present: Vector, missing: Vector, labels: Vector) -> Vector:
 def _of_integers(array: Vector) -> Coded:
     if not len(array):
         return _of_ordered(array)
-    low, high = array.min(), array.max()
+    # Most labels are small and not negative, which one pass shows.
+    low, high = array.dtype.type(0), array.view(f"u{array.itemsize}").max()
+    if int(high) >= min(len(array) // 64, 1 << 8 * array.itemsize - 1):
+        low, high = array.min(), array.max()
     if (count := int(high) - int(low) + 1) > max(_FEW, 2 * len(array)):
         return _of_ordered(array)
     # A narrower dtype wraps, which leaves the differences as they are.

@@ -47,15 +47,18 @@ def compiled(variant: Variant, target: Target) -> tuple[int, TableLayout]:
 
 def generate(variant: Variant, target: Target) -> tuple[str, TableLayout]:
     """The kernel's LLVM text, and the layout of its table."""
-    return kernel_code(variant, target, functools.partial(_run_task, variant))
+    return kernel_code(name_of(variant), target, functools.partial(_run_task, variant))
+
+
+def name_of(variant: Variant) -> str:
+    direction = "backward" if variant.recipe.backward else "forward"
+    return f"xnorm_{variant.recipe.name}_{direction}_{variant.family.value}"
 
 
 def kernel_code(
-    variant: Variant, target: Target, run_task: Callable[..., None], suffix: str = ""
+    name: str, target: Target, run_task: Callable[..., None]
 ) -> tuple[str, TableLayout]:
     """Return the same, for a kernel that calls `run_task(table, arguments, thread, task)`."""
-    direction = "backward" if variant.recipe.backward else "forward"
-    name = f"xnorm_{variant.recipe.name}_{direction}_{variant.family.value}{suffix}"
     code = Code(name, target, "ptr", "i64")
     items, thread = code.parameters
     count = len(Arguments._fields)

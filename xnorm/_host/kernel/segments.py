@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xnorm._host.kernel.build import Arguments, call_values, kernel_code
+from xnorm._host.kernel.build import Arguments, call_values, kernel_code, name_of
 from xnorm._host.kernel.integers import IndexView
 from xnorm._host.kernel.lines import (
     CACHE_LINE,
@@ -62,7 +62,7 @@ def generate(grouped: GroupVariant, target: Target) -> tuple[str, TableLayout]:
     def run(table: Table, arguments: Arguments, thread: Vector, task: Vector) -> None:
         _run_task(grouped, table, arguments, thread, task)
 
-    return kernel_code(grouped.variant, target, run, "_by_group")
+    return kernel_code(f"{name_of(grouped.variant)}_by_group", target, run)
 
 
 def _run_task(
