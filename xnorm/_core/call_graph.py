@@ -199,7 +199,7 @@ class _Forward:
         if norm is Norm.NONE:
             return v
         if "var" in at:
-            return self._by_given(v)
+            return self._by_given(slices, v)
         correction = at.get("correction")
         xhat, found["rstd_out"] = slices.xhat_and_rstd(v, at["eps"], norm, correction)
         if norm is Norm.L2:
@@ -220,7 +220,7 @@ class _Forward:
         self.defined.append(~(count <= correction))
         return xhat
 
-    def _by_given(self, v: Node) -> Node:
+    def _by_given(self, slices: Slices, v: Node) -> Node:
         m, at, norm = self.m, self.at, self.call.recipe.norm
         mean, var = at["mean"] if norm.centered else None, at["var"]
         if "count" in at:
@@ -230,15 +230,15 @@ class _Forward:
         by = formulas.given_normalizer(m, mean, var, at["eps"])
 
         def of_xhat(g: Node) -> Iterator[tuple[Node, Node]]:
-            dv = formulas.input_gradient(m, norm, g, xhat, None, live)
-            yield from [(v, dv), (var, -0.5 * dv * xhat * live.rstd)]
+            dv = slices.kept(formulas.input_gradient(m, norm, g, xhat, None, live))
+            yield from [(v, dv), (var, slices.kept(-0.5 * dv * xhat * live.rstd))]
             yield from [] if mean is None else [(mean, -dv)]
 
         def of_slope(g: Node) -> Iterator[tuple[Node, Node]]:
             yield var, -0.5 * g * live.slope * live.rstd * live.rstd
 
         live = by._replace(slope=m.written(by.slope, "given", of_slope))
-        xhat = m.written(formulas.normalized(m, norm, v, by), "given", of_xhat)
+        xhat = m.written(slices.kept(formulas.normalized(m, norm, v, by)), "given", of_xhat)
         self.found |= {"var_out": var, "rstd_out": live.rstd}
         self.found |= {} if mean is None else {"mean_out": mean}
         return xhat
