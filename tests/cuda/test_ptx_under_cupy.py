@@ -23,7 +23,7 @@ SCRIPT = """
     for call in calls:
         wrong = families.disagreement(cuda.evaluate(call), families.evaluate(call))
         assert not wrong, (call, wrong)
-    assert sum("CUPY_FOR" in source for source in launched) >= 5
+    assert sum("CUPY_FOR" in source for source in launched) == 4  # the rest need a RawKernel
 
     # The other tests compile without CuPy's help, and must get the same code.
     raw = [source for source in launched if "CUPY_FOR" not in source]

@@ -226,11 +226,13 @@ class Kernel:
             small.remove(SLICES)
         early += (large + small)[: self.bounds.extra_arrays]
         late = [name for name in rest if name not in early]
+        passes = functions.reads(self.printing).passes[:-1] if self.is_resident else ()
         return {
             "fixed": fixed,
             "early": early,
             "late": late + ["index"] * ("index" in arrays),  # which takes no load
             "uncached": [n for n in late if n in small or (n in large and all(arrays[n].strides))],
+            "late_rounds": sum(bool(read & {*late, "index"}) << r for r, read in enumerate(passes)),
             "late_ahead": self._late_ahead([arrays[name] for name in late], grain),
         }
 

@@ -11,10 +11,10 @@ import numpy as np
 from xnorm._core import dtypes, memory, overlap, process, roles
 from xnorm._core.call import Array, Call, Scalars, complaint
 from xnorm._core.roles import ROLES
-from xnorm._generic.adoption import adopted, has_float64
+from xnorm._generic.adoption import adopted
 from xnorm._generic.differentiable import FollowedMath
 from xnorm._generic.evaluation import Evaluation, by_graph
-from xnorm._generic.math import ArrayMath, has_numpy_dtypes
+from xnorm._generic.math import ArrayMath, has_float64, has_numpy_dtypes
 from xnorm._generic.rounding import rounded
 
 

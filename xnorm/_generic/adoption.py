@@ -1,7 +1,6 @@
 """NumPy's arrays as arguments beside those of another library."""
 
 import sys
-from typing import Any
 
 import array_api_compat as compat
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from xnorm._core import dtypes
 from xnorm._core.call import Array, complaint
 from xnorm._core.functions import Function
+from xnorm._generic.math import has_float64
 
 
 def adopted(function: Function, name: str, array: Array, like: Array, is_integer: bool) -> Array:
@@ -27,12 +27,6 @@ def adopted(function: Function, name: str, array: Array, like: Array, is_integer
     if dtype == "float64" and not has_float64(xp, device):
         dtype = "float32"
     return xp.asarray(np.array(array, dtype), device=device)
-
-
-def has_float64(xp: Any, device: Any) -> bool:
-    if xp.__array_api_version__ < "2023.12":
-        return hasattr(xp, "float64")
-    return "float64" in xp.__array_namespace_info__().dtypes(device=device)
 
 
 def _for_jax(function: Function, role: str, array: Array, is_integer: bool) -> Array:

@@ -83,9 +83,18 @@ class ArrayMath:
     def sum(self, v: Value, axes: tuple[int, ...]) -> Value:
         if not axes:
             return v  # PyTorch takes no axes to mean all of them.
-        # NumPy adds one term after another along any axis but the last, which float32 cannot bear.
-        wide = np.float64 if compat.is_numpy_namespace(self.xp) else self.dtype
-        return self.value(self.xp.sum(v, axis=axes, dtype=wide, keepdims=True))
+        return self.value(self.xp.sum(v, axis=axes, dtype=self._summing, keepdims=True))
+
+    @functools.cached_property
+    def _summing(self) -> Any:
+        """NumPy, and what is built on it, adds one term after another along any axis but the last.
+
+        float32 cannot bear that. The libraries for accelerators add in a tree.
+        """
+        xp = self.xp
+        trees = compat.is_jax_namespace, compat.is_torch_namespace, compat.is_cupy_namespace
+        is_narrow = any(is_one(xp) for is_one in trees) or not has_float64(xp, self.device)
+        return self.dtype if is_narrow else xp.float64
 
     def max(self, v: Value, axes: tuple[int, ...]) -> Value:
         if any(type(v.shape[axis]) is int and v.shape[axis] == 0 for axis in axes):
@@ -102,6 +111,14 @@ class ArrayMath:
         """How many elements `sum` adds, which may be a tracer's symbol."""
         size = math.prod(shape[axis] for axis in axes)
         return self.xp.full((), size, dtype=self.dtype, device=self.device)
+
+
+def has_float64(xp: Any, device: Any) -> bool:
+    if compat.is_numpy_namespace(xp):
+        return True
+    if xp.__array_api_version__ < "2023.12":
+        return hasattr(xp, "float64")
+    return "float64" in xp.__array_namespace_info__().dtypes(device=device)
 
 
 def has_numpy_dtypes(xp: Any) -> bool:

@@ -73,6 +73,13 @@ private:
     // Random numbers cost too much to be drawn past the slice's end.
     static DEVICE bool is_spared(const Table& t, Place place) { return DROPS_FIRST && !exists(t, place); }
 
+    template <class Of>
+    static DEVICE Late late_for(const Arguments& a, const Table& t, Place place) {
+        Late late = {};
+        if constexpr (LATE_ROUNDS >> Of::number & 1) late.load(a, t, place);
+        return late;
+    }
+
     // Comes before each pass over the packs.
     DEVICE void repack() {
         UNROLL for (int k = 0; k < PACKS; ++k) {
@@ -89,8 +96,7 @@ private:
                 UNROLL for (Kept& kept : found[k].kept) kept = {};
                 return;
             }
-            Late late;
-            late.load(a, t, place);
+            const Late late = late_for<Of>(a, t, place);
             UNROLL for (int e = 0; e < PACK; ++e)
                 Of::find(element(a, e, fixed, early[k], late, found[k]), by[e % UNITS], found[k].kept[e]);
         }
@@ -123,9 +129,7 @@ private:
                 repack();
                 UNROLL for (int k = 0; k < PACKS; ++k) {
                     const Place place = after(t, first, k);
-                    Late late;
-                    late.load(a, t, place);
-                    visit(place, found[k].kept, fixed, early[k], late, found[k]);
+                    visit(place, found[k].kept, fixed, early[k], late_for<Of>(a, t, place), found[k]);
                 }
             };
             Trial<Of> trial[UNITS];
