@@ -203,7 +203,8 @@ def test_a_row_has_the_same_bits_in_the_kernel_for_few_rows(emulated, width, rng
         cuda.call("add_layer_norm", x[:rows], residual[:rows], weight, weight, post=steps)
         for rows in (40, 2)
     )
-    assert ["define EAGER 1" in launch.source for launch in emulated.launches] == [False, True]
+    loads_all_first = ["define FIXED_FIRST 1" in launch.source for launch in emulated.launches]
+    assert loads_all_first == [False, True]
     assert_same_bits(tuple(few), tuple(each[:2] for each in many))
 
 
