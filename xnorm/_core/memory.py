@@ -11,7 +11,7 @@ from xnorm._core.interfaces import Layout
 
 
 def check_devices(function: Function, devices: Mapping[str, object]) -> None:
-    first = "x" if "x" in devices else next(iter(devices))
+    first = "x" if "x" in devices else next(iter(devices), "")
     for name, device in devices.items():
         if device != devices[first]:
             need = f"be on {first}'s device {devices[first]}"
