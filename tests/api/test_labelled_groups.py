@@ -105,7 +105,8 @@ def test_a_summary_applies_to_fewer_groups_and_other_columns(table, key):
 def test_tables_without_an_index(table, key, library):
     module = pytest.importorskip(library)
     make = module.DataFrame if library == "polars" else module.table
-    x, by = make(table.to_dict("list")), make({"key": [*key]})["key"]
+    labels = [None if pd.isna(label) else label for label in key]
+    x, by = make(table.to_dict("list")), make({"key": labels})["key"]
     seen = xnorm.summarize(x[:2], axis=0, by=by[:2]).merge(
         xnorm.summarize(x[2:], axis=0, by=by[2:])
     )
@@ -121,7 +122,9 @@ def test_tables_without_an_index(table, key, library):
 def test_xarray_names_the_groups(sst):
     month = sst.time.dt.month
     for by in (month, month[::-1], month.rename(None), sst.time.dt.season, sst.time):
+        # xarray 2026.12 keeps the other coordinates along time if it is grouped by itself.
         expected = sst.groupby(by.sortby("time")).mean("time")
+        expected = expected.drop_vars("step", errors="ignore")
         assert_same(xnorm.moments(sst, axis="time", by=by)[0], expected)
     mean = xnorm.moments(sst, axis=("lon", "time"), by=xnorm.Groups(month))[0]
     assert_same(mean, sst.groupby(month).mean(("time", "lon")))

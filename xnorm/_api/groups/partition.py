@@ -20,7 +20,7 @@ class Partition:
     def __init__(self, sizes: Vector, order: Vector | None, ungrouped: int = 0) -> None:
         """Take arrays that no one else holds. `order` ends with the `ungrouped` elements."""
         self.count, self.order = len(sizes), order
-        self.sizes = np.append(sizes, ungrouped) if ungrouped else sizes
+        self.sizes = np.append(sizes, np.int64(ungrouped)) if ungrouped else sizes
         self.offsets = np.zeros(len(self.sizes) + 1, np.int64)
         np.cumsum(self.sizes, out=self.offsets[1:])
         self.length = int(self.offsets[-1])

@@ -234,7 +234,7 @@ def _of_pandas(subject: str, column: Any) -> Coded:
         raise TypeError(f"{subject} must be a vector of single labels, got {error}") from None
     # The few distinct ones may still hold a NaN, or be tuples that do.
     labels, places = _of_array(subject, np.asarray(distinct))
-    return labels, np.append(places, len(labels)).astype(places.dtype).take(codes)
+    return labels, np.append(places, places.dtype.type(len(labels))).take(codes)
 
 
 def _of_column(subject: str, value: Any) -> Coded:

@@ -69,7 +69,7 @@ class Parts:
         for own, more in zip(np.split(codes, starts[1:-1]), empty_in, strict=True):
             held = np.concatenate([own[np.flatnonzero(np.diff(own, prepend=-1))], more])
             self._held.append(np.sort(held, kind="stable"))
-            own_offsets.append(np.searchsorted(own, np.append(self._held[-1], count)))
+            own_offsets.append(np.searchsorted(own, np.append(self._held[-1], np.int64(count))))
         self.counts, ends = tuple(map(len, self._held)), tuple(map(len, own_offsets))
         self.offsets = da.from_array(np.concatenate(own_offsets, dtype=np.int64), (ends,))
         self.order = None if order is None else da.from_array(order, (lengths,))
