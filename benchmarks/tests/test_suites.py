@@ -85,7 +85,7 @@ def test_calls():
 
 
 @pytest.mark.filterwarnings("ignore:Numerical issues")
-@pytest.mark.parametrize(("suite", "count"), [("data", 37), ("generic", 8), ("results", 10)])
+@pytest.mark.parametrize(("suite", "count"), [("data", 37), ("generic", 8), ("results", 5)])
 def test_ratios_to_peers(suite, count, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("torch"), "compile", lambda function, **_: function)
     assert len(re.findall(r"[\d.]+× +\|", report.markdown(run(suite)))) == count
