@@ -37,12 +37,6 @@ WHOLE, SPLIT = (2, 40), (4, 13)
 both_ways = pytest.mark.parametrize("chunks", [WHOLE, SPLIT], ids=["whole", "split"])
 
 
-@pytest.fixture(autouse=True)
-def synchronous():
-    with dask.config.set(scheduler="synchronous"):
-        yield
-
-
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """The number of threads that each kernel call was allowed."""

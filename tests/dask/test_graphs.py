@@ -21,12 +21,6 @@ da = pytest.importorskip("dask.array")
 pytestmark = pytest.mark.thorough
 
 
-@pytest.fixture(autouse=True)
-def synchronous():
-    with dask.config.set(scheduler="synchronous"):
-        yield
-
-
 @pytest.fixture
 def without_kernels(monkeypatch):
     """The tasks then run the kernels' formulas in NumPy, and nothing is compiled."""

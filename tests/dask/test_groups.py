@@ -27,12 +27,6 @@ tasks = pytest.importorskip("xnorm._distributed.dask.tasks")
 pytestmark = pytest.mark.thorough
 
 
-@pytest.fixture(autouse=True)
-def synchronous():
-    with dask.config.set(scheduler="synchronous"):
-        yield
-
-
 @pytest.fixture
 def kernels(monkeypatch):
     """A spy on the calls of kernels on chunks."""

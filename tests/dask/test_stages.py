@@ -12,7 +12,7 @@ from tests.support.statistics import check_statistics
 from tests.support.training import assert_finite_differences
 from xnorm import _libraries
 
-dask = pytest.importorskip("dask")
+pytest.importorskip("dask")
 tasks = pytest.importorskip("xnorm._distributed.dask.tasks")
 
 pytestmark = pytest.mark.thorough
@@ -44,8 +44,7 @@ def pieces(backend, monkeypatch):
     monkeypatch.setattr(tasks, "graph_kernel", graph_on_backend)
     if backend.name == "generic":
         monkeypatch.setattr(_libraries, "has_kernels", lambda _: False)
-    with dask.config.set(scheduler="synchronous"):
-        yield Chunked
+    yield Chunked
     assert "measure" in stages
     assert None not in stages
 
