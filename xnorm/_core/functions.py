@@ -43,7 +43,7 @@ class Function:
     summarizes: bool = False
     """Whether its result is a `Summary`, which has the count too, and the widest floats."""
     definition: str | None = None
-    """Its name in `_graph/definitions.py`, if it is no more than a graph."""
+    """The function's name in `_graph/definitions.py`, if it is no more than a graph."""
     reduces_to: float | None = None
     """If its y has one value for each slice, that of an empty slice."""
 

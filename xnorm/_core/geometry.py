@@ -88,7 +88,7 @@ class Problem:
     num_threads: Callable[[], int] | None = None
     """Gives the count of host threads that the arrays' library is set to, if it has one."""
     grouping: Grouping | None = None
-    """Its loops are not among `dims`. Such a problem sums no output, and is never resized."""
+    """The groups' loops are not in `dims`. Such a problem sums no output, and is never resized."""
 
     @property
     def outer_size(self) -> int:

@@ -27,7 +27,7 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GraphFunction:
-    """It takes its inputs and then its numbers, and gives its outputs, each in order."""
+    """A graph that takes its inputs and then its numbers, and gives its outputs, each in order."""
 
     function: Function
     """What errors, profiles and kernels name it after."""
@@ -57,7 +57,7 @@ class GraphFunction:
 
     @functools.cached_property
     def schedule(self) -> Schedule:
-        """Its kernels on whole arrays. Their numbers are its own, and then `Schedule.counts`."""
+        """The kernels on whole arrays. They take the function's numbers, then `Schedule.counts`."""
         return self.scheduled(NO_LABELS)
 
     def scheduled(self, cut: Labels) -> Schedule:

@@ -40,7 +40,7 @@ class Job:
         self.adding = self._widest(added if "total" in added else ())
         """The dtype in which a residual is added."""
         self.slots = [argument.slot for argument in problem.arguments.values()]
-        """Of the addresses that a kernel is given, but for the scratch's."""
+        """The slots of the addresses that a kernel is given, but for the scratch's."""
         if by := problem.grouping:
             self.slots += by.offsets.slot, (by.order or by.offsets).slot
         addresses, scalars = len(self.slots) + 1, len(self.recipe.scalars)
@@ -64,7 +64,7 @@ class Job:
         self.takes_wholes = any(name.startswith("whole") for name in self.slice_inputs)
         """Whether it is given summaries of whole slices, which are settled in float64."""
         self.totals = sum(len(one.reduction.totals) for one in self.recipe.rounds)
-        """Of all rounds. Without any, no round reads the elements."""
+        """The number of totals in all rounds. Without any, no round reads the elements."""
         self.element_outputs = tuple(name for name in roles.by_element(outputs) if name != "total")
         """What the last pass writes."""
         widens = dtypes.arithmetic(dtype.name) != self.real.name and "weights" not in self.arrays

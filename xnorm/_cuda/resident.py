@@ -20,9 +20,9 @@ from xnorm._graph.graph_recipe import GraphRecipe
 _STATIC_SHARED = 2048
 """Bytes that a block with one team takes for up to six totals, at most."""
 _MOST_TOTALS = 64
-"""Of one kernel, for those of the largest block to fit its static shared memory."""
+"""The most totals of one kernel, so that the largest block's fit its static shared memory."""
 _MOST_OPERATIONS = 384
-"""Of an element in all rounds. With more, one kernel may take minutes to compile."""
+"""The most operations on an element in all rounds. With more, compiling may take minutes."""
 _POOLED_TERMS = 5
 """With several teams, shared memory is set aside for so many sums of each thread."""
 _FREE_SCRATCH = 12 << 20

@@ -17,7 +17,7 @@ from xnorm._cuda.partials import Writer
 from xnorm._cuda.walks import Loops, Walk, among, without
 
 _MOST_SLICES, _MOST_FIELDS_BYTES = 128, 12 << 10
-"""Of a block that merges for itself, and has their fields in shared memory."""
+"""The limits of a block that merges for itself, and has its slices' fields in shared memory."""
 
 
 def planner(job: Job) -> Planner:

@@ -28,7 +28,7 @@ class Operand(NamedTuple):
     """An array of a kernel."""
 
     array: str
-    """Its name in the schedule."""
+    """The array's name in the schedule."""
     labels: Labels
     dtype: str
 

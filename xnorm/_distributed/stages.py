@@ -49,7 +49,7 @@ class Stage(NamedTuple):
     run: Callable[..., Arrays]
     """Takes a piece's arrays, its shape and the earlier stages' merged summaries."""
     reads: Collection[str]
-    """It is given no other arrays, or they would wait in memory for a merge."""
+    """The only arrays that the stage is given. Others would wait in memory for a merge."""
     gives: Collection[str]
     merging: Merging | None = None
     """If it is a round, which also gives the piece's `summary`."""

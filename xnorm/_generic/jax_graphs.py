@@ -18,7 +18,7 @@ from xnorm._generic import nodes
 
 @dataclass(frozen=True)
 class _Program:
-    """Its arguments are the function's numbers, and then the inputs of these names."""
+    """A function as JAX calls it: with its numbers, and then the inputs of these names."""
 
     function: GraphFunction
     names: tuple[str, ...]

@@ -65,7 +65,7 @@ class Node:
 
     graph: "NodeGraph"
     number: int
-    """Its place in the graph, after all its arguments."""
+    """The node's place in the graph, after all its arguments."""
     operation: str
     """A key of `NODE_OPERATIONS` or of `STATISTICS`, or `input`, `number` or `constant`."""
     arguments: tuple["Node", ...]
@@ -90,7 +90,7 @@ class Node:
 
     @property
     def domain(self) -> Labels:
-        """Its own labels, and any that it reduces."""
+        """The node's own labels, and any that it reduces."""
         return self.labels | (self.over or NO_LABELS)
 
     def __bool__(self) -> NoReturn:

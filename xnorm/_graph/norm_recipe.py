@@ -194,7 +194,7 @@ class NormRecipe(Recipe):
         return Moments(*(at[f"whole_{field}"] for field in Moments._fields))
 
     def normalizer(self, m: Math, at: At, slice_: Moments) -> Normalizer:
-        """That of a slice which was measured."""
+        """Return the normalizer of a slice that was measured."""
         if self.saved_dtype is None:
             return self.measuring.normalizer(m, slice_, at["eps"], self._correction(at))
         saved = at["saved_rstd"], self.saved_dtype

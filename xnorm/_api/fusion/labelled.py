@@ -19,7 +19,7 @@ from xnorm._libraries import identify
 
 
 class Labels:
-    """It matches each labelled argument to the first, x, and gives it all of x's axes."""
+    """A call's labels, which match each labelled argument to the first, x, and to x's axes."""
 
     _cut: int | None = None
 

@@ -22,7 +22,7 @@ from xnorm._graph.shapes import REDUCTIONS, VIEWS, Input, Line, category
 from xnorm._graph.statistics import Slices
 
 MOST_ARRAYS, MOST_NUMBERS, MOST_REDUCTIONS = 32, 128, 32
-"""Of one function, and so of its kernels, whose parameters on CUDA have 4 KiB."""
+"""The limits of one function, and so of its kernels, whose parameters on CUDA have 4 KiB."""
 _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 _STORED_AS = {"bool": "uint8", "int8": "int8", "uint8": "uint8"}
 """Any other integer is stored in the arithmetic dtype. Its library then casts it."""

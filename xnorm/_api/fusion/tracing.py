@@ -29,7 +29,7 @@ from xnorm._graph.steps import Step
 from xnorm._graph.tracing import StandIn
 
 _EXPONENTS = frozenset([-2, -1, -0.5, 0.5, 1, 2, 3, 4])
-"""These are part of the code, since a general power takes several times as long."""
+"""The exponents that are part of the code, since a general power takes several times as long."""
 _CHANGES_ARRAY = (
     "a fused function may not change an array that it uses, since the kernel reads it only "
     "afterwards: write a = a * b for a *= b"

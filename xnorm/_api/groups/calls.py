@@ -20,7 +20,7 @@ from xnorm._graph.tracing import StandIn
 from xnorm._libraries import identify
 
 _SAVED = ("saved_mean", "saved_var", "saved_rstd")
-"""These only spare work, and a graph measures again."""
+"""Saved statistics only spare work, and a graph measures again."""
 _REFUSED = {
     "a rotation": "post.rotate",
     "dynamic scales": "dynamic_scale",

@@ -54,7 +54,7 @@ class _Signed(int):
 
 class GroupedTrace(FusedTrace):
     length: int
-    """That of the cut axis, as the function is shown it."""
+    """The length of the cut axis, as the function is shown it."""
     x: tuple[str, int] | None = None
     """In the second trace, x's word and its cut axis."""
     cut_axes: Mapping[str, Mapping[int, bool]] = {}

@@ -16,7 +16,7 @@ from xnorm._libraries import identify, tables
 
 class By(NamedTuple):
     groups: Groups
-    """They are in x's order. Their axis is a number, or None if nothing says which it is."""
+    """The groups, in x's order. Their axis is a number, or None if nothing says which it is."""
     source: Any
     """The vector that their labels came from, if it is at hand."""
 

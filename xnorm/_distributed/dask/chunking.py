@@ -21,7 +21,7 @@ class Placing(NamedTuple):
     """How an array lies among the labels."""
 
     aligned: Shape
-    """Its size along each. If that is not the label's own, every piece meets all of it."""
+    """The array's size along each label. Where that is not the label's, every piece meets all."""
     axes: Axes
 
     @classmethod

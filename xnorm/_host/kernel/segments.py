@@ -247,7 +247,7 @@ class _FewColumns(Line):
 
 
 class _GroupRows(_GroupTile, Rows):
-    """Its lines run along another loop of the slice, or else through the group."""
+    """A group's tile, whose lines run along another loop of the slice, or else through it."""
 
     def fill(self, piece: Piece, fields: Fields, value: Callable[[Elements], Vector]) -> None:
         Tile.fill(self, piece, fields, value)

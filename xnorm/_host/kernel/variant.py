@@ -80,7 +80,7 @@ class Variant(NamedTuple):
 
     @property
     def stages(self) -> dict[int, str | None]:
-        """Those that every tile goes through, in order, with the partition that each loops over."""
+        """The stages of every tile, in order, with the partition that each loops over."""
         recipe = self.recipe
         stages: dict[int, str | None] = {Stage.ADD: "all"} if recipe.source == "total" else {}
         for number, one in enumerate(recipe.rounds):

@@ -31,7 +31,7 @@ COLUMN_TILE_BYTES = 128 << 10
 MOST_ACCUMULATORS = 1 << 17
 """Gradients with more elements to a tile are summed piece by piece."""
 MOST_KEPT = 2
-"""Of an element's costly values. More would push a tile out of the cache."""
+"""How many costly values an element keeps. More would push a tile out of the cache."""
 ENOUGH_TASKS = 8
 """Gradients that make fewer tasks of whole tiles are also summed piece by piece."""
 
