@@ -101,7 +101,7 @@ def test_the_calls_reach_every_kernel_strategy_and_dtype(emulated, monkeypatch, 
         assert any(file.read_text("utf-8") in code for code in codes) == is_launched, file.name
 
     manual = (ROOT / "docs/profiling.md").read_text("utf-8")
-    listed = manual.partition("| Strategy")[2].partition("\n\n")[0]
+    listed = " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))  # of both tables
     endings = "norm|normalize|moments|elementwise|summarize|standardize"
     pattern = rf"(?:{endings})(?:_backward)?_(\w+?)_(?:{'|'.join(dtypes.READABLE)})$"
     raw = (each.name for each in emulated.launches if not each.name.startswith("xnorm_"))

@@ -226,15 +226,20 @@ class Kernel:
             small.remove(SLICES)
         early += (large + small)[: self.bounds.extra_arrays]
         late = [name for name in rest if name not in early]
-        passes = functions.reads(self.printing).passes[:-1] if self.is_resident else ()
+        uncached = [n for n in late if n in small or (n in large and all(arrays[n].strides))]
         return {
             "fixed": fixed,
             "early": early,
             "late": late + ["index"] * ("index" in arrays),  # which takes no load
-            "uncached": [n for n in late if n in small or (n in large and all(arrays[n].strides))],
-            "late_rounds": sum(bool(read & {*late, "index"}) << r for r, read in enumerate(passes)),
+            "uncached": uncached,
+            # The compiler drops unused loads by itself, and then needs fewer registers.
+            "late_rounds": self._rounds_that_read({*late, "index"}) if uncached else -1,
             "late_ahead": self._late_ahead([arrays[name] for name in late], grain),
         }
+
+    def _rounds_that_read(self, names: set[str]) -> int:
+        passes = functions.reads(self.printing).passes[:-1] if self.is_resident else ()
+        return sum(bool(read & names) << number for number, read in enumerate(passes))
 
     def _late_ahead(self, late: Sequence[DeviceArray], grain: int) -> int:
         """Ragged packs, a divided index or a second gradient's sums take the spare registers."""

@@ -50,7 +50,7 @@ class Variant:
     uncached: Names
     """The late inputs that are prefetched, as there are no registers to load them early."""
     late_rounds: int
-    """A bit for each round of a resident kernel that reads a late input."""
+    """A bit for each round in which a resident kernel loads the late inputs."""
     late_ahead: int
     """By how many packs a resident kernel loads the late inputs ahead of their use."""
     source: Names
