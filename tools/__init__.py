@@ -6,4 +6,6 @@ python -m tools.workload      something to profile
 python -m tools.tuning        a sweep over the CUDA launch settings
 python -m tools.gpu_check     everything that needs a GPU, with a report
 python -m tools.plot          the plot of docs/performance.md
+
+`tools.website` is no command, but the extension with which Sphinx builds the site.
 """

@@ -121,7 +121,7 @@ def _operand(value: _Operand, name: str = "operand") -> _Operand:
 
 
 def function(f: Callable[..., Any], *operands: _Operand) -> Step:
-    """f(v, *operands), for an elementwise function in plain Python. xnorm derives its gradients.
+    """``f(v, *operands)``, for an elementwise function in plain Python, with derived gradients.
 
     f is called now, with stand-ins. They take Python's operators, the functions of
     `v.__array_namespace__()`, and NumPy's, CuPy's and PyTorch's names for those. If it computes an
@@ -141,7 +141,7 @@ def function(f: Callable[..., Any], *operands: _Operand) -> Step:
 
 @_step()
 def abs() -> _Arguments:
-    """|v|."""
+    """The absolute value of v."""
     return ()
 
 

@@ -72,7 +72,7 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         return self._scaled(array, _destination(X, array, self.copy))
 
     def transform(self, X: Any, copy: bool | None = None) -> Any:
-        """(X - mean_) / scale_. Without `copy`, it is written over X where X can hold it."""
+        """Return ``(X - mean_) / scale_``. Without `copy`, it overwrites X if X can hold it."""
         if _is_sparse(X):
             return super().transform(X, copy)
         check_is_fitted(self)
@@ -81,7 +81,7 @@ class StandardScaler(preprocessing.StandardScaler):  # type: ignore[misc]
         return self._scaled(array, _destination(X, array, copy))
 
     def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
-        """X * scale_ + mean_."""
+        """Return ``X * scale_ + mean_``."""
         if _is_sparse(X):
             return super().inverse_transform(X, copy)
         check_is_fitted(self)

@@ -34,7 +34,7 @@ def layer_norm_backward(
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
 ) -> Any:
-    """The gradients of `layer_norm`, through its steps too.
+    """Return the gradients of `layer_norm`, through its steps too.
 
     Parameters
     ----------
@@ -100,7 +100,7 @@ def rms_norm_backward(
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
 ) -> Any:
-    """The gradients of `rms_norm` and `add_rms_norm`. See `layer_norm_backward`.
+    """Return the gradients of `rms_norm` and `add_rms_norm`. See `layer_norm_backward`.
 
     Examples
     --------
@@ -134,7 +134,7 @@ def group_norm_backward(
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
 ) -> Any:
-    """The gradients of `group_norm`. See `layer_norm_backward`.
+    """Return the gradients of `group_norm`. See `layer_norm_backward`.
 
     Examples
     --------
@@ -167,7 +167,7 @@ def instance_norm_backward(
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
 ) -> Any:
-    """The gradients of `instance_norm`. See `layer_norm_backward`.
+    """Return the gradients of `instance_norm`. See `layer_norm_backward`.
 
     Examples
     --------
@@ -200,7 +200,7 @@ def batch_norm_backward(
     grads_out: tuple[Array | None, Array | None] | None = None,
     accumulate: bool = False,
 ) -> Any:
-    """The gradients of `batch_norm`. See `layer_norm_backward`.
+    """Return the gradients of `batch_norm`. See `layer_norm_backward`.
 
     Examples
     --------
@@ -224,7 +224,7 @@ def l2_normalize_backward(
     dtype: Any = None,
     out: Array | None = None,
 ) -> Any:
-    """The gradient dx of `l2_normalize`. Where the norm is below eps, it is dy / eps.
+    """Return the gradient dx of `l2_normalize`. Where the norm is below eps, it is dy / eps.
 
     The arguments are those of `layer_norm_backward`.
 

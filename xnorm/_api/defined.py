@@ -187,7 +187,7 @@ def l1_normalize(
     dtype: Any = None,
     out: Array | None = None,
 ) -> Any:
-    """Return x / max(Σ |x|, eps) for each slice, even where the sum would overflow.
+    """Return x / max(Σ abs(x), eps) for each slice, even where the sum would overflow.
 
     A zero slice gives 0, with an eps of 0 too. The other arguments are those of `softmax`.
 

@@ -60,7 +60,7 @@ def elementwise_backward(
     dtype: Any = None,
     out: Array | None = None,
 ) -> Any:
-    """The gradients of `elementwise`.
+    """Return the gradients of `elementwise`.
 
     Parameters
     ----------

@@ -150,6 +150,8 @@ def group_norm(
 ) -> Any:
     """Normalize each sample's groups of adjacent channels, over all other axes.
 
+    The other arguments are those of `layer_norm`. `Stats` have the shape (batch, groups).
+
     Parameters
     ----------
     x : array
@@ -160,8 +162,6 @@ def group_norm(
         With one axis, they lie along the channels. Any other rank broadcasts to x.
     channel_axis : int
         -1 for NHWC. An NCHW view of channels-last memory needs no more than the default.
-
-    The other arguments are those of `layer_norm`. `Stats` have the shape (batch, groups).
 
     Examples
     --------
@@ -222,6 +222,8 @@ def batch_norm(
 ) -> Any:
     """Normalize each channel over the batch and all other axes.
 
+    The other arguments are those of `group_norm`. `Stats` have the shape (channels,).
+
     Parameters
     ----------
     running : (mean, var), optional
@@ -232,8 +234,6 @@ def batch_norm(
         Between 0 and 1. An array stays on its device, so its range is not checked.
     mean, var : array, optional
         For inference, pass the running statistics here.
-
-    The other arguments are those of `group_norm`. `Stats` have the shape (channels,).
 
     Examples
     --------
@@ -302,6 +302,8 @@ def add_layer_norm(
 ) -> Any:
     """Add a residual to x, and apply `layer_norm` to the total, in one pass.
 
+    The other arguments are those of `layer_norm`, but for `where`, `mean` and `var`.
+
     Parameters
     ----------
     residual : array or None
@@ -310,8 +312,6 @@ def add_layer_norm(
         It runs on x alone, before the add.
     residual_out : array, optional
         Receives the total. `out=x, residual_out=residual` updates both in place.
-
-    The other arguments are those of `layer_norm`, but for `where`, `mean` and `var`.
 
     Returns
     -------

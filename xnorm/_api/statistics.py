@@ -23,7 +23,7 @@ def moments(
     keepdims: bool = False,
     dtype: Any = None,
 ) -> Any:
-    """The mean and the variance of each slice, from one reading of x.
+    """Return the mean and the variance of each slice, from one reading of x.
 
     Parameters
     ----------
@@ -71,7 +71,7 @@ def summarize(
     skip_nan: bool = False,
     pre: Post = None,
 ) -> Any:
-    """Each slice's `Summary`, from one reading of x. It merges with those of other batches.
+    """Return each slice's `Summary`, from one reading of x. It merges with those of other batches.
 
     The arguments are those of `moments`. The fields lack the slice's axes, and are float64, or the
     widest float that x's library has. With `by` they have the groups in the place of their axis,
@@ -93,7 +93,7 @@ def l2_norm(
     where: Array | None = None,
     keepdims: bool = False,
 ) -> Any:
-    """The Euclidean length of each slice, even where its squares would overflow or underflow.
+    """Return the Euclidean length of each slice, even where its squares overflow or underflow.
 
     The arguments are those of `moments`. The length of no elements is 0.
 
@@ -120,16 +120,19 @@ def standardize(
     dtype: Any = None,
     out: Array | None = None,
 ) -> Any:
-    """The z-score, (x - mean) / sqrt(var), with no eps. A constant slice gives 0.
+    """Return the z-score, (x - mean) / sqrt(var), with no eps. A constant slice gives 0.
 
     A NaN that `skip_nan` leaves out stays NaN, and an element that `where` leaves out gives 0.
     Where no more than `correction` elements count, they give NaN. `post` is given these NaNs, and
     may replace them. It, `dtype` and `out` are those of `layer_norm`, and the other arguments those
     of `moments`.
 
-    `using` is a summary over the same axes, to apply in place of pre(x)'s own statistics. Where
-    its count is 0 the result is NaN, and where its variance is 0 the values are only centred. With
-    `by` it is a summary by groups, in which each element's label is looked up.
+    Parameters
+    ----------
+    using : Summary, optional
+        A summary over the same axes, to apply in place of pre(x)'s own statistics. Where its count
+        is 0 the result is NaN, and where its variance is 0 the values are only centred. With `by`
+        it is a summary by groups, in which each element's label is looked up.
 
     Examples
     --------

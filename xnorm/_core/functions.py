@@ -14,7 +14,15 @@ T = TypeVar("T")
 
 
 class Stats(NamedTuple, Generic[T]):
-    """Each slice's statistics. `mean` is None for RMSNorm, whose `var` is the mean of x²."""
+    """Each slice's statistics. `mean` is None for RMSNorm, whose `var` is the mean of x².
+
+    Attributes
+    ----------
+    mean, var : array
+        The variance divides by the count.
+    rstd : array
+        1 / sqrt(var + eps).
+    """
 
     mean: T | None
     var: T
@@ -22,7 +30,14 @@ class Stats(NamedTuple, Generic[T]):
 
 
 class Gradients(NamedTuple, Generic[T]):
-    """The result of a backward function. A parameter that was not given has no gradient."""
+    """The result of a backward function. A parameter that was not given has no gradient.
+
+    Attributes
+    ----------
+    dx : array
+    dweight, dbias : array or None
+        Each has its parameter's shape and dtype.
+    """
 
     dx: T
     dweight: T | None

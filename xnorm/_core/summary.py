@@ -9,7 +9,13 @@ T = TypeVar("T")
 
 
 class Summary(NamedTuple, Generic[T]):
-    """Each slice's count, mean and variance. `var` divides by `count`. An empty slice has zeros."""
+    """Each slice's count, mean and variance, as `summarize` gives them.
+
+    Attributes
+    ----------
+    count, mean, var : array
+        `var` divides by `count`. An empty slice has zeros.
+    """
 
     count: T  # type: ignore[assignment]  # In place of a tuple's method.
     mean: T

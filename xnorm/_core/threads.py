@@ -25,7 +25,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that a host kernel uses.
+    """Return the most threads that a host kernel uses.
 
     The default is `XNORM_NUM_THREADS`, else `OMP_NUM_THREADS`, else the number of cores that the
     process may use, within its container's CPU quota. Tensors follow `torch.set_num_threads`

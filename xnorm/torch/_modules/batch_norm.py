@@ -76,13 +76,13 @@ class BatchNorm2d(_Batch, nn.BatchNorm2d):
 
     `module(x, shortcut=s)` adds s before `post`, as a ResNet's block does.
 
+    The other arguments are PyTorch's.
+
     Parameters
     ----------
     post : steps, optional
         Any steps of `xnorm.post`, names of activations or functions, in the same kernel. The module
         is then a `NormWithSteps`, which holds one of this class.
-
-    The other arguments are PyTorch's.
     """
 
     _original = nn.BatchNorm2d

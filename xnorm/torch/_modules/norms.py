@@ -71,6 +71,8 @@ class _WithResidual(WithSteps):
 class LayerNorm(_WithResidual, nn.LayerNorm):
     """`torch.nn.LayerNorm`, computed by `xnorm.layer_norm`.
 
+    The other arguments are PyTorch's.
+
     Parameters
     ----------
     post : steps, optional
@@ -79,8 +81,6 @@ class LayerNorm(_WithResidual, nn.LayerNorm):
         The one axis to normalize, in place of the last. 1 normalizes NCHW over C.
     dropout : float
         The probability with which training drops an element of x, before a residual is added.
-
-    The other arguments are PyTorch's.
     """
 
     channel_axis: int | None = None
@@ -180,6 +180,8 @@ class LayerNorm(_WithResidual, nn.LayerNorm):
 class RMSNorm(_WithResidual, nn.RMSNorm):
     """`torch.nn.RMSNorm`, computed by `xnorm.rms_norm`.
 
+    The other arguments are PyTorch's.
+
     Parameters
     ----------
     post : steps, optional
@@ -188,8 +190,6 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
         Added to the weight, which starts at 1 - weight_offset. Gemma's is 1.
     dropout : float
         The probability with which training drops an element of x, before a residual is added.
-
-    The other arguments are PyTorch's.
     """
 
     weight_offset: float = 0.0
@@ -282,12 +282,12 @@ class RMSNorm(_WithResidual, nn.RMSNorm):
 class GroupNorm(WithSteps, nn.GroupNorm):
     """`torch.nn.GroupNorm`, computed by `xnorm.group_norm`.
 
+    The other arguments are PyTorch's.
+
     Parameters
     ----------
     post : steps, optional
         Any steps of `xnorm.post`, names of activations or functions, in the same kernel.
-
-    The other arguments are PyTorch's.
     """
 
     def __init__(
