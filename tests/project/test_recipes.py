@@ -25,8 +25,13 @@ def needs(page):
     return imported + [{"scikit-learn": "sklearn", "pillow": "PIL"}.get(n, n) for n in named]
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("page", RECIPES, ids=lambda page: page.stem)
+def in_its_tier(page):
+    """scanpy is none of the peers: `.ci/scanpy` installs it apart from them."""
+    tier = pytest.mark.slow if "scanpy" in needs(page) else pytest.mark.thorough
+    return pytest.param(page, marks=tier, id=page.stem)
+
+
+@pytest.mark.parametrize("page", [in_its_tier(page) for page in RECIPES])
 def test_recipes(page):
     for package in needs(page):
         if not importlib.util.find_spec(package):
