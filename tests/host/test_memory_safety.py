@@ -32,6 +32,9 @@ from xnorm._libraries import numpy
 
 pytestmark = pytest.mark.thorough
 
+if os.name != "posix":
+    pytest.skip("needs mprotect", allow_module_level=True)
+
 libc = ctypes.CDLL(None)
 libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 FENCE = 256 * mmap.PAGESIZE
