@@ -8,6 +8,9 @@ import xnorm
 from tests.support import bounds, reference
 from tests.support.samples import OPERATIONS, Case, each, normal
 
+needs_long_double = pytest.mark.skipif(
+    np.finfo(np.longdouble).maxexp == 1024, reason="long double is float64, as on Windows"
+)
 CASES = OPERATIONS | {
     "two_axes": Case("layer_norm", (3, 4, 5), {"axis": (2, 0), "weight_offset": 1.0}),
     "per_sample": Case("rms_norm", (3, 4, 5), {"weight": np.arange(15.0).reshape(3, 1, 5) / 9}),
@@ -39,7 +42,7 @@ def test_gradients_match_finite_differences(case, rng):
         ("layer_norm", [1, 3], {"eps": 0, "weight_offset": 1}, [-1, 1]),
         ("layer_norm", [[1, 9], [3, 5]], {"eps": 0, "axis": 0}, [[-1, 1], [1, -1]]),
         ("layer_norm", [1, 3], {"eps": 0, "mean": 3, "var": 4}, [-1, 0]),
-        ("layer_norm", [1e300, -1e300], {}, [1, -1]),
+        pytest.param("layer_norm", [1e300, -1e300], {}, [1, -1], marks=needs_long_double),
         ("rms_norm", [1, 7], {"eps": 0}, [0.2, 1.4]),
         ("l2_normalize", [3, 4], {}, [0.6, 0.8]),
         ("l2_normalize", [3, 4], {"eps": 10}, [0.3, 0.4]),
