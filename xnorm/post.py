@@ -1,5 +1,7 @@
 """Steps that run on a value v in the same kernel: on x as `pre`, or on the result as `post`.
 
+Examples
+--------
 >>> from xnorm import post
 >>> x = np.array([-1.0, 1.0])
 >>> xnorm.layer_norm(x, eps=0, post=["relu", post.multiply(3), post.add([10, 20])])
@@ -127,6 +129,8 @@ def function(f: Callable[..., Any], *operands: _Operand) -> Step:
     `v.__array_namespace__()`, and NumPy's, CuPy's and PyTorch's names for those. If it computes an
     array from what it reads outside, each call that takes the step calls f again.
 
+    Examples
+    --------
     >>> from xnorm import post
     >>> def snake(v, alpha):
     ...     return v + np.sin(alpha * v) ** 2 / alpha
@@ -387,6 +391,8 @@ def rotate(
     or (2i, 2i + 1) if `interleaved`. `cos` and `sin` broadcast to x but for their last axis, which
     has an entry for each pair, or for each rotated element.
 
+    Examples
+    --------
     >>> xnorm.elementwise([1.0, 2.0, 3.0], xnorm.post.rotate([0.0], [1.0], width=2))
     array([-2.,  1.,  3.])
     """
@@ -420,6 +426,8 @@ def dropout(p: float, seed: _Operand = None) -> Step:
     the same one. `seed` is an int below 2⁶⁴, or an integer array of one element. With None, which
     needs tensors, each call draws one from PyTorch's generator.
 
+    Examples
+    --------
     >>> xnorm.elementwise(np.ones(6), xnorm.post.dropout(0.5, seed=1))
     array([2., 2., 2., 0., 0., 0.])
     """

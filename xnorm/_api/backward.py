@@ -40,7 +40,7 @@ def layer_norm_backward(
     ----------
     dy : array
         The gradient of the loss with respect to y. It has x's shape, and any dtype and layout.
-    x, weight, bias, axis, eps, weight_offset, where, pre, post
+    x, weight, bias, axis, by, eps, weight_offset, where, pre, post
         As in the forward call.
     fixed_mean, fixed_var : array, optional
         The `mean` and `var` that the forward call was given, which do not depend on x.

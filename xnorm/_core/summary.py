@@ -34,6 +34,8 @@ class Summary(NamedTuple, Generic[T]):
     def merge(self, other: "Summary[T]") -> "Summary[T]":
         """Return the summary of the elements of both. Groups are merged by their labels.
 
+        Examples
+        --------
         >>> first, second = xnorm.summarize([[1, 2]]), xnorm.summarize([[3, 4, 5]])
         >>> first.merge(second)
         Summary(count=array([5.]), mean=array([3.]), var=array([2.]))
@@ -44,6 +46,8 @@ class Summary(NamedTuple, Generic[T]):
     def with_groups(self, labels: Any, group_axis: Hashable = 0) -> "Summary[T]":
         """Return these fields as a summary by groups, such as one that was stored as arrays.
 
+        Examples
+        --------
         >>> xnorm.Summary([2, 2], [0, 50], [1, 25]).with_groups(["cat", "dog"]).labels.tolist()
         ['cat', 'dog']
         """
