@@ -86,8 +86,7 @@ def name_page(module, name):
     text = heading(name) + directive(f"currentmodule:: {module.__name__}")
     if inspect.isclass(found):
         hidden = [*HIDDEN_MEMBERS, *(n for n in vars(found) if re.fullmatch("set_.*_request", n))]
-        if "Attributes\n---" in inspect.getdoc(found):
-            hidden += getattr(found, "_fields", ())
+        hidden += getattr(found, "_fields", ())  # A named tuple's docstring describes them.
         options = ["members:", f"exclude-members: {', '.join(hidden)}"]
         return text + directive(f"autoclass:: {name}", options=options)
     text += directive(f"autofunction:: {name}")
@@ -141,12 +140,6 @@ def write_pages(app):
         (GENERATED / name).write_text(text, "utf-8")
 
 
-def drop_stock_docstring(app, kind, name, found, options, lines):
-    """Python gives a named tuple's field a docstring that only counts it."""
-    if lines and lines[0].startswith("Alias for field number"):
-        lines.clear()
-
-
 def read_page(app, name, source):
     if name == "index":
         app.env.note_dependency(ROOT / "README.md")
@@ -163,4 +156,3 @@ def read_page(app, name, source):
 def setup(app):
     app.connect("builder-inited", write_pages)
     app.connect("source-read", read_page)
-    app.connect("autodoc-process-docstring", drop_stock_docstring)

@@ -7,15 +7,23 @@ from torch import nn
 
 
 class Record(NamedTuple):
-    """One module that looks like a norm."""
+    """One module that looks like a norm.
+
+    Attributes
+    ----------
+    path : str
+        The module's name in `named_modules`.
+    kind : type
+        The module's class, before any conversion.
+    action : "converted", "convertible" or "skipped"
+    reason : str
+        What the module computes, or why it is skipped.
+    """
 
     path: str
-    """The module's name in `named_modules`."""
     kind: type[nn.Module]
-    """The module's class, before any conversion."""
     action: Literal["converted", "convertible", "skipped"]
     reason: str
-    """What the module computes, or why it is skipped."""
 
 
 class Survey(tuple[Record, ...]):
