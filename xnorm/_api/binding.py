@@ -51,12 +51,18 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
     absent: Arrays = (None,) * len(slots)
     default_options, default_scalars = _defaults(function, meanings, fixed)
 
-    # For each number of positional arguments: the arrays' slots, the others, and what may follow.
+    # For each number of positional arguments: the arrays' slots, the others, the keywords that may
+    # follow, and the slots of those that are arrays.
     forms = [
         (
             [(i, slots[name]) for i, name in enumerate(positional[:n]) if name in slots],
             [(i, name) for i, name in enumerate(positional[:n]) if name not in slots],
             set(meanings) - set(positional[:n]),
+            {
+                k: m.place
+                for k, m in meanings.items()
+                if m.kind == "slot" and k not in positional[:n]
+            },
         )
         for n in range(most + 1)
     ]
@@ -65,11 +71,16 @@ def _body(function: Function, declared: Callable[..., Any], fixed: Options) -> C
         # A call of the bare signature raises Python's own error for the arguments.
         if len(args) > most or (len(args) < fewest and not set(keywords) >= required[len(args)]):
             declared(*args, **keywords)
-        arrays, (places, others, allowed) = [*absent], forms[len(args)]
+        arrays, (places, others, allowed, open_slots) = [*absent], forms[len(args)]
         for i, slot in places:
             arrays[index(slot)] = args[i]
-        if not (keywords or others):
-            return dispatch(function, default_options, tuple(arrays), default_scalars)
+        if not others:
+            for keyword in keywords:
+                if keyword not in open_slots:
+                    break
+                arrays[index(open_slots[keyword])] = keywords[keyword]
+            else:
+                return dispatch(function, default_options, tuple(arrays), default_scalars)
         for keyword in keywords:
             if keyword not in allowed:
                 _refuse(declared, args, keywords)
