@@ -177,6 +177,8 @@ class Graph:
         if others := set(self.read_as["quarter"]).difference(self.parameters):
             raise _damaged("a seed among the parameters", min(others))
         self.is_random = bool(self.read_as["seed"] or self.read_as["quarter"])
+        is_costly = self.is_random or any(words[0] in COSTLY for words in lines)
+        self.is_light = len(lines) <= MOST_INLINED and not is_costly
 
     def value(self, m: Math, at: Mapping[str, Value], v: Value) -> Value:
         """The result, where `at` has the parameters by name."""

@@ -16,7 +16,7 @@ from xnorm._math.values import Math, Value
 
 _MOST_INLINED = 12
 """With more elementary functions, each is a call. A compiler's time grows faster than its input."""
-_MOST_UNROLLED = 192
+_MOST_UNROLLED, _MOST_LIGHT = 192, 48
 _OPERATORS = ("add", "subtract", "multiply", "divide", "quick_divide")
 """Any other operation needs a value as its first argument."""
 
@@ -74,6 +74,11 @@ class GraphRecipe(Recipe):
     @property
     def is_long(self) -> bool:
         return self.calls_subroutines or len(self.parsed.lines) > _MOST_UNROLLED
+
+    @property
+    def is_light(self) -> bool:
+        operations = [one.operation for one in self.parsed.lines.values()]
+        return len(operations) <= _MOST_LIGHT and (ELEMENTARY | RANDOM).isdisjoint(operations)
 
     @functools.cached_property
     def measured_arrays(self) -> tuple[str, ...]:

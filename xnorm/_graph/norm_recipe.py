@@ -103,6 +103,10 @@ class NormRecipe(Recipe):
     def is_long(self) -> bool:
         return any(graph(one).is_long for one in (self.before_add, self.pre, self.post) if one)
 
+    @property
+    def is_light(self) -> bool:
+        return all(graph(one).is_light for one in (self.before_add, self.pre, self.post) if one)
+
     @functools.cached_property
     def integers(self) -> tuple[str, ...]:
         graphs = [graph(steps) for steps in (self.before_add, self.pre, self.post) if steps]

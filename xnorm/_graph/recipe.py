@@ -117,6 +117,11 @@ class Recipe(ABC):
 
     @property
     @abstractmethod
+    def is_light(self) -> bool:
+        """Whether an element's arithmetic takes no longer than its loads and stores."""
+
+    @property
+    @abstractmethod
     def measured_arrays(self) -> tuple[str, ...]:
         """The arrays whose layouts alone may decide the order of a round that reads no other."""
 

@@ -1,7 +1,7 @@
 """The summed gradients, such as dweight. Each task sums them in its thread's own memory."""
 
+from xnorm._host.kernel.bands import BAND
 from xnorm._host.kernel.lines import (
-    BAND,
     CACHE_LINE,
     TERMS,
     Access,

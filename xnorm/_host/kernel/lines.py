@@ -29,9 +29,6 @@ TERMS = 32
 SIDE_BY_SIDE = 4
 """So many short lines are summed at once."""
 
-BAND = 4
-"""The most lines in a band."""
-
 CACHE_LINE = 64
 ALIGNED_BYTES = 2560
 """From this length, it pays to go by small steps until a line's stores are aligned."""
@@ -170,16 +167,20 @@ class Elements(dict[str, Vector]):
         else:
             view.store(self.index, v, self.count)
 
-    def prefetch(self) -> None:
-        """A prefetch takes the place of a load, so a branch around several costs less than they."""
-        line = self.line
+    def prefetch(self, lines: Sequence["Line"] = ()) -> None:
+        """Prefetch for this step of its own line, or else of these.
+
+        A prefetch takes the place of a load, so a branch around several costs less than they.
+        """
+        first, *_ = lines = lines or [self.line]
         ahead = [
             view
+            for line in lines
             for name, view in line.views.items()
             if view.ahead is not None and name not in self.bypassing
         ]
-        if ahead and line.prefetches is not None and self.lanes >= 8:
-            with line.code.when(line.prefetches):
+        if ahead and first.prefetches is not None and self.lanes >= 8:
+            with first.code.when(first.prefetches):
                 for view in ahead:
                     view.prefetch(self.index, self.lanes)
 
@@ -214,7 +215,7 @@ class Line:
     def strips(
         self, widths: Sequence[int] = (), alignment: Alignment | None = None
     ) -> Iterator[Elements]:
-        """The same loops, but a body that wants a `Band`'s elements must go `down` itself."""
+        """The same loops, but a body that wants a band's elements must go `down` itself."""
         position = self.code.variable(0)
         widths = widths or WIDTHS
         if alignment:
@@ -323,31 +324,6 @@ class Line:
             at.prefetch()
             yield at
         position.set(end)
-
-
-class Band(Line):
-    """A few lines, walked in *strips*: a vector of each in turn.
-
-    What the lines share, such as their slices' fields and sums, so stays in registers.
-    """
-
-    def __init__(self, first: Line, depth: Vector, pitches: Mapping[str, Vector]) -> None:
-        """`pitches` has the bytes from one line to the next, for each view that is not shared."""
-        super().__init__(first.length, first.kind, first.views, first.scalars)
-        self._prefetches, self._depth, self._pitches = first.prefetches, depth, pitches
-
-    def down(self, strip: Elements) -> Iterator[Elements]:
-        shared = {name: strip[name] for name in self.views if name not in self._pitches}
-        starts = {name: self.views[name].address for name in self._pitches}
-        with self.code.stepping(starts, self._pitches, self._depth) as (_, addresses):
-            views = {name: replace(self.views[name], address=a) for name, a in addresses.items()}
-            line = Line(
-                self.length, self.kind, {**self.views, **views}, self.scalars, self._prefetches
-            )
-            at = Elements(line, strip.index, strip.lanes, strip.count, strip.bypassing)
-            at.update(shared)
-            at.prefetch()
-            yield at
 
 
 def folded(ways: Sequence[Combining], totals: Sequence[Vector], lanes: int) -> list[Variable]:

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xnorm._core.roles import ROLES, Span
+from xnorm._host.kernel.bands import BAND, Band
 from xnorm._host.kernel.integers import IndexView, IntegerView
 from xnorm._host.kernel.lines import (
-    BAND,
     CACHE_LINE,
     COMBINE,
     SIDE_BY_SIDE,
     TERMS,
     Access,
     Alignment,
-    Band,
     CrossTotals,
     Elements,
     Line,
@@ -161,7 +160,7 @@ class Tile(ABC):
         if site.depth is None:
             return line
         arrays = [name for name in self.variant.descending if name in site.position]
-        return Band(line, site.depth, self.table.steps(arrays, site.down))
+        return Band(line, site.depth, self.table.steps(arrays, site.down), recipe.is_light)
 
     def fill(self, piece: Piece, fields: Fields, value: Callable[[Elements], Vector]) -> None:
         """Store each element's value in `out`."""
@@ -260,9 +259,7 @@ class Rows(Tile):
         self, row: Vector, position: Position, piece: Piece, fields: Fields, prefetches: bool
     ) -> Line:
         site = self._site(row, 0, position, piece, fields)
-        line = self.line(site, ahead=f"{piece.partition}.ahead" if prefetches else None)
-        line.prefetches = self.code.constant("i1", 1)  # To ask would cost as much.
-        return line
+        return self.line(site, ahead=f"{piece.partition}.ahead" if prefetches else None)
 
     def _reduce_in_turn(self, piece: Piece, fields: Fields, terms: Terms, totals: Totals) -> None:
         code, (ways, views) = self.code, totals

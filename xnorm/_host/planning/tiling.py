@@ -179,8 +179,8 @@ def tile(problem: Problem) -> Tiling:
     length, itemsize = problem.slice_length, arguments[recipe.source].dtype.itemsize
     cut = Cut(slices, _tile_size(problem, family, slices, columns.size, length * itemsize))
     x_bytes = problem.slice_count * length * itemsize
-    # Wide elements that are also written wait for memory, which is quickest when walked in order.
-    banded = family is not Family.ROWS and (itemsize <= 2 or not recipe.stored)
+    # Wide elements that are also written wait for memory, which only unrolled bands keep busy.
+    banded = family is not Family.ROWS and (recipe.is_light or itemsize <= 2 or not recipe.stored)
     # Along one line, four steps share a draw of random numbers.
     banded &= ("index", Access.DENSE) not in [(name, way) for name, _, way in arrays]
     descending = tuple(name for name in by_element if partitions["all"].inner.dim.strides[name])
