@@ -15,6 +15,7 @@ from xnorm._host.kernel.table import Counts
 from xnorm._host.llvm import cache, objects
 from xnorm._host.llvm.code import Code
 from xnorm._host.llvm.compiler import Target
+from xnorm._host.llvm.vector import Vector
 
 
 def generate(target: Target) -> str:
@@ -22,7 +23,7 @@ def generate(target: Target) -> str:
     kernel, schedule, workers, scalars, addresses = (
         objects.item(code.parameters[1], i) for i in range(5)
     )
-    launches, most_threads, scratch_bytes = (objects.item(schedule, i) for i in range(3))
+    launches, most_threads, scratch_bytes, copies = (objects.item(schedule, i) for i in range(4))
     function = objects.integer(kernel).cast("inttoptr", "ptr")
     first_address = 8 * objects.length(scalars)
     numbers_bytes = first_address + 8 * objects.length(addresses)
@@ -37,6 +38,8 @@ def generate(target: Target) -> str:
             code.store(numbers + 8 * i, objects.real(objects.item(scalars, i)))
         with code.loop(0, objects.length(addresses)) as i:
             code.store(numbers + first_address + 8 * i, objects.integer(objects.item(addresses, i)))
+        with code.loop(0, objects.length(copies)) as i:
+            _copy(objects.item(copies, i), numbers + first_address, scratch)
         claims = numbers + first_claim
         with objects.without_gil(code), code.loop(0, objects.length(launches)) as i:
             launch = objects.item(launches, i)
@@ -48,6 +51,18 @@ def generate(target: Target) -> str:
             pool.share(function, arguments.stored(), threads, workers)
         result.set(objects.new_integer(code.integer(0)).cast("ptrtoint", "i64"))
     return code.returning(result.get())
+
+
+def _copy(copy: Vector, addresses: Vector, scratch: Vector) -> None:
+    """Carry out a `Copy`, and put the new address in the input's slot."""
+    code = copy.code
+    slot, size, start, like, mask = (objects.integer(objects.item(copy, i)) for i in range(5))
+    source, target = code.load(addresses + 8 * slot, "ptr"), scratch + start
+    phase = code.load(addresses + 8 * like, "i64") & mask
+    target += (phase - target.cast("ptrtoint", "i64")) & (CACHE_LINE - 1)
+    with code.loop(0, size, CACHE_LINE) as at:
+        code.store(target + at, code.load(source + at, "i64", CACHE_LINE // 8))
+    code.store(addresses + 8 * slot, target)
 
 
 @functools.cache

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
+from xnorm._host.kernel.lines import CACHE_LINE
 from xnorm._host.kernel.table import Counts, TableLayout
 from xnorm._host.kernel.variant import CachePolicy, Stage
-from xnorm._host.planning import tasks
+from xnorm._host.planning import caching, tasks
 from xnorm._host.planning.tables import Tables
 from xnorm._host.planning.tiling import Tiling
 
@@ -20,12 +21,25 @@ class Launch(NamedTuple):
     counts: bytes
 
 
+class Copy(NamedTuple):
+    """An input that the launcher copies to the scratch, for the kernel to read there."""
+
+    slot: int
+    size: int
+    start: int
+    """In the scratch, of room for the copy and one cache line more."""
+    like: int
+    mask: int
+    """The copy starts within a cache line at these bits of the address in the slot `like`."""
+
+
 class Schedule(NamedTuple):
     """The launcher reads its fields by position."""
 
     launches: tuple[Launch, ...]
     most_threads: int
     scratch_bytes: int
+    copies: tuple[Copy, ...] = ()
 
 
 class _Step(NamedTuple):
@@ -66,7 +80,12 @@ class Scheduler:
             launches.append(Launch(table, counts.packed()))
             if merges:
                 launches.append(Launch(table, counts.merging(min(threads, segments)).packed()))
-        return Schedule(tuple(launches), threads, size)
+        copies = []
+        for name, nbytes, like in caching.realigned(tiling, policy):
+            slot, mask = self._slots[name], CACHE_LINE - 1 if like else 0
+            copies.append(Copy(slot, nbytes, size, self._slots[like or name], mask))
+            size += nbytes + CACHE_LINE
+        return Schedule(tuple(launches), threads, size, tuple(copies))
 
     def _find_steps(self, split: bool) -> tuple[Tables, list[_Step]]:
         tables, steps = Tables(self._tiling, self._layout, self._slots, split), []
