@@ -11,7 +11,7 @@ from xnorm._core import cores, threads
 
 pytestmark = pytest.mark.thorough
 
-HEAVY = {"cupy", "llvmlite", "torch", "jax", "dask"}
+HEAVY = {"cupy", "llvmlite", "torch", "jax", "dask", "xnorm._generic"}
 
 
 def test_libraries_are_loaded_only_when_needed():

@@ -9,8 +9,8 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
+from xnorm._core import process
 from xnorm._core.call import Array
-from xnorm._generic.math import ArrayMath
 from xnorm._graph import expressions
 from xnorm._graph.expressions import OUTSIDE
 from xnorm._graph.promotion import ON_INTEGERS
@@ -65,6 +65,6 @@ def _double(expression: str, word: str, given: dict[str, Any]) -> Array | None:
     part = expressions.graph(expressions.only(expression, word))
     if any(compat.is_jax_array(given[name]) for name in part.parameters):
         return None
-    m = ArrayMath(np, "float64", "cpu")
+    m = process.imported("xnorm._generic.math").ArrayMath(np, "float64", "cpu")
     at = {name: np.asarray(given[name], np.float64) for name in part.parameters}
     return np.asarray(part.value(m, at, None))
