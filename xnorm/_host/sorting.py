@@ -21,16 +21,16 @@ _COUNT, _PLACE = 4, 8
 """The two launches."""
 
 
-def counted_and_sorted(codes: NDArray[Any], count: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return how often each code below `count` occurs, and the indices in the codes' order.
+def sort(codes: NDArray[Any], count: int, order: NDArray[Any]) -> NDArray[Any]:
+    """Write the indices in the codes' order, and return how often each code below `count` occurs.
 
-    The codes are dense int32 or int64, as the indices then are, and no one else may write them.
+    Both arrays are dense and of integers, and no one else may write them.
     """
     # Each thread has a part of the codes, and a counter for each code, on cache lines of its own.
     pitch = count + CACHE_LINE
-    parts = max(1, min(tasks.worth(threads.own_or(None), codes.nbytes), len(codes) // (2 * pitch)))
-    counters, order = np.zeros((parts, pitch), np.int64), np.empty_like(codes)
-    kernel, layout = cache.load(generate, f"i{8 * codes.itemsize}", target=compiler.host())
+    parts = max(1, min(tasks.worth(threads.own_or(None), order.nbytes), len(codes) // (2 * pitch)))
+    counters = np.zeros((parts, pitch), np.int64)
+    kernel, layout = cache.load(generate, codes.itemsize, order.itemsize, target=compiler.host())
     table = layout.packed(
         {"length": len(codes), "part": -(-len(codes) // parts), "pitch": pitch}, {}
     )
@@ -42,30 +42,35 @@ def counted_and_sorted(codes: NDArray[Any], count: int) -> tuple[NDArray[Any], N
         launcher.compiled()((kernel, schedule, pool.workers(parts), (), addresses))
 
     run(_COUNT)
-    counts = counters.sum(axis=0)
+    counts: NDArray[Any] = counters.sum(axis=0)
     counters[...] = np.cumsum(counts) - counts + np.cumsum(counters, axis=0) - counters
     run(_PLACE)
-    return counts[:count], order
+    return counts[:count]
 
 
-def generate(kind: str, target: Target) -> tuple[str, TableLayout]:
-    return kernel_code("xnorm_sort_labels", target, functools.partial(_run_part, kind))
+def generate(code_size: int, index_size: int, target: Target) -> tuple[str, TableLayout]:
+    run = functools.partial(_run_part, code_size, index_size)
+    return kernel_code("xnorm_sort_labels", target, run)
 
 
-def _run_part(kind: str, table: Table, arguments: Arguments, _: Vector, part: Vector) -> None:
+def _run_part(
+    code_size: int, index_size: int, table: Table, arguments: Arguments, _: Vector, part: Vector
+) -> None:
     """Count each code. The second launch also stores each index at its code's count so far."""
-    code, itemsize = part.code, int(kind[1:]) // 8
+    code = part.code
     codes, counters, order = (code.load(arguments.numbers + 8 * i, "ptr") for i in range(3))
     counters += 8 * part * table["pitch"]
     start, stop = part * table["part"], minimum((part + 1) * table["part"], table["length"])
 
     def counted(i: Vector) -> Vector:
-        own = code.load(codes + itemsize * i, kind)
-        counter = counters + 8 * (own if kind == "i64" else own.cast("zext", "i64"))
+        own = code.load(codes + code_size * i, f"i{8 * code_size}")
+        counter = counters + 8 * (own if code_size == 8 else own.cast("zext", "i64"))
         code.store(counter, (so_far := code.load(counter, "i64")) + 1)
         return so_far
 
     with code.when(table.runs(_COUNT)), code.loop(start, stop) as i:
         counted(i)
     with code.when(table.runs(_PLACE)), code.loop(start, stop) as i:
-        code.store(order + itemsize * counted(i), i if kind == "i64" else i.cast("trunc", kind))
+        code.store(
+            order + index_size * counted(i), i if index_size == 8 else i.cast("trunc", "i32")
+        )

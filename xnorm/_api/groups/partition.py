@@ -65,12 +65,17 @@ def index_dtype(most: int) -> type:
     return np.int32 if most < 2**31 - 1 else np.int64
 
 
+def code_dtype(count: int) -> type:
+    """Return the dtype for codes of so many groups. Narrow ones are read sooner."""
+    return np.int16 if count < 2**15 - 2 else index_dtype(count)
+
+
 def counted_and_sorted(codes: Vector, count: int) -> tuple[Vector, Vector | None]:
     """Return how often each code occurs, and the indices in their order, unless that is theirs.
 
     No one else may hold the codes. They lie in [0, count], where `count` stands for no group.
     """
-    codes = np.ascontiguousarray(codes, index_dtype(max(len(codes), count)))
+    codes, of_indices = np.ascontiguousarray(codes, code_dtype(count)), index_dtype(len(codes))
     if len(codes) and codes.view(f"u{codes.itemsize}").max() > count:
         raise ValueError("the groups' labels are damaged, or were changed while they were read")
     if all((part[1:] >= part[:-1]).all() for part in (codes[:1024], codes)):
@@ -79,9 +84,10 @@ def counted_and_sorted(codes: Vector, count: int) -> tuple[Vector, Vector | None
         starts = np.searchsorted(codes, np.arange(count + 2, dtype=codes.dtype))
         return np.diff(starts).astype(np.int64, copy=False), None
     if _libraries.has_kernels("numpy"):
-        return process.imported("xnorm._host.sorting").counted_and_sorted(codes, count + 1)  # type: ignore[no-any-return]
+        order: Vector = np.empty(len(codes), of_indices)
+        return process.imported("xnorm._host.sorting").sort(codes, count + 1, order), order
     counts = np.bincount(codes, minlength=count + 1).astype(np.int64, copy=False)
-    return counts, np.argsort(codes, kind="stable").astype(codes.dtype)
+    return counts, np.argsort(codes, kind="stable").astype(of_indices)
 
 
 def of_codes(codes: Vector, count: int) -> Partition:

@@ -136,7 +136,7 @@ def _of_integers(array: Vector) -> Coded:
     if (count := int(high) - int(low) + 1) > max(_FEW, 2 * len(array)):
         return _of_ordered(array)
     # A narrower dtype wraps, which leaves the differences as they are.
-    codes: Vector = array.astype(partition.index_dtype(max(count, len(array))))
+    codes: Vector = array.astype(partition.code_dtype(count))
     if low:
         codes -= np.asarray(low).astype(codes.dtype)
     labels = np.arange(count).astype(array.dtype)
@@ -214,7 +214,7 @@ def _in_order(subject: str, distinct: Vector, codes: Vector) -> Coded:
 
 
 def _renumbered(order: Vector, codes: Vector) -> Vector:
-    places: Vector = np.full(len(order) + 1, len(order), partition.index_dtype(len(codes)))
+    places: Vector = np.full(len(order) + 1, len(order), partition.code_dtype(len(order)))
     places[order] = np.arange(len(order))
     return places.take(codes)
 
@@ -265,7 +265,7 @@ def _of_column(subject: str, value: Any) -> Coded:
     else:
         labels, places = _of_objects(subject, distinct := column.unique().drop_nulls().to_list())
     found = column.replace_strict(distinct, places.tolist(), return_dtype=nw.Int64)
-    return labels, found.fill_null(len(labels)).to_numpy().astype(partition.index_dtype(len(found)))
+    return labels, found.fill_null(len(labels)).to_numpy().astype(partition.code_dtype(len(labels)))
 
 
 def _of_dictionary(subject: str, array: Any) -> Coded:
