@@ -210,6 +210,12 @@ def test_a_step_may_be_called(rng):
 
 
 @thorough
+def test_dropout_takes_a_large_seed_in_an_array(rng):
+    x, step = normal(rng, (4, 6)), post.dropout(0.5, np.array(2**62 + 1))
+    np.testing.assert_array_equal(xnorm.fuse(lambda x: step(x))(x), xnorm.elementwise(x, step))
+
+
+@thorough
 def test_what_no_graph_holds_runs_by_itself(rng):
     x, angles = normal(rng, (4, 16)), normal(rng, (4, 8))
     turn = post.rotate(np.cos(angles), np.sin(angles))

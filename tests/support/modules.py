@@ -31,6 +31,16 @@ def kernel_calls(module, *args, **kwargs):
     return operations.kernels
 
 
+def fused_calls(y):
+    """How many of xnorm's calls made y. Unlike `kernel_calls`, this sees fused functions."""
+    seen, pending = set(), [y.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return sum(node.name() in ("_NormalizationBackward", "_GraphBackward") for node in seen)
+
+
 def randomized(module):
     """With tensors that are positive, in case one is a variance."""
     for tensor in [*module.parameters(), *module.buffers()]:

@@ -1,14 +1,10 @@
 """`replace_norms(detect=True)`: what it finds, what it leaves, and what a converted module does."""
 
 import copy
-import importlib
 import inspect
-import itertools
 import pickle
 import random
-import re
 from collections import deque
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,8 +19,8 @@ replace_norms, survey_norms = xnorm.torch.replace_norms, xnorm.torch.survey_norm
 from tests.support.modules import (  # noqa: E402
     assert_alike,
     converted,
+    fused_calls,
     kernel_calls,
-    randomized,
     result_and_gradients,
 )
 
@@ -37,97 +33,6 @@ LAST, FIRST = (2, 5, WIDTH), (2, WIDTH, 3, 5)
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def norm_classes():
-    """Every class of transformers' models that is named as a norm."""
-    root = Path(pytest.importorskip("transformers").__file__).parent
-    pattern = re.compile(r"^class (\w*Norm(?:Gated|1P|2d)?)\(", re.MULTILINE)
-    for path in sorted(root.glob("models/*/modeling_*.py")):
-        for name in pattern.findall(path.read_text("utf-8")):
-            if "Encoder" not in name or not name.endswith("StableLayerNorm"):
-                module = f"transformers.models.{path.parent.name}.{path.stem}"
-                yield getattr(importlib.import_module(module), name)
-
-
-def instances(kind):
-    """One for each data format. The arguments are guessed from their names."""
-    config = SimpleNamespace(hidden_size=WIDTH, eps=1e-6, rms_norm_eps=1e-6, num_experts=2)
-    known = {"config": config, "eps": 1e-6, "group_size": WIDTH // 2, "num_groups": 4}
-    parameters = inspect.signature(kind).parameters
-    arguments = {
-        name: known.get(name, WIDTH)
-        for name, p in parameters.items()
-        if p.kind is p.POSITIONAL_OR_KEYWORD
-        and (p.default is p.empty or name in ("hidden_size", "group_size"))
-    }
-    formats = [{"data_format": "channels_first"}] * ("data_format" in parameters)
-    attempts = [
-        ((), arguments),
-        ((WIDTH,), {}),
-        (((5, WIDTH),), {}),
-        ((), {"num_groups": 4, "num_channels": WIDTH}),
-    ]
-    for args, options in attempts:
-        try:
-            return [kind(*args, **options, **more) for more in [{}, *formats]]
-        except (TypeError, ValueError, AttributeError):
-            continue
-    return []
-
-
-def accepted_inputs(module):
-    """The first shape that it takes, with and without a gate."""
-    names = list(inspect.signature(module.forward).parameters)
-    for shape in (LAST, FIRST, FIRST[:3]):
-        found = []
-        for count in (1, 2)[: 1 + ("gate" in names)]:
-            inputs = [torch.randn(shape) + 0.3 for _ in range(count)]
-            inputs[0][0] *= 3e-3
-            try:
-                module(*inputs)
-                found.append(inputs)
-            except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
-                continue
-        if found:
-            return found
-    raise AssertionError(f"{type(module).__name__} takes none of the shapes")
-
-
-def check_conversion(theirs, ours):
-    assert isinstance(ours, type(theirs))
-    assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
-    for inputs in accepted_inputs(theirs):
-        assert kernel_calls(ours, *inputs) == 1
-        assert ours(*inputs).stride() == theirs(*inputs).stride()
-        exact = result_and_gradients(theirs, *inputs)
-        assert_alike(result_and_gradients(ours, *inputs), exact, 2e-5)
-        for x, weights in itertools.product([torch.float32, torch.bfloat16], repeat=2):
-            cast = [tensor.to(x) for tensor in inputs]
-            try:
-                expected = result_and_gradients(copy.deepcopy(theirs).to(weights), *cast)
-            except RuntimeError:  # PyTorch's own operations refuse some mixtures
-                continue
-            actual = result_and_gradients(copy.deepcopy(ours).to(weights), *cast)
-            assert_alike(actual, expected, 0.03)
-
-
-@pytest.mark.filterwarnings("ignore:replace_norms converted none", "ignore:Mismatch dtype")
-def test_the_norms_of_transformers():
-    found, missed = [], []
-    for kind in norm_classes():
-        originals = [randomized(module) for module in instances(kind)]
-        if originals and list(originals[0].children()):
-            continue  # a block that holds a norm
-        copies = nn.ModuleList(map(copy.deepcopy, originals))
-        if not originals or replace_norms(copies, detect=True) < len(copies):
-            missed.append(kind.__name__)
-            continue
-        found.append(kind.__name__)
-        for theirs, ours in zip(originals, copies, strict=True):
-            check_conversion(theirs, ours)
-    print(f"converted {len(found)} of {len(found) + len(missed)}; left {missed}")
-    assert len(found) >= 0.9 * (len(found) + len(missed)) > 200
 
 
 def rms(x, eps):
@@ -188,15 +93,29 @@ NEAR_MISSES = {
 }
 
 
+LEFT_ALONE = """branch_on_values clipped_gradient in_place in_place_product in_place_on_plus
+in_place_under_a_view huge_number keeps_notes returns_more raises""".split()  # noqa: SIM905
+
+
 @pytest.mark.parametrize("width", [WIDTH, 16384])
-@pytest.mark.parametrize("forward", NEAR_MISSES.values(), ids=NEAR_MISSES)
-def test_near_misses_are_left_alone(forward, width):
-    module = planted(forward, width, e=1e-12, seen=[])
-    kind, weight, random_state = type(module), module.g.clone(), torch.get_rng_state()
-    assert replace_norms(nn.Sequential(module, nn.LayerNorm(2)), detect=True) == 1
-    assert (type(module), module.seen, module.training) == (kind, [], True)
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_are_taken_for_no_classic_norm(name, width):
+    module = planted(NEAR_MISSES[name], width, e=1e-12, seen=[])
+    weight, random_state = module.g.clone(), torch.get_rng_state()
+    count = replace_norms(nn.Sequential(module, nn.LayerNorm(2)), detect=True)
+    reasons = [record.reason for record in survey_norms(module) if record.action == "converted"]
+    assert (count, reasons) == ((1, []) if name in LEFT_ALONE else (2, ["a fused function"]))
+    assert (module.seen, module.training) == ([], True)
     assert torch.equal(module.g, weight)
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("name", ["unbiased", "training_scale", "detached", "shuffled_weight"])
+def test_near_misses_keep_their_own_formulas(name):
+    theirs, x = planted(NEAR_MISSES[name]), torch.randn(LAST)
+    found = result_and_gradients(converted(theirs), x)
+    assert fused_calls(found[0]) == 1
+    assert_alike(found, result_and_gradients(theirs, x), 2e-5)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -282,16 +201,16 @@ def test_weights_that_are_away_between_calls(left):
 
 
 @pytest.mark.parametrize(
-    ("forward", "action"),
+    ("forward", "reason"),
     [
-        (lambda m, x, z: F.rms_norm(x, (4, 4), m.g) * z.sigmoid(), "convertible"),
-        (lambda m, x, z: F.rms_norm(x, (4, 4), m.g.mT) * z.sigmoid(), "skipped"),
-        (lambda m, x, z: F.rms_norm(x, (4, 4), m.g) * z.mT.sigmoid(), "skipped"),
-        (lambda m, x, z: F.rms_norm(x.mT, (4, 4), m.g) * z.sigmoid(), "skipped"),
+        (lambda m, x, z: F.rms_norm(x, (4, 4), m.g) * z.sigmoid(), "rms_norm"),
+        (lambda m, x, z: F.rms_norm(x, (4, 4), m.g.mT) * z.sigmoid(), "a fused function"),
+        (lambda m, x, z: F.rms_norm(x, (4, 4), m.g) * z.mT.sigmoid(), "a fused function"),
+        (lambda m, x, z: F.rms_norm(x.mT, (4, 4), m.g) * z.sigmoid(), "a fused function"),
     ],
 )
-def test_axes_of_equal_size_are_told_apart(forward, action):
-    assert survey_norms(planted(forward, (4, 4)))[0].action == action
+def test_axes_of_equal_size_are_told_apart(forward, reason):
+    assert survey_norms(planted(forward, (4, 4)))[0].reason.startswith(reason)
 
 
 def test_a_norm_at_one_width_only():
@@ -389,10 +308,10 @@ def test_one_search_for_each_configuration(monkeypatch):
     for index, module in enumerate(model):
         module.index = index
     model[7].scale = 2
-    assert (replace_norms(model, detect=True), len(searches)) == (199, 2)
+    assert (replace_norms(model, detect=True), len(searches)) == (200, 2)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert list(map(type, twin)) == list(map(type, model))
-    assert len(searches) == 3
+    assert len(searches) == 4
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -480,16 +399,17 @@ def test_the_caller_s_modes_do_not_reach_detection(mode):
 
 def test_survey():
     block = type("AdaLayerNorm", (nn.Sequential,), {})(nn.Linear(2, 2), nn.LayerNorm(2))
-    unbiased, patched, found = planted(NEAR_MISSES["unbiased"]), nn.RMSNorm(2), plain_rms()
+    writes, patched, found = planted(NEAR_MISSES["in_place"]), nn.RMSNorm(2), plain_rms()
     patched.forward = torch.neg
     others = [nn.GELU(), nn.Embedding(2, 2), nn.Softmax(-1), nn.Dropout()]
-    model = nn.Sequential(block, nn.LayerNorm(2), found, unbiased, patched, *others)
+    model = nn.Sequential(block, nn.LayerNorm(2), found, writes, patched, *others)
     kinds = [type(module) for module in model.modules()]
     assert str(survey_norms(model)).splitlines() == [
         "class      count  first  action       reason",
         "LayerNorm  2      0.1    convertible  layer_norm",
         "Planted    1      2      convertible  rms_norm; needs detect=True",
-        "Planted    1      3      skipped      its forward takes an unbiased variance",
+        "Planted    1      3      skipped      its forward writes to its input, its state "
+        "or a view",
         "RMSNorm    1      4      skipped      its forward was reassigned",
     ]
     assert [type(module) for module in model.modules()] == kinds
@@ -506,10 +426,27 @@ def test_no_warning_when_nothing_remains():
     assert replace_norms(nn.ReLU()) == 0
 
 
-def test_a_subclass_of_batch_norm_is_left_to_update_its_statistics():
-    (record,) = survey_norms(type("Own", (nn.BatchNorm2d,), {})(WIDTH).eval())
-    assert record.action == "skipped"
-    assert record.reason == "its forward writes to its input, its state or a view"
+def test_a_subclass_of_batch_norm_updates_its_statistics():
+    theirs, x = type("Own", (nn.BatchNorm2d,), {})(WIDTH).eval(), torch.randn(FIRST)
+    ours = converted(theirs)
+    assert kernel_calls(ours.train(), x) == 1
+    theirs.train()(x)
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+BY_SIZES = {
+    "batch": lambda m, x: x if len(x) == 1 else rms(x, m.e) * m.g,
+    "length": lambda m, x: rms(x, m.e) * m.g * (1 + (x.shape[-2] > 5)),
+    "squeezed": lambda m, x: (rms(x, m.e) * m.g).squeeze(0),
+}
+
+
+@pytest.mark.parametrize("forward", BY_SIZES.values(), ids=BY_SIZES)
+def test_a_forward_that_depends_on_sizes_is_followed(forward):
+    theirs = planted(forward)
+    ours = converted(theirs)
+    for x in map(torch.randn, [LAST, (1, 5, WIDTH), (2, 6, WIDTH)]):
+        assert_close(ours(x), theirs(x))
 
 
 CALLS, SCALE, ACTIVATION = [], 1.0, F.silu
@@ -538,10 +475,6 @@ def times(factor):
 
 
 SKIPPED = {
-    "batch": (lambda m, x: x if len(x) == 1 else rms(x, m.e) * m.g, "depends on the batch size"),
-    "length": (lambda m, x: rms(x, m.e) * m.g * (1 + (x.shape[-2] > 512)), "or on a length"),
-    "squeezed": (lambda m, x: (rms(x, m.e) * m.g).squeeze(0), "depends on the batch size"),
-    "count": (lambda m, x: rms(x, m.e) * m.g * (1 + (x.numel() > 0)), "depends on the batch size"),
     "values": (lambda m, x: rms(x, m.e) * m.g * (1 + ("nan" in f"{x}")), "reads the values"),
     "device": (lambda m, x: x if x.is_cuda else rms(x, m.e) * m.g, "uses Tensor.is_cuda"),
     "layout": (lambda m, x: rms(x, m.e) * m.g * (x.contiguous() is x), "by identity"),

@@ -62,9 +62,9 @@ def replace_norms(
         Further classes, such as `LlamaRMSNorm`, to convert as `detect` would. If one is not found
         to be an RMSNorm, that is a ValueError and leaves the model unchanged.
     detect : bool
-        Also convert PyTorch's BatchNorms, and every module that computes one of xnorm's functions,
-        whatever its class. The code of each childless module is run on symbols, which give its
-        formula and change nothing.
+        Also convert PyTorch's BatchNorms, and every norm that xnorm can follow, whatever its class:
+        a classic one, one whose children are only activations, dropout or identities, and any other
+        that `xnorm.fuse` can take. Their code is run on stand-ins, which changes nothing.
 
     Examples
     --------

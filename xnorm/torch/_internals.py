@@ -103,6 +103,8 @@ is_fake = _find(
 below_autograd = _find("torch._C._AutoDispatchBelowAutograd", torch.no_grad)
 without_torch_functions = _find("torch._C.DisableTorchFunction", contextlib.nullcontext)
 is_key_excluded = _required("torch._C._dispatch_tls_is_dispatch_key_excluded")
+traceable_assert = _find("torch._assert", None)
+"""Modules call this for `assert`. Without it, they are not converted."""
 is_batched = _required("torch._C._functorch.is_batchedtensor")
 destroy_library = _required("torch.library.Library._destroy")
 version_of: Any = getattr(_find("torch.Tensor._version", None), "__get__", None)
@@ -142,6 +144,12 @@ if TYPE_CHECKING:
 else:
     AnyBatchNorm = nn.BatchNorm2d.__base__
 SYNC_BATCH_NORM_CHECKS = {n: f for n, f in vars(nn.SyncBatchNorm).items() if n.startswith("_check")}
+GLOBAL_HOOKS = [
+    hooks
+    for name, hooks in vars(nn.modules.module).items()
+    if name.startswith(("_global_forward", "_global_backward")) and isinstance(hooks, dict)
+]
+"""The hooks that every module's call runs."""
 
 WRAPPED_CHILD = "_checkpoint_wrapped_module"
 """The one name of a child that FSDP and `torch.distributed.checkpoint` leave out of its keys."""

@@ -41,9 +41,9 @@ def record(
         return found.obstacle
     call, place = found.call, len(trace.built_ins)
     trace.built_ins += (found,)
-    words = [
-        _shaped(trace, trace.value(given[name]), call.aligned[name]).name for name in found.arrays
-    ]
+    # A seed broadcasts as it is. A view of it would count as arithmetic on a large integer.
+    shapes = {**call.aligned} | {n: () for n in found.arrays[1:] if given[n].shape == ()}
+    words = [_shaped(trace, trace.value(given[name]), shapes[name]).name for name in found.arrays]
     words += map(trace.word, scalars)
     outputs = {}
     for name, (shape, dtype) in call.outputs.items():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from xnorm.torch._conversion.form import Finding
+from xnorm.torch._conversion.form import Finding, Fusion
 from xnorm.torch._modules import batch_norm, norms
 
 OWN: dict[type[nn.Module], type[nn.Module]] = {
@@ -25,7 +25,7 @@ MARK = "_xnorm_conversion"
 
 class Conversion(NamedTuple):
     original: type[nn.Module]
-    finding: Finding | None
+    finding: Finding | Fusion | None
     """What the module computes, or None while it is being unpickled."""
 
 

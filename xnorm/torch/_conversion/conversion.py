@@ -10,6 +10,7 @@ from torch import nn
 from xnorm.torch._conversion import classes
 from xnorm.torch._conversion.classes import MARK, OWN
 from xnorm.torch._conversion.detection import Known, Verdict, judge
+from xnorm.torch._conversion.form import Finding
 from xnorm.torch._conversion.subclass import subclass
 from xnorm.torch._conversion.survey import Record, Survey
 from xnorm.torch._modules.batch_norm import NormWithSteps
@@ -46,10 +47,11 @@ def _changes(
             continue
         if kind in _FUNCTIONS or (detect and kind in OWN):
             yield module, OWN[kind]
-        elif kind in rms_types or (detect and not module._modules):
+        elif kind in rms_types or (detect and _has_only_steps(module)):
             finding, reason, _ = judge(module, known)
-            if kind in rms_types and not (finding and finding.form.function == "rms_norm"):
-                reason = f"it computes {finding.form.describe()}" if finding else reason
+            form = finding.form if isinstance(finding, Finding) else None
+            if kind in rms_types and not (form and form.function == "rms_norm"):
+                reason = f"it computes {form.describe()}" if form else reason
                 where = f"{path or 'model'} ({kind.__name__})"
                 raise ValueError(f"replace_norms: {where} must be an RMSNorm, but {reason}")
             if finding:
@@ -69,6 +71,15 @@ def _is_xnorms(module: nn.Module) -> bool:
     return hasattr(type(module), MARK) or isinstance(module, WithSteps)
 
 
+def _has_only_steps(module: nn.Module) -> bool:
+    """Whether the children, if any, could be activations, dropout or identities."""
+    children = [child for child in module._modules.values() if child is not None]
+    return not any(
+        one._modules or one._parameters or one._buffers or _is_named(one, _NAMED_AS_NORM)
+        for one in children
+    )
+
+
 def _was_converted(module: nn.Module) -> bool:
     """Whether the module has a class to go back to. One with options was built as xnorm's."""
     options = {"post", "channel_axis", "weight_offset", "result_dtype"}
@@ -86,12 +97,12 @@ def _record(path: str, module: nn.Module, known: Known) -> Record | None:
     if isinstance(module, NormWithSteps):  # Its child has the record.
         return None
     if mark := getattr(kind, MARK, None):
-        return Record(path, mark.original, "converted", mark.finding.form.describe())
+        return Record(path, mark.original, "converted", mark.finding.describe())
     theirs = next((theirs for theirs in OWN if isinstance(module, theirs)), kind)
     function = _FUNCTIONS.get(theirs, "batch_norm")
     if _is_xnorms(module):
         return Record(path, theirs if _was_converted(module) else kind, "converted", function)
-    if module._modules and kind not in OWN:
+    if not _has_only_steps(module) and kind not in OWN:
         # A block around a norm, such as adaLN, is not one itself.
         inner = any(_is_named(child, _NAMED_AS_NORM) for child in list(module.modules())[1:])
         if inner or not _is_named(module, _ENDS_AS_NORM):
@@ -103,9 +114,9 @@ def _record(path: str, module: nn.Module, known: Known) -> Record | None:
         return None
     if not classes.runs_own_forward(module):
         return Record(path, kind, "skipped", "its forward was reassigned")
-    if verdict.reason:
+    if verdict.reason and not verdict.finding:
         return Record(path, kind, "skipped", verdict.reason)
-    found = verdict.finding.form.describe() if verdict.finding else function
+    found = verdict.finding.describe() if verdict.finding else function
     return Record(
         path, kind, "convertible", found + "; needs detect=True" * (kind not in _FUNCTIONS)
     )

@@ -1,7 +1,8 @@
 """Finding which of xnorm's functions a module computes, by comparing formulas.
 
 `forward` runs on stand-ins once for each rank, mixture of dtypes and mode. A converted module takes
-just those calls on which the formula was its form's.
+just those calls on which the formula was its form's. A module without a form is fused, if it
+normalizes an example.
 """
 
 import inspect
@@ -13,57 +14,60 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from xnorm.torch._conversion.form import Finding, Form, Shape, Signature
-from xnorm.torch._conversion.sandbox import Enclosure, is_constant, look_up
+from xnorm.torch._conversion.form import Finding, Form, Fusion, Shape, Signature
+from xnorm.torch._conversion.fused_call import FusedCall, fused_call
+from xnorm.torch._conversion.module_trace import Example
+from xnorm.torch._conversion.sandbox import Enclosure, look_up, summary
 from xnorm.torch._conversion.symbols import Refusal, Unfit
 from xnorm.torch._conversion.trial import Case, Trial, without_ones
 from xnorm.torch._internals import without_torch_functions
-from xnorm.torch._tracing.dialect import widened_by_autocast
+from xnorm.torch._tracing.dialect import tensor_dialect, widened_by_autocast
 
 _RANKS = (6, 5, 4, 3, 2)
 """The ranks of x, in the order tried. With more axes, fewer forms have the same formula."""
 
+_LENGTHS, _WIDTH = (2, 3, 5, 7, 11), 6720
+"""The sizes of an example for `fuse`. Any usual number of groups divides the width."""
+
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ROOTS_OF_SUMS = [("norm",), ("mean", "sqrt"), ("var", "sqrt")]
 _OF_NORMS = {"rsqrt", "normalize", "layer_norm", "rms_norm", "group_norm", "instance_norm"}
+_NO_FORM = "its formula is none of xnorm's norms"
 
 
 class Verdict(NamedTuple):
-    finding: Finding | None
+    finding: Finding | Fusion | None
     reason: str = ""
-    """Why there is none."""
+    """Why there is none, or why a `Fusion` has no form."""
     resembles_norm: bool = True
 
 
-Known: TypeAlias = dict[type[nn.Module], list[tuple[dict[str, Any], Verdict]]]
-"""The verdicts on a class, each with the attributes that it rests on."""
+Known: TypeAlias = dict[tuple[Any, ...], list[tuple[dict[str, Any], Verdict]]]
+"""The verdicts on a class with its children's, each with the attributes that it rests on."""
 
 
 def judge(module: nn.Module, known: Known) -> Verdict:
-    verdicts = known.setdefault(type(module), [])
+    verdicts = known.setdefault((type(module), *_children(module)), [])
     # Even the shape of a tensor subclass could run code of its own.
     with without_torch_functions():
         for read, verdict in verdicts:
-            if all(_summary(look_up(module, name)) == value for name, value in read.items()):
+            if all(summary(look_up(module, name)) == value for name, value in read.items()):
                 return verdict
         try:
             search = _Search(module)
         except Refusal as refusal:
             return Verdict(None, str(refusal), resembles_norm=False)
         try:
-            verdict = Verdict(search.find())
+            verdict = Verdict(search.find(), search.no_form or _NO_FORM)
         except Refusal as refusal:
             resembles = search.took_root or not _OF_NORMS.isdisjoint(search.enclosure.names)
             verdict = Verdict(None, str(refusal), resembles)
-        verdicts.append(({n: _summary(v) for n, v in search.enclosure.seen.items()}, verdict))
+        verdicts.append(({n: summary(v) for n, v in search.enclosure.seen.items()}, verdict))
     return verdict
 
 
-def _summary(value: Any) -> Any:
-    """Return all of an attribute that a verdict can depend on."""
-    if issubclass(type(value), Tensor):
-        return Tensor, Tensor.size(value)
-    return type(value), value if is_constant(value) else callable(value) and id(value)
+def _children(module: nn.Module) -> tuple[tuple[str, type], ...]:
+    return tuple((name, type(child)) for name, child in module._modules.items())
 
 
 class _Search:
@@ -71,46 +75,80 @@ class _Search:
         self.enclosure = Enclosure(module)
         self.settings: dict[str, Any] = {}
         self.took_root = False
+        self.no_form = ""
+        """Why the module has no form, if a trial has got as far as to tell."""
         self.matched: set[Any] = set()
         """The trials that were found to compute a form, each with that form."""
 
-    def find(self) -> Finding:
-        """Return the finding, or raise the refusal of the trial that got furthest."""
-        reason = Refusal("its forward does not take one input, or one and a gate")
+    def find(self) -> Finding | Fusion:
+        """Return the module's form if it has one, as that serves more kinds of call."""
         signature = inspect.signature(self.enclosure.function)
-        for gate in (torch.float32, None):
-            try:
-                signature.bind(*[None] * (3 if gate else 2))
-            except TypeError:
-                continue
-            refusals = []
-            for trial in map(Trial, self._cases(gate)):
+        counts = [count for count in (2, 1) if _takes(signature, count)]
+        if not counts:
+            raise Refusal("its forward does not take one input, or two")
+        for count in () if self.enclosure.module._modules else counts:
+            for trial in map(Trial, self._cases(torch.float32 if count == 2 else None)):
                 try:
                     return self._finding(*self._form(trial.run(self.enclosure)))
                 except Refusal as refusal:
-                    progress = trial.trace.progress()
-                    refusals.append((progress, not isinstance(refusal, Unfit), refusal))
-            *_, reason = max(refusals, key=lambda one: one[:2])
-        raise reason
+                    if not (self.no_form or isinstance(refusal, Unfit)):
+                        self.no_form = str(refusal)
+        return self._fusion(counts[-1])
+
+    def _fusion(self, count: int) -> Fusion:
+        """Return how the module is fused, if it is in either mode."""
+        calls: dict[bool, FusedCall] = {}
+        refusals: dict[bool, Refusal] = {}
+        for training in (True, False):
+            try:
+                calls[training] = self._fused_call(count, training)
+            except Refusal as refusal:
+                refusals[training] = refusal
+        if not calls:
+            raise refusals[True]
+        call = next(iter(calls.values()))
+        description = call.function + ", with steps" * call.has_steps or "a fused function"
+        for training, reason in refusals.items():
+            description += f"; not in {'training' if training else 'eval'} mode, where {reason}"
+        enclosure = self.enclosure
+        return Fusion(
+            description, _children(enclosure.module), enclosure.bindings, enclosure.function
+        )
+
+    def _fused_call(self, count: int, training: bool) -> FusedCall:
+        """Return the call on the first example that fits. Real calls are traced anew."""
+        dialect, misfits = tensor_dialect(torch.float32, frozenset()), []
+        for rank in (4, 3, 2, 5):
+            for channels_first, sizes in self._layouts(rank):
+                shape, sizes = list(_LENGTHS[:rank]), sizes or (_WIDTH,)
+                start = 1 if channels_first else rank - len(sizes)
+                shape[start : start + len(sizes)] = sizes
+                inputs = [Example(tuple(shape), torch.float32)] * count
+                try:
+                    return fused_call(self.enclosure, dialect, inputs, {}, training)
+                except Unfit as misfit:
+                    misfits.append(misfit)
+        # An error on stand-ins most often says only that the example was wrong.
+        raise min(misfits, key=lambda misfit: "fails on" in str(misfit))
 
     def _cases(self, gate: torch.dtype | None) -> Iterator[Case]:
-        """Yield cases of any width first, and then of the sizes that `forward` has read."""
-        for rank in _RANKS:
-            tried: list[Shape | None] = [None]
-            for sizes in tried:
-                if len(sizes or ()) < 2:
-                    yield Case(rank, gate, True, sizes)
-                yield Case(rank, gate, False, sizes)
-                found = dict.fromkeys(map(_as_sizes, self.enclosure.seen.values()))
-                tried += [
-                    sizes for sizes in found if sizes not in tried and len(sizes or ()) <= rank
-                ]
+        return (Case(rank, gate, *layout) for rank in _RANKS for layout in self._layouts(rank))
+
+    def _layouts(self, rank: int) -> Iterator[tuple[bool, Shape | None]]:
+        """Yield whether the channels come first, with any width and then with the sizes read."""
+        tried: list[Shape | None] = [None]
+        for sizes in tried:
+            if len(sizes or ()) < 2:
+                yield True, sizes
+            yield False, sizes
+            found = dict.fromkeys(map(_as_sizes, self.enclosure.seen.values()))
+            tried += [sizes for sizes in found if sizes not in tried and len(sizes or ()) <= rank]
 
     def _form(self, trial: Trial) -> tuple[Form, Trial]:
         case, operations = trial.case, trial.operations()
         self.took_root |= any(map(operations.issuperset, _ROOTS_OF_SUMS))
         if not (form := next(filter(trial.computes, trial.forms()), None)):
-            raise Refusal("its formula is none of xnorm's norms")
+            raise Refusal(_NO_FORM)
         for name, value in trial.settings.items():
             if type(value) in (int, float) and value == form.eps:
                 with suppress(Refusal):
@@ -173,6 +211,14 @@ class _Search:
                 raise Refusal("its forward computes something else in training mode")
             self.matched.add(key)
         return dtypes.pop(), narrow
+
+
+def _takes(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*[None] * (1 + count))
+    except TypeError:
+        return False
+    return True
 
 
 def _as_sizes(value: Any) -> Shape | None:

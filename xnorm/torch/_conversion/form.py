@@ -68,6 +68,22 @@ class Finding(NamedTuple):
     bindings: Bindings
     forward: Callable[..., Any]
 
+    def describe(self) -> str:
+        return self.form.describe()
+
+
+class Fusion(NamedTuple):
+    """A module that has no form, but normalizes in a way that `fuse` can trace."""
+
+    description: str
+    children: tuple[tuple[str, type], ...]
+    """The name and class of each child."""
+    bindings: Bindings
+    forward: Callable[..., Any]
+
+    def describe(self) -> str:
+        return self.description
+
 
 def by_xnorm(form: Form) -> Callable[..., Tensor]:
     """Return a function of x, and by keyword of the form's tensors, eps, dtype and perhaps a gate.

@@ -18,42 +18,61 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xnorm._graph import spellings
+from xnorm import post
 from xnorm._graph.steps import ACTIVATIONS
 from xnorm._graph.tracing import StandIn
-from xnorm.torch._conversion.symbols import OF_NORMS, Refusal, Symbol, Unfit
+from xnorm.torch._conversion.symbols import Count, Refusal, Symbol, Unfit
+from xnorm.torch._internals import traceable_assert
 from xnorm.torch._modules.patches import Bindings, unpatched
 from xnorm.torch._tracing.dialect import TensorDialect
 
+PLAIN = (Tensor, nn.Parameter)
+_SCALARS = frozenset([type(None), bool, int, float, str, torch.dtype])
 _ACCESSORS = ("__getattr__", "__getattribute__")
 
 _PURE = (
-    abs, all, any, bool, enumerate, float, list, max, min, range, reversed, sum, tuple, zip,
-    math.prod, math.sqrt, AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError,
+    abs, all, any, bool, enumerate, list, max, min, range, reversed, str, sum, tuple, zip,
+    math.exp, math.log, math.prod, math.sqrt,
+    AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError,
 )  # fmt: skip
 
 
 def _traced(function: Any) -> Callable[..., Any]:
     """Return what records a function of PyTorch's, whose own code must not run."""
+    names = function.__code__.co_varnames[1:] if type(function) is FunctionType else ()
 
     def traced(input: Any, *args: Any, **kwargs: Any) -> Any:
         if type(input) is not StandIn:
             raise TypeError(f"{function.__name__} was given no tensor")
+        if own := getattr(input.trace, "own", {}).get(function.__name__):
+            return own(input, *args, **kwargs)
+        if args and names[len(args) - 1 : len(args)] == ("inplace",):
+            args, kwargs = args[:-1], kwargs | {"inplace": args[-1]}
         return input.__torch_function__(function, (), (input, *args), kwargs)
 
     return traced
 
 
-_NAMES = TensorDialect.torch.keys() - spellings.TORCH.keys()
-_NAMES |= {*OF_NORMS, "sub", "mul", "div", "neg", "clamp", "clamp_min"} & spellings.TORCH.keys()
-"""PyTorch's functions of whole tensors, and the elementwise ones that a norm needs."""
+def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    step = post.dropout(p)
+    if not (training and p):
+        return input
+    return input.overwritten(step(input)) if inplace else step(input)
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
 _OF_PYTORCH: dict[Any, Callable[..., Any]] = {
     **{
         function: _traced(function)
         for holder in (torch, torch.linalg, nn.functional)
         for function in list(vars(holder).values())
-        if type(function) in (FunctionType, type(len)) and function.__name__ in _NAMES
+        if type(function) in (FunctionType, type(len)) and function.__name__ in TensorDialect.torch
     },
+    nn.functional.dropout: _dropout,
     torch.jit.is_scripting: lambda: False,  # type: ignore[attr-defined]
     torch.finfo: torch.finfo,
     torch.promote_types: torch.promote_types,
@@ -62,6 +81,8 @@ _ADMITTED: dict[int, Any] = {
     **{id(function): function for function in _PURE},
     **{id(theirs): ours for theirs, ours in _OF_PYTORCH.items() if unpatched(theirs) is theirs},
     id(int): lambda number: number if type(number) is Symbol else int(number),
+    id(float): lambda number: number if type(number) is Count else float(number),
+    **({id(traceable_assert): _assert} if traceable_assert else {}),
     id(len): lambda sized: sized.__len__() if type(sized) is StandIn else len(sized),
 }
 
@@ -88,11 +109,39 @@ def is_constant(value: Any) -> bool:
     """Say whether a value cannot change but by being replaced."""
     if type(value) in (tuple, torch.Size):
         return all(map(is_constant, value))
-    return value is None or type(value) in (bool, int, float, str, torch.dtype)
+    return type(value) in _SCALARS
+
+
+def summary(value: Any) -> Any:
+    """Return all of an attribute or an argument that a trace can depend on."""
+    if (kind := type(value)) in _SCALARS:
+        return kind, value
+    if kind in PLAIN:
+        return value.shape, value.dtype, value.device
+    if issubclass(kind, Tensor):
+        return kind, Tensor.size(value)
+    if issubclass(kind, nn.Module):
+        return kind, is_watched(value), not (value._modules or value._parameters or value._buffers)
+    return kind, value if is_constant(value) else callable(value) and id(value)
+
+
+def is_watched(child: Any) -> bool:
+    """Whether calling a module does more than run its class's `forward`."""
+    state = child.__dict__
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+    )
 
 
 def look_up(module: nn.Module, name: str) -> Any:
     """Return an attribute as it is stored, so that no property runs, or `...` for none."""
+    child, _, inner = name.partition(".")
+    if inner and (owner := module._modules.get(child)) is not None:
+        return look_up(owner, inner)
     held = {**module._modules, **module._buffers, **module._parameters}
     return inspect.getattr_static(module, name, held.get(name, ...))
 
@@ -100,8 +149,9 @@ def look_up(module: nn.Module, name: str) -> Any:
 class Enclosure:
     """Calls a module's `forward`, and notes what that reads."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, kind = module, type(module)
+    def __init__(self, module: nn.Module, original: Any = None) -> None:
+        """`original` is the class whose `forward` is called, if the module was converted."""
+        self.module, kind, self._prefix = module, original or type(module), ""
         if type(kind) not in (type, ABCMeta):
             raise Refusal("its class has a metaclass, which a subclass would run")
         if any(getattr(kind, name) is not getattr(nn.Module, name) for name in _ACCESSORS):
@@ -110,7 +160,7 @@ class Enclosure:
         if type(self.function) is not FunctionType:
             raise Refusal("its forward is no plain method")
         self.seen: dict[str, Any] = {}
-        """The attributes that any call has read."""
+        """The attributes that any call has read. A child's have its name in front."""
         self.methods: set[str] = set()
         self.bindings = Bindings()
         """The names by which any call could reach code or a constant."""
@@ -118,17 +168,34 @@ class Enclosure:
         self.names: set[str] = set()
         """All names in the code that any call has come near."""
 
-    def forward(self, inputs: list[StandIn], attribute: Callable[[str, Any], Any]) -> Any:
-        """Call `forward`. `attribute` gives the stand-in for a named tensor or constant."""
+    def of_child(self, name: str, child: nn.Module) -> "Enclosure":
+        """Return the enclosure of a child, which notes what it reads in this one."""
+        if child._modules or child._parameters or child._buffers:
+            raise Refusal(f"its child {name} is no activation, dropout or identity")
+        if is_watched(child) or type(child).__call__ is not nn.Module.__call__:
+            raise Refusal(f"its child {name} has a hook")
+        inner = Enclosure(child)
+        inner._prefix, inner.seen, inner.bindings = f"{name}.", self.seen, self.bindings
+        self.bindings.note(type(child), "forward")
+        return inner
+
+    def forward(
+        self,
+        inputs: list[Any],
+        attribute: Callable[[str, Any], Any],
+        keywords: dict[str, Any] | None = None,
+    ) -> Any:
+        """Call `forward`. `attribute` gives the stand-in for a named tensor, constant or child."""
 
         def read(name: str) -> Any:
-            if name not in self.seen:
-                self.seen[name] = look_up(self.module, name)
-            value = self.seen[name]
-            if issubclass(type(value), Tensor) or is_constant(value):
-                return attribute(name, value)
+            if (path := self._prefix + name) not in self.seen:
+                self.seen[path] = look_up(self.module, name)
+            value = self.seen[path]
+            is_child = value is self.module._modules.get(name)
+            if is_child or issubclass(type(value), Tensor) or is_constant(value):
+                return attribute(path, value)
             if name in vars(self.module) and callable(value) and id(value) in _ADMITTED:
-                return _ADMITTED[id(attribute(name, value))]
+                return _ADMITTED[id(attribute(path, value))]
             if name in vars(self.module) or name in self.module._modules:
                 raise Refusal(f"its forward reads {name}, a {type(value).__name__} that may change")
             member = self._member(name, value, me)
@@ -138,7 +205,7 @@ class Enclosure:
 
         me = _Attributes(read)
         try:
-            return self._enclosed(self.function)(me, *inputs)
+            return self._enclosed(self.function)(me, *inputs, **keywords or {})
         except Refusal:
             raise
         except NameError as error:

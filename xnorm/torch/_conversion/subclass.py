@@ -16,7 +16,8 @@ from torch.nn import Parameter
 
 from xnorm.torch._conversion.classes import MARK, Conversion, runs_own_forward, set_class
 from xnorm.torch._conversion.detection import Known, judge
-from xnorm.torch._conversion.form import Finding, Signature, by_xnorm
+from xnorm.torch._conversion.form import Finding, Fusion, Signature, by_xnorm
+from xnorm.torch._conversion.fused_forward import fused_forward
 from xnorm.torch._internals import may_autocast
 from xnorm.torch._modules import compatibility
 from xnorm.torch._modules.compatibility import suits_kernels
@@ -40,7 +41,7 @@ class _Converted(nn.Module):
 
 
 @functools.cache
-def subclass(original: Any, finding: Finding | None) -> type[nn.Module]:
+def subclass(original: Any, finding: Finding | Fusion | None) -> type[nn.Module]:
     namespace: dict[str, Any] = {
         MARK: Conversion(original, finding),
         "__module__": "xnorm.torch",
@@ -49,7 +50,8 @@ def subclass(original: Any, finding: Finding | None) -> type[nn.Module]:
     if finding is None:
         namespace["__setstate__"] = _detect_again
     else:
-        namespace["forward"] = _forward(original, finding)
+        make: Any = _forward if isinstance(finding, Finding) else fused_forward
+        namespace["forward"] = make(original, finding)
         namespace["__deepcopy__"] = getattr(original, "__deepcopy__", _deepcopy)
     return type(original.__name__, (_Converted, original), namespace)
 

@@ -5,12 +5,11 @@ which unknowns it has. The module's code sees only a `Symbol`, which refuses to 
 """
 
 import math
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from xnorm._graph.array_tracing import ArrayTrace
 from xnorm._graph.operations import OPERATIONS
-from xnorm._graph.shapes import VIEWS, Description, describe
+from xnorm._graph.shapes import VIEWS, Description
 
 _PRIMES = [10**9 + offset for offset in (7, 9, 21, 33, 87, 93, 97, 103)]
 *LENGTHS, EPS = _PRIMES[1:]
@@ -25,7 +24,7 @@ OF_NORMS = {
     mean var norm sigmoid silu gelu gelu_tanh""".split(),  # noqa: SIM905
 }
 _MISFITS = (IndexError, TypeError, ValueError)
-_REASONS = {
+REASONS = {
     **dict.fromkeys(["branching", "reading"], "compares or reads the values of a tensor"),
     **dict.fromkeys(["indexing", "slice"], "picks elements of a tensor"),
     "writing": "writes to its input, its state or a view",
@@ -75,6 +74,35 @@ class Symbol:
     __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __sub__ = __truediv__ = _refuse
 
 
+class Count:
+    """The stand-in for a buffer that counts batches. It can grow, and give a cumulative average."""
+
+    added = 0
+
+    def add_(self, batches: int) -> None:
+        if type(batches) is not int:
+            raise TypeError("a count grows by an int")
+        self.added += batches
+
+    def __rtruediv__(self, one: float) -> "Share":
+        return Share(self, self.added) if one == 1 else NotImplemented
+
+    def _refuse(self, *_: object) -> bool:
+        raise Refusal(f"its forward {REASONS['reading']}")
+
+    __bool__ = __eq__ = __repr__ = _refuse  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+
+class Share:
+    """The momentum 1 / (count + added)."""
+
+    def __init__(self, count: Count, added: int) -> None:
+        self.count, self.added = count, added
+
+    __bool__ = __eq__ = __repr__ = Count._refuse  # type: ignore[assignment]
+
+
 def _plain(value: Any) -> Any:
     return value._value if type(value) is Symbol else value
 
@@ -105,7 +133,7 @@ class SymbolicTrace(ArrayTrace):
 
     def refuse(self, action: str) -> NoReturn:
         other = f"uses {action}, which no norm of xnorm's needs"
-        raise Refusal(f"its forward {_REASONS.get(action, other)}")
+        raise Refusal(f"its forward {REASONS.get(action, other)}")
 
     def shown(self, name: str) -> str:
         self.refuse("reading")
@@ -115,15 +143,6 @@ class SymbolicTrace(ArrayTrace):
             return super().described()
         except _MISFITS:
             raise Unfit("its forward uses its input's axes as no norm of xnorm's does") from None
-
-    def progress(self) -> int:
-        """Count the lines before the first whose shapes do not fit."""
-        lines, inputs = self.lines, tuple(self.inputs.items())
-        for count in range(len(lines), 0, -1):
-            with suppress(*_MISFITS):
-                describe(lines[:count], inputs, self.dialect)
-                return count
-        return 0
 
     def shape(self, value: Any) -> tuple[Any, ...]:
         return tuple([Symbol(self, n) if is_unknown(n) else n for n in super().shape(value)])

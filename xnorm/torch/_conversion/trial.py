@@ -14,15 +14,13 @@ from xnorm._graph.tracing import StandIn
 from xnorm.torch._conversion import algebra, symbols
 from xnorm.torch._conversion.algebra import Formula, Labels, constant
 from xnorm.torch._conversion.form import BY_AXES, Form, Shape
+from xnorm.torch._conversion.memory_order import order_of
 from xnorm.torch._conversion.sandbox import Enclosure
 from xnorm.torch._conversion.symbols import Refusal, Symbol, SymbolicTrace, Unfit
 from xnorm.torch._tracing.dialect import tensor_dialect, widened_by_autocast
 
 _GATES = list(itertools.product(("pre", "post"), ("silu", "sigmoid", "gelu", "gelu_tanh")))
 _AFFINE: list[tuple[str, ...]] = [(), ("weight",), ("bias",), ("weight", "bias")]
-_ORDERS = {"rms_norm": "standard", "group_norm": "group norm"}
-_CONTIGUOUS = ("contiguous", "layer_norm", "instance_norm")
-"""The memory orders of the operators whose results do not have that of their input."""
 
 
 class Case(NamedTuple):
@@ -75,6 +73,8 @@ class Trial:
             return self.case.training
         if name == self.case.eps:
             return Symbol(self.trace, symbols.EPS)
+        if isinstance(value, torch.nn.Module):
+            raise Refusal(f"its forward reads {name}, a {type(value).__name__} that may change")
         if not issubclass(type(value), Tensor):
             self.settings[name] = value
             return value
@@ -181,19 +181,7 @@ class Trial:
         return (y * named["post"] if "post" in named else y) == formulas[self.y.name]
 
     def order(self) -> str:
-        """Return the result's memory order, by its name in `compatibility.ORDERS`."""
-        orders: dict[str, Any] = {"x": "input", "gate": "input"}
-        for i, (operation, literals, words) in enumerate(map(shapes.parsed, self.trace.lines)):
-            if operation == "like":
-                operation, words = "".join(literals), words[1:]
-            order = _ORDERS.get(operation) or next(filter(None, map(orders.get, words)), None)
-            if operation in _CONTIGUOUS and order:
-                order = self.described[f"t{i}"].labels
-            orders[f"t{i}"] = None if operation in shapes.REDUCTIONS else order
-        order, axes = orders.get(self.y.name), self.axes
-        if self.case.rank > 2 and order == sum((axes[0], *axes[2:], axes[1]), ()):
-            return "channels last"
-        return order if isinstance(order, str) else "contiguous"
+        return order_of(self.trace, self.y.name, ["x", "gate"])
 
 
 @functools.lru_cache(256)

@@ -32,6 +32,12 @@ class Bindings:
         value = getattr(reader, name, None)
         self.found.setdefault((id(holder), name, id(value)), (reader, name, value))
 
+    def hold(self) -> bool:
+        for holder, name, value in self.found.values():
+            if getattr(holder, name, None) is not value:
+                return False
+        return True
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Bindings) and self.found.keys() == other.found.keys()
 

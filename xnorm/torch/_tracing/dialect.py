@@ -138,6 +138,10 @@ def _chunk(trace: Any, x: Any, /, chunks: int, dim: int = 0) -> Any:
     return tuple(trace.value(x)[(*before, slice(start, start + step))] for start in starts)
 
 
+def _copy(trace: Any, x: Any, /, src: Any) -> Any:
+    return x.overwritten(trace.value(src)) if type(x) is StandIn else trace.refuse("writing")
+
+
 def _on_stand_in(function: Callable[..., Any]) -> Spelling:
     return lambda trace, x, /, *args, **options: function(trace.value(x), *args, **options)
 
@@ -175,6 +179,7 @@ _FUNCTIONS: Table = {
     "masked_fill": _masked_fill,
     "chunk": _chunk,
     "clone": lambda trace, x, /: trace.value(x),
+    "copy_": _copy,
     "positive": lambda trace, x, /: x,
     "elu": _elu,
     "addcmul": lambda trace, x, /, tensor1, tensor2: x + trace.value(tensor1) * tensor2,
