@@ -32,7 +32,6 @@ _LENGTHS, _WIDTH = (2, 3, 5, 7, 11), 6720
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ROOTS_OF_SUMS = [("norm",), ("mean", "sqrt"), ("var", "sqrt")]
 _OF_NORMS = {"rsqrt", "normalize", "layer_norm", "rms_norm", "group_norm", "instance_norm"}
-_NO_FORM = "its formula is none of xnorm's norms"
 
 
 class Verdict(NamedTuple):
@@ -58,7 +57,7 @@ def judge(module: nn.Module, known: Known) -> Verdict:
         except Refusal as refusal:
             return Verdict(None, str(refusal), resembles_norm=False)
         try:
-            verdict = Verdict(search.find(), search.no_form or _NO_FORM)
+            verdict = Verdict(search.find(), search.no_form)
         except Refusal as refusal:
             resembles = search.took_root or not _OF_NORMS.isdisjoint(search.enclosure.names)
             verdict = Verdict(None, str(refusal), resembles)
@@ -75,8 +74,8 @@ class _Search:
         self.enclosure = Enclosure(module)
         self.settings: dict[str, Any] = {}
         self.took_root = False
-        self.no_form = ""
-        """Why the module has no form, if a trial has got as far as to tell."""
+        self.no_form = "it has children"
+        """Why the module has no form, by the trial that got furthest."""
         self.matched: set[Any] = set()
         """The trials that were found to compute a form, each with that form."""
 
@@ -87,12 +86,13 @@ class _Search:
         if not counts:
             raise Refusal("its forward does not take one input, or two")
         for count in () if self.enclosure.module._modules else counts:
+            refusals = []
             for trial in map(Trial, self._cases(torch.float32 if count == 2 else None)):
                 try:
                     return self._finding(*self._form(trial.run(self.enclosure)))
                 except Refusal as refusal:
-                    if not (self.no_form or isinstance(refusal, Unfit)):
-                        self.no_form = str(refusal)
+                    refusals.append((trial.trace.progress(), type(refusal) is Refusal, refusal))
+            self.no_form = str(max(refusals, key=lambda one: one[:2])[2])
         return self._fusion(counts[-1])
 
     def _fusion(self, count: int) -> Fusion:
@@ -148,7 +148,7 @@ class _Search:
         case, operations = trial.case, trial.operations()
         self.took_root |= any(map(operations.issuperset, _ROOTS_OF_SUMS))
         if not (form := next(filter(trial.computes, trial.forms()), None)):
-            raise Refusal(_NO_FORM)
+            raise Refusal("its formula is none of xnorm's norms")
         for name, value in trial.settings.items():
             if type(value) in (int, float) and value == form.eps:
                 with suppress(Refusal):

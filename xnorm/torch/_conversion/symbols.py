@@ -5,11 +5,12 @@ which unknowns it has. The module's code sees only a `Symbol`, which refuses to 
 """
 
 import math
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from xnorm._graph.array_tracing import ArrayTrace
 from xnorm._graph.operations import OPERATIONS
-from xnorm._graph.shapes import VIEWS, Description
+from xnorm._graph.shapes import VIEWS, Description, describe
 
 _PRIMES = [10**9 + offset for offset in (7, 9, 21, 33, 87, 93, 97, 103)]
 *LENGTHS, EPS = _PRIMES[1:]
@@ -143,6 +144,15 @@ class SymbolicTrace(ArrayTrace):
             return super().described()
         except _MISFITS:
             raise Unfit("its forward uses its input's axes as no norm of xnorm's does") from None
+
+    def progress(self) -> int:
+        """Count the lines before the first whose shapes do not fit."""
+        lines, inputs = self.lines, tuple(self.inputs.items())
+        for count in range(len(lines), 0, -1):
+            with suppress(*_MISFITS):
+                describe(lines[:count], inputs, self.dialect)
+                return count
+        return 0
 
     def shape(self, value: Any) -> tuple[Any, ...]:
         return tuple([Symbol(self, n) if is_unknown(n) else n for n in super().shape(value)])
