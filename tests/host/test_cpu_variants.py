@@ -11,7 +11,7 @@ from tests.support import backends, cpus, reference_post
 from tests.support.bounds import STEP_TOLERANCE, assert_same_bits, assert_within, check
 from tests.support.float8 import float8, roundings
 from tests.support.formats import FORMATS, varied
-from tests.support.host_checks import check_dropout, check_rotation
+from tests.support.host_checks import check_dropout, check_rotation, check_spaced, check_transposed
 from tests.support.samples import GEOMETRIES, OPERATIONS, Case, each, normal
 from tests.support.steps import CHAINS, SHAPE, sweep, value_and_derivative
 from xnorm import post
@@ -87,6 +87,12 @@ def test_block_formats(cpu, form, rng):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_dropout(cpu, dtype, rng):
     check_dropout(HOST, *normal(rng, (2, 5, 64 + 32 + 8 + 3), dtype))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_transposed_and_spaced_arrays(cpu, dtype, rng):
+    check_transposed(HOST, rng, dtype)
+    check_spaced(HOST, rng, dtype)
 
 
 @each(OPERATIONS, "rows", "rms_columns", "l2_rows", "groups_first")
@@ -173,6 +179,8 @@ def variants():
         turning = [post.dropout(0.1, 7), post.rotate(weight[:6], weight[6:])]
         xnorm.rms_norm(x["bfloat16"], post=turning, **FORMATS["NVFP4"].keywords)
         xnorm.group_norm_backward(x["float32"], x["float32"], 3, weight, channel_axis=-1)
+        every_third = np.ones((2, 20, 36), "uint8")[..., ::3]
+        xnorm.rms_norm(x["float32"], post=post.add(every_third), out=x["float16"].copy("F"))
     plan.forget_all()
     variants = [call.args[0] for call in compiled.call_args_list]
     assert {variant.family for variant in variants} == set(Family)

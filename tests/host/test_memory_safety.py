@@ -22,7 +22,7 @@ from tests.support.bounds import assert_same_bits, check
 from tests.support.float8 import check_scaled
 from tests.support.formats import FORMATS, tiled, varied
 from tests.support.groups import each_group, uneven_labels
-from tests.support.host_checks import check_dropout, check_rotation
+from tests.support.host_checks import check_dropout, check_rotation, check_spaced, check_transposed
 from tests.support.samples import GEOMETRIES, Case, each, normal
 from xnorm._api.groups.partition import Partition
 from xnorm._core import plan
@@ -177,6 +177,27 @@ def test_reversed_strides(host, case, rng):
     for one in map(case, TAILS):
         x = np.flip(normal(rng, one.shape))
         one.check(host, rng, x, dy=x, out=np.flip(np.empty_like(x)))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "float64"])
+def test_transposed_and_spaced_arrays(host, dtype, rng):
+    check_transposed(host, rng, dtype)
+    check_spaced(host, rng, dtype)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("layer_norm", (67, 16385)),
+        Case("layer_norm", (1, 515, 301), {"axis": 1}),
+        Case("group_norm", (1, 515, 303), {"num_groups": 101, "channel_axis": -1}),
+    ],
+    ids=["rows", "columns", "groups"],
+)
+def test_full_buffers_of_transposed_pieces(host, case, rng):
+    x, dy = normal(rng, (2, *case.shape))
+    dy, out = np.asfortranarray(dy), np.empty(x.shape, x.dtype, order="F")
+    check(host, case.backward, dy, x, out=out, **case.options(rng))
 
 
 @pytest.mark.parametrize("threads", [1, 5])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from xnorm._host.kernel.lines import Access, Elements, View
 from xnorm._host.llvm.math import VectorWords
-from xnorm._host.llvm.vector import Vector, VectorLike, gathered, matched, select
+from xnorm._host.llvm.vector import Vector, VectorLike, gathered, interleaved, matched, select
 from xnorm._math.values import Draw
 
 
@@ -69,7 +69,7 @@ class _RandomView(IndexView):
         used = first - code.load(start, "i64")
         with code.when((used < 0) | (used > 3 * lanes)):
             a, b, c, d = self._drawn(*VectorWords.halves(_counting(first, lanes, 4)))
-            code.store(stock, _interleaved(_interleaved(a, c), _interleaved(b, d)))
+            code.store(stock, interleaved(interleaved(a, c), interleaved(b, d)))
             code.store(start, first & -4)
         return code.load(stock + 4 * (first - code.load(start, "i64")), "i32", lanes)
 
@@ -82,10 +82,6 @@ class _RandomView(IndexView):
 def _counting(first: Vector, lanes: int, step: VectorLike = 1) -> Vector:
     numbers = ", ".join(f"i64 {lane}" for lane in range(lanes))
     return first if lanes == 1 else first + Vector(first.code, "i64", lanes, f"<{numbers}>") * step
-
-
-def _interleaved(a: Vector, b: Vector) -> Vector:
-    return a.shuffled(b, [i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)])
 
 
 class IntegerView(View):

@@ -72,6 +72,8 @@ class View:
     """In bytes, for strided access."""
     ahead: Vector | None = None
     """How many bytes further on the elements lie that are wanted next."""
+    spacing: int = 0
+    """The stride in elements, if it is from 2 to 4 and the kernel is compiled for it."""
 
     def at(self, i: VectorLike) -> Vector:
         return self.address + i * (
@@ -88,13 +90,26 @@ class View:
     def load(self, i: VectorLike, lanes: int, kind: str, count: Vector | None = None) -> Vector:
         """Of a partial vector, only `count` lanes lie within the line."""
         code, bits = self.address.code, f"i{8 * self.dtype.itemsize}"
-        if self.access is Access.STRIDED:
+        if self.spacing and count is None and lanes >= 8:
+            v = self._spaced(i, lanes, bits)
+        elif self.access is Access.STRIDED:
             v = gathered([code.load(address, bits) for address in self.addresses(i, lanes, count)])
         elif count is not None:
             v = code.load_first(count, self.at(i), bits, lanes)
         else:
             v = code.load(self.at(i), bits, lanes)
         return conversions.decode(v, self.dtype, kind)
+
+    def _spaced(self, i: VectorLike, lanes: int, bits: str) -> Vector:
+        """Pick the elements from two spans, of which the second ends with the last element."""
+        code, spacing = self.address.code, self.spacing
+        span, extent = lanes * (1 if spacing == 2 else 2), spacing * (lanes - 1) + 1
+        low, high = (
+            code.load(self.at(i) + start * self.dtype.itemsize, bits, span)
+            for start in (0, extent - span)
+        )
+        places = range(0, extent, spacing)
+        return low.shuffled(high, [p if p < span else p + 2 * span - extent for p in places])
 
     def store(self, i: VectorLike, v: Vector, count: Vector | None = None) -> None:
         self.store_bits(i, conversions.encode(v, self.dtype), count)
@@ -224,6 +239,7 @@ class Line:
             if lanes <= widths[0]:
                 yield from self._aligned_strips(position, out, lanes, alignment)
         strided = [name for name, view in self.views.items() if view.access is Access.STRIDED]
+        strided = [name for name in strided if not self.views[name].spacing]
         # The addresses of more lanes would not fit the registers. But that costs less than a draw
         # for each of only 8 lanes, whose rounds wait for each other.
         if strided and "index" not in strided:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from xnorm._host.kernel.lines import Alignment, Elements, Line, Terms, View
-from xnorm._host.llvm.vector import Vector, VectorLike, gathered, select
+from xnorm._host.llvm.vector import Vector, VectorLike, interleaved, select
 from xnorm._math.measuring import product
 from xnorm._math.reductions import Combining
 from xnorm._math.rotation import PASSING, Rotation
@@ -82,9 +82,5 @@ class _Pairs(Elements):
         )
 
     def _joined(self, a: Vector, b: Vector) -> Vector:
-        if self._pairs == 1:
-            return gathered([a, b])
-        lanes = range(self.lanes)
-        return a.shuffled(
-            b, [i // 2 + i % 2 * self._pairs for i in lanes] if self._interleaved else lanes
-        )
+        alternate = self._interleaved or self._pairs == 1
+        return interleaved(a, b) if alternate else a.shuffled(b, range(self.lanes))

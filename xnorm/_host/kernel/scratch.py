@@ -1,6 +1,6 @@
 """Where everything lies in a call's scratch memory. The planner and the kernel both ask here.
 
-    each thread's    working fields, values, accumulators, and a tile's state unless it is shared
+    each thread's    working fields, values, buffers, accumulators, and a tile's state if not shared
     each tile's      its state, if a later launch goes on from it
     each task's      its partial sums, if a later launch merges them
 
@@ -9,7 +9,7 @@ summary.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -47,22 +47,29 @@ class Sizes(NamedTuple):
 
 
 def sizes(
-    variant: Variant, accumulators: int, pieces: int, tile_size: int, values: int, shared: bool
+    variant: Variant,
+    accumulators: int,
+    pieces: int,
+    tile_size: int,
+    values: int,
+    shared: bool,
+    buffers: Iterable[tuple[str, int]] = (),
 ) -> Sizes:
     """`values` might be kept at once. `shared` says that the tiles' states outlast a launch."""
     summed, itemsize = variant.recipe.summed, variant.arithmetic.itemsize
     most_kept = values if variant.recipe.rotation else min(values, KEPT_VALUES)
     kept = most_kept + BLOCKS_AT_ONCE * SMALL_BLOCK if variant.recipe.format else 0
     kept = values if variant.kept else kept
-    accumulators = _padded(accumulators) if summed else 0
+    accumulators = padded(accumulators) if summed else 0
     summary = (tile_size + -tile_size % SIDE_BY_SIDE) * FLOAT64.itemsize
-    state = _padded(_settled(variant).size + pieces * _summary_width(variant) * summary)
+    state = padded(_settled(variant).size + pieces * _summary_width(variant) * summary)
     thread = _laid_out(
         {
             "working": _working(variant).size,
-            "kept": _padded(kept * itemsize) if variant.recipe.format else 0,
-            **{f"kept.{name}": _padded(kept * itemsize) for name in variant.kept},
-            "prepared": kept and _padded((most_kept // 16 + variant.family.capacity) * itemsize),
+            "kept": padded(kept * itemsize) if variant.recipe.format else 0,
+            **{f"kept.{name}": padded(kept * itemsize) for name in variant.kept},
+            "prepared": kept and padded((most_kept // 16 + variant.family.capacity) * itemsize),
+            **{f"buffer.{name}": padded(size) for name, size in buffers},
             "counters": accumulators,
             **{f"totals.{name}": accumulators * FLOAT64.itemsize for name in summed},
             **{f"recent.{name}": accumulators * itemsize for name in summed},
@@ -101,6 +108,10 @@ class Scratch:
     def values(self, kind: str) -> View:
         """The values that are `kept` for a later loop, or a line's `prepared` scales."""
         return View(self._own + self._entry(kind), self._variant.arithmetic)
+
+    def buffer(self, name: str) -> Vector:
+        """Return the address at which a piece of a transposed array waits."""
+        return self._own + self._entry(f"buffer.{name}")
 
     def state(self, offset: Vector, is_shared: Vector) -> "TileState":
         """Of the tile at this offset among the shared states, if they are shared."""
@@ -205,9 +216,9 @@ def _settled(variant: Variant) -> _Layout:
 
 def _field_bytes(variant: Variant, dtype: np.dtype[Any]) -> int:
     """With a spare line, which takes what a vector spills past the last slice."""
-    return _padded(variant.family.capacity * dtype.itemsize + CACHE_LINE)
+    return padded(variant.family.capacity * dtype.itemsize + CACHE_LINE)
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     """An odd number of cache lines, so that neighbouring buffers fall into different sets."""
     return (-(-size // CACHE_LINE) | 1) * CACHE_LINE

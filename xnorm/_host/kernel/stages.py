@@ -1,6 +1,6 @@
 """The work on one tile, stage by stage, for any family and any recipe."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from xnorm._host.kernel.lines import Elements, View
 from xnorm._host.kernel.scales import Scales
 from xnorm._host.kernel.scratch import TileState
 from xnorm._host.kernel.tiles import Piece, Tile, Totals
+from xnorm._host.kernel.transposing import Buffers
 from xnorm._host.kernel.variant import Stage
 from xnorm._host.llvm.math import VectorMath
 from xnorm._host.llvm.vector import Vector, select
@@ -27,6 +28,7 @@ class TileStages:
         self.element_names = [name for name in tile.position if name not in tile.variant.by_slice]
         self.kept: list[str] = []
         """The values that the rounds so far have left in the scratch."""
+        self.buffers = Buffers(tile)
 
     def run(self, accumulators: Accumulators | None) -> None:
         when, runs, stages = self.code.when, self.tile.runs, self.tile.variant.stages
@@ -49,7 +51,7 @@ class TileStages:
         names = [self.recipe.arithmetic, *(a.dtype.name for a in arrays)]
         m = VectorMath(dtypes.widest_arithmetic(names))
         with (
-            self._pieces("all", [*self.recipe.added_arrays, "total"]) as (_, piece),
+            self._pieces("all", [*self.recipe.added_arrays, "total"], ["total"]) as (_, piece),
             self.tile.sites(piece, {}) as site,
         ):
             for at in self.tile.line(site, m.kind, "all.ahead").steps():
@@ -105,7 +107,11 @@ class TileStages:
                 at.store(name, v)
             return [terms[name] for name in recipe.summed]
 
-        with self._pieces("all", self.element_names) as (_, piece):
+        # What has been added to total is not read again, so it is not worth a copy.
+        added = {"x", "residual"} if recipe.source == "total" else set()
+        spent = added.intersection(dict(tile.variant.transposed))
+        names = [name for name in self.element_names if name not in spent]
+        with self._pieces("all", names, recipe.stored) as (_, piece):
             if recipe.format:
                 Scales(tile, out).store(piece, self.settled)
                 return
@@ -203,11 +209,16 @@ class TileStages:
         return at
 
     @contextmanager
-    def _pieces(self, partition: str, names: Sequence[str]) -> Iterator[tuple[Vector, Piece]]:
+    def _pieces(
+        self, partition: str, names: Sequence[str], written: Collection[str] = ()
+    ) -> Iterator[tuple[Vector, Piece]]:
         """A loop over this launch's pieces of the tile: all of them, or just one."""
         first = self.first_pieces[partition]
-        with self.code.loop(first, first + self.tile.span(partition)) as index:
-            yield index, self.tile.piece(partition, index, names)
+        with (
+            self.code.loop(first, first + self.tile.span(partition)) as index,
+            self.buffers.holding(self.tile.piece(partition, index, names), written) as piece,
+        ):
+            yield index, piece
 
     @contextmanager
     def _unless_restored(self, one: Round) -> Iterator[None]:

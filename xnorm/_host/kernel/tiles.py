@@ -143,7 +143,8 @@ class Tile(ABC):
             stride = self.table[f"{site.axis}.{name}"] if access is Access.STRIDED else 0
             of_integers = IndexView if name == "index" else IntegerView
             seen_as = of_integers if name in recipe.integers else View
-            view = seen_as(site.position[name], dtype, access, stride)
+            spacing = dict(self.variant.spaced).get(name, 0)
+            view = seen_as(site.position[name], dtype, access, stride, spacing=spacing)
             if access is Access.DENSE and ahead and self._may_be_large(name):
                 view = replace(view, ahead=self.table[f"{ahead}.{name}"])
             views[name] = view
@@ -194,7 +195,7 @@ class Tile(ABC):
 
     def _may_be_large(self, name: str) -> bool:
         large = ROLES[name].span in (Span.ELEMENTS, Span.OPERAND) and name != "index"
-        return large and name not in self.variant.recipe.summed
+        return large and name not in (*self.variant.recipe.summed, *dict(self.variant.transposed))
 
     @abstractmethod
     @contextmanager

@@ -64,6 +64,10 @@ class Variant(NamedTuple):
     """If lines come in bands, the arrays that differ from one of its lines to the next."""
     kept: tuple[str, ...] = ()
     """The values of `Round.keeps` that wait in the scratch for the later passes."""
+    transposed: tuple[tuple[str, str], ...] = ()
+    """The arrays that go through buffers, which are dense, and the axis on which each is near."""
+    spaced: tuple[tuple[str, int], ...] = ()
+    """The strided inputs whose stride is a few elements, and how many."""
 
     @property
     def arithmetic(self) -> np.dtype[Any]:

@@ -199,6 +199,20 @@ def totals(vectors: Sequence[Vector], combine: Callable[[Vector, Vector], Vector
     return added(added(a, b, singles, 2), added(c, d, singles, 2), pairs, 2).folded(4, combine)
 
 
+def interleaved(a: Vector, b: Vector) -> Vector:
+    if a.lanes == 1:
+        return gathered([a, b])
+    return a.shuffled(b, [i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)])
+
+
+def transposed(rows: Sequence[Vector]) -> list[Vector]:
+    """Return the columns of these rows, whose number is a power of two."""
+    count = len(rows)
+    while half := len(rows) // 2:
+        rows = [*map(interleaved, rows[:half], rows[half:])]
+    return [rows[0].part(start, count) for start in range(0, rows[0].lanes, count)]
+
+
 def gathered(scalars: Sequence[Vector]) -> Vector:
     """The vector of these lanes."""
     v = scalars[0].splat(len(scalars))

@@ -31,7 +31,7 @@ MARGIN = 0.97
 def distances(tiling: Tiling, partition: Partition) -> dict[str, int]:
     """How many bytes ahead each array is prefetched."""
     slices, inner = tiling.slices, partition.inner.dim
-    within = slices.parts > 1 or not tiling.batches
+    within = (slices.parts > 1 and not tiling.slices_lead) or not tiling.batches
     next_tile = _steps(slices.dim, slices.most) if within else _steps(tiling.batches[-1], 1)
     if tiling.varies(slices.dim) and (
         shared := [d for d in tiling.batches if not tiling.varies(d)]
@@ -84,6 +84,7 @@ def candidates(tiling: Tiling) -> tuple[CachePolicy, ...]:
     recipe, family, arrays, *_ = tiling.variant
     itemsize = sum(a.dtype.itemsize for a in arrays if a.name == "out")
     bypassing = tiling.x_bytes // tiling.itemsize * itemsize >= BYPASS_BYTES
+    bypassing &= {*recipe.stored}.isdisjoint(dict(tiling.variant.transposed))
     if tiling.x_bytes < PREFETCH_BYTES and not bypassing:
         return (CachePolicy.PLAIN if family is Family.ROWS else CachePolicy.PREFETCHING,)
     late = [CachePolicy.LATE] * bool(recipe.stored)

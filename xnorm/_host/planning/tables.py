@@ -24,8 +24,9 @@ class Tables:
         pieces = max(one.pieces for one in tiling.partitions.values())
         accumulators, line = self._accumulators.number, tiling.partitions["all"].inner.most
         values = tiling.tile_room if tiling.variant.kept else line
+        buffers = [(name, size) for name, (size, _) in tiling.buffers().items()]
         self.scratch = scratch.sizes(
-            tiling.variant, accumulators, pieces, tiling.slices.most, values, shared=split
+            tiling.variant, accumulators, pieces, tiling.slices.most, values, split, buffers
         )
 
     def packed(self, by_piece: str | None, sums: bool) -> bytes:
@@ -66,11 +67,16 @@ class Tables:
             axes[f"{name}.ahead"] = dict.fromkeys(self._slots, 0) | ahead
         for axis, steps in axes.items():
             entries |= {f"{axis}.{name}": step for name, step in steps.items()}
+        for name, (_, steps) in tiling.buffers().items():
+            for axis, step in steps.items():
+                within = [f"{partition}.{axis}" for partition in tiling.partitions]
+                entries[f"array.{axis}.{name}"] = axes.get(axis, axes.get(f"all.{axis}", {}))[name]
+                entries |= {f"{loop}.{name}": step for loop in (axis, f"buffer.{axis}", *within)}
         return entries
 
     def _tile_levels(self) -> list[Level]:
-        *batches, slices = cuts = self._tiling.cuts
-        levels = [*map(self._level, batches), self._level(slices, "first_slice")]
+        cuts, slices = self._tiling.cuts, self._tiling.slices
+        levels = [self._level(cut, "first_slice" if cut is slices else None) for cut in cuts]
         # Every tile of a task has the same accumulators.
         levels = [
             Level(turns, {**steps, "state": number * self.scratch.tile, "accumulator": 0})

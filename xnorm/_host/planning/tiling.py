@@ -11,7 +11,9 @@ from xnorm._core import roles
 from xnorm._core.geometry import Dim, Problem, continues, merged
 from xnorm._graph.recipe import Recipe
 from xnorm._host.kernel.lines import Access
+from xnorm._host.kernel.scratch import padded
 from xnorm._host.kernel.variant import ArrayKind, Family, Variant
+from xnorm._host.planning import strides
 
 SHORT_SLICE = 16
 """Below this length, a slice's own vectors would be mostly tail."""
@@ -27,6 +29,11 @@ COLUMN_PIECE = 512
 
 ROW_TILE_BYTES = 16 << 10
 COLUMN_TILE_BYTES = 128 << 10
+BUFFER_BYTES = 640 << 10
+"""For a tile's transposed arrays, if that leaves it `FEWEST_TRANSPOSED` slices."""
+FEWEST_TRANSPOSED = 16
+MOST_BUFFER_BYTES = 8 << 20
+"""A call that would need more transposes nothing."""
 
 MOST_ACCUMULATORS = 1 << 17
 """Gradients with more elements to a tile are summed piece by piece."""
@@ -89,10 +96,13 @@ class Tiling(NamedTuple):
     x_bytes: int
     itemsize: int
     """The source's."""
+    slices_lead: bool = False
+    """Whether the loop over the slices is outside the batches, since it may be the batch."""
 
     @property
     def cuts(self) -> list[Cut]:
-        return [*[Cut(dim, 1) for dim in self.batches], self.slices]
+        cuts = [Cut(dim, 1) for dim in self.batches]
+        return [self.slices, *cuts] if self.slices_lead else [*cuts, self.slices]
 
     @property
     def tiles(self) -> int:
@@ -112,12 +122,36 @@ class Tiling(NamedTuple):
         """For a batch of this size in place of that. Nothing is cut in another way."""
         if size == before:
             return self
-        variant, batches, slices, columns, partitions, length, x_bytes, itemsize = self
-        old, *others = batches or [slices.dim]
+        variant, batches, slices, columns, partitions, length, x_bytes, itemsize, lead = self
+        old = slices.dim if lead or not batches else batches[0]
         new = Dim(old.size // before * size, False, old.strides)
-        batches, slices = ([new, *others], slices) if batches else ([], Cut(new, slices.most))
+        if old is slices.dim:
+            slices = Cut(new, slices.most)
+        else:
+            batches = [new, *batches[1:]]
         x_bytes = x_bytes // before * size
-        return Tiling(variant, batches, slices, columns, partitions, length, x_bytes, itemsize)
+        return Tiling(
+            variant, batches, slices, columns, partitions, length, x_bytes, itemsize, lead
+        )
+
+    def buffers(self) -> dict[str, tuple[int, dict[str, int]]]:
+        """Return the bytes of each transposed array's buffer, and its step along each axis."""
+        (_, outer, inner), found = self.partitions["all"], {}
+        if self.variant.family is Family.ROWS:
+            line, length, turns = "inner", inner.most, {"slice": self.slices.most}
+        else:
+            line, length, turns = (
+                "column",
+                self.slices.most * self.columns.size,
+                {"inner": inner.most},
+            )
+        turns["outer"] = outer.most
+        itemsizes = {name: dtype.itemsize for name, dtype, _ in self.variant.arrays}
+        for name, near in self.variant.transposed:
+            pitch = padded(length * itemsizes[name])
+            steps = {axis: pitch * (1 if axis == near else turns[near]) for axis in turns}
+            found[name] = pitch * math.prod(turns.values()), steps | {line: itemsizes[name]}
+        return found
 
     def summed_stride(self, dim: Dim) -> int:
         """Of the first summed gradient. No two axes along which they vary have the same."""
@@ -147,6 +181,12 @@ class Tiling(NamedTuple):
 
 
 def tile(problem: Problem) -> Tiling:
+    tiling = _tiled(problem)
+    tiling = _with_buffers(problem, tiling) or tiling
+    return tiling._replace(variant=tiling.variant._replace(kept=_kept(tiling)))
+
+
+def _tiled(problem: Problem) -> Tiling:
     (recipe, by_slice), arguments = _by_slice(problem), problem.arguments
     by_element = [name for name in roles.by_element(arguments) if name not in by_slice]
     single = Dim(1, True, dict.fromkeys(arguments, 0))
@@ -183,10 +223,59 @@ def tile(problem: Problem) -> Tiling:
     banded = family is not Family.ROWS and (recipe.is_light or itemsize <= 2 or not recipe.stored)
     # Along one line, four steps share a draw of random numbers.
     banded &= ("index", Access.DENSE) not in [(name, way) for name, _, way in arrays]
+    spaced = strides.spaced(problem, along)
+    banded &= bool(recipe.rounds or recipe.summed or not spaced)  # Else its lines share nothing.
     descending = tuple(name for name in by_element if partitions["all"].inner.dim.strides[name])
-    variant = Variant(recipe, family, arrays, descending if banded else ())
-    tiling = Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
-    return tiling._replace(variant=variant._replace(kept=_kept(tiling)))
+    variant = Variant(recipe, family, arrays, descending if banded else (), spaced=spaced)
+    return Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
+
+
+def _with_buffers(problem: Problem, tiling: Tiling) -> Tiling | None:
+    """Return the tiling in which the arrays that cross the lines are transposed, if any can be.
+
+    Each slice keeps its lines and pieces, and so its bits.
+    """
+    variant, slices, (_, outer, inner) = tiling.variant, tiling.slices, tiling.partitions["all"]
+    rows, kept = variant.family is Family.ROWS, [*tiling.batches, slices.dim]
+    if not rows:
+        across = {"inner": inner.dim, "outer": outer.dim}
+        crossing = strides.crossing(problem, tiling.columns, across)
+    else:
+        if problem.dims and problem.dims[-1].reduced:
+            slices = slices._replace(dim=strides.tile_axis(problem, inner.dim, kept))
+        crossing = strides.crossing(problem, inner.dim, {"slice": slices.dim, "outer": outer.dim})
+    walks = [
+        [(cut.dim.size, cut.most) for cut in (one.outer, one.inner)]
+        + [dim.size for dim in one.sections if dim.size > 1]
+        for one in (tiling.partitions["measured"], tiling.partitions["all"])
+    ]
+    if walks[0] != walks[1] and variant.recipe.rounds:  # A buffer has one layout for all passes.
+        crossing = {n: a for n, a in crossing.items() if n not in variant.recipe.measured_arrays}
+    if not crossing:
+        return None
+
+    arrays = [a._replace(access=Access.DENSE) if a.name in crossing else a for a in variant.arrays]
+    tiling = tiling._replace(
+        variant=variant._replace(arrays=tuple(arrays), transposed=(*crossing.items(),)),
+        batches=[dim for dim in kept if dim is not slices.dim],
+        slices_lead=slices.dim is problem.dims[0],
+    )
+
+    def buffered(most: int) -> int:
+        buffers = tiling._replace(slices=Cut(slices.dim, most)).buffers()
+        return sum(size for size, _ in buffers.values())
+
+    # A tile shrinks to stay in the cache, but still fills the arrays' cache lines.
+    fewest = -(-FEWEST_TRANSPOSED // tiling.columns.size)
+    if rows and "slice" not in crossing.values():
+        fewest = -(-fewest // outer.most)
+    most = variant.family.capacity if rows else slices.most
+    while most >= 2 * fewest and buffered(most) > BUFFER_BYTES:
+        most //= 2
+    if not tiling.slices_lead:
+        most = even_part(slices.dim.size, most, fewest)
+    fits = buffered(most) <= MOST_BUFFER_BYTES
+    return tiling._replace(slices=Cut(slices.dim, most)) if fits else None
 
 
 def _by_slice(problem: Problem) -> tuple[Recipe, set[str]]:
