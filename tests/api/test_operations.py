@@ -48,6 +48,11 @@ def pow_slope(v, p):
     return np.where(p == 0, 0, p * lowered)
 
 
+def half_power(p):
+    """With an array for its exponent, NumPy takes no root in place of the power."""
+    return lambda v: v**p, lambda v: p * v ** np.full_like(v, p - 1)
+
+
 def flat(v, *_):
     return np.zeros_like(v)
 
@@ -86,6 +91,7 @@ UNARY = {
     "asinh": (np.arcsinh, lambda v: 1 / np.hypot(1, v)),
     "erf": (erf, lambda v: 2 / math.sqrt(math.pi) * np.exp(-(v**2))),
     "sigmoid": (sigmoid, lambda v: sigmoid(v) * sigmoid(-v)),
+    **{f"pow{p:+}": half_power(p) for p in (-5.5, -0.5, 1.5, 5.5)},
 }
 SEVERAL = {
     "divide": (np.divide, lambda a, b: 1 / b, lambda a, b: -(a / b) / b),
@@ -171,7 +177,7 @@ def exactly(name, arguments):
 def assert_accurate(what, actual, exact, dtype):
     size = np.maximum(1, abs(exact))
     slack = bounds.STEP_TOLERANCE[dtype] * size
-    if "pow" in what:
+    if what.endswith("pow"):
         slack *= np.maximum(1, np.log(size))
     bounds.assert_within(what, actual, exact, slack, dtype)
 

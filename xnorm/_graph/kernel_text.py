@@ -13,14 +13,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from xnorm._graph.nodes import NODE_OPERATIONS, Node, needed
-from xnorm._graph.operations import COSTLY
+from xnorm._graph.operations import COSTLY, HALF_POWERS
 from xnorm._graph.statistics import FOUND_ANYWAY, STATISTICS
 from xnorm._math.reductions import Reduction
 
 Part: TypeAlias = tuple[Reduction, tuple[str, ...]]
 """One of a round's reductions, and the words of an element's values for it."""
 
-ELEMENTARY = (COSTLY | {"quick_exp"}) - {"divide", "reciprocal", "sqrt", "rsqrt"}
+ELEMENTARY = (COSTLY | {"quick_exp"}) - {"divide", "reciprocal", "rsqrt", *HALF_POWERS.values()}
 """The operations that take tens of instructions."""
 RANDOM = frozenset(["uniform", "uniform_by_array"])
 

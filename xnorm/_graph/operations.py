@@ -71,6 +71,16 @@ def _minus_one(*_: Value) -> float:
     return -1.0
 
 
+def _half_power(exponent: float) -> Operation:
+    return _function(
+        lambda m, v: standard.half_power(m, v, exponent),
+        lambda m, y, v: exponent * standard.half_power(m, v, exponent - 1),
+    )
+
+
+HALF_POWERS = {n / 2: "sqrt" if n == 1 else f"pow{n / 2:+}" for n in range(-11, 12, 2)}
+"""The operation that `**` is for each of these exponents. NumPy too takes 0.5 for a root."""
+
 _ROTATE = Operation(
     rotation.rotated,
     (
@@ -134,6 +144,7 @@ OPERATIONS: dict[str, Operation] = {
     "sqrt": _function(lambda m, v: m.sqrt(v), lambda m, y, v: 0.5 / y),
     "rsqrt": _function(lambda m, v: 1.0 / m.sqrt(v), lambda m, y, v: -0.5 * y * y * y),
     "pow": _function(lambda m, v, p: m.pow(v, p), special.pow_slope, special.pow_slope_by_exponent),
+    **{name: _half_power(p) for p, name in HALF_POWERS.items() if name != "sqrt"},
     "exp": _function(lambda m, v: m.exp(v), lambda m, y, v: y),
     "expm1": _function(lambda m, v: m.expm1(v), lambda m, y, v: m.exp(v)),
     "log": _function(lambda m, v: m.log(v), lambda m, y, v: 1.0 / v),
@@ -176,7 +187,7 @@ OPERATIONS: dict[str, Operation] = {
 
 UNBOUNDED = frozenset(
     "divide reciprocal square sqrt rsqrt pow exp expm1 log log1p log2 log10 sinh cosh".split()  # noqa: SIM905
-)
+).union(HALF_POWERS.values())
 """The operations whose value or slope can be infinite at ordinary arguments."""
 
 COSTLY = UNBOUNDED - {"square"} | frozenset(

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from xnorm._graph.operations import OPERATIONS
+from xnorm._graph.operations import HALF_POWERS, OPERATIONS
 
 
 class Kind(NamedTuple):
@@ -62,6 +62,7 @@ ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **ON_INTEGERS,
     "maximum": lambda a, b: a if a >= b or a != a else b,
     "minimum": lambda a, b: a if a <= b or a != a else b,
+    **{name: p.__rpow__ for p, name in HALF_POWERS.items()},
     **{name: getattr(math, name) for name in _IN_MATH.split()},
     "divide": operator.truediv,
     "pow": operator.pow,

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from xnorm._graph.operations import OPERATIONS
+from xnorm._graph.operations import HALF_POWERS, OPERATIONS
 
 Spelling: TypeAlias = Callable[..., Any]
 Table: TypeAlias = dict[str, Spelling]
@@ -46,6 +46,8 @@ def _divide(trace: Any, a: Any, b: Any, /, *, rounding_mode: str | None = None) 
 
 def _pow(trace: Any, x: Any, /, exponent: Any) -> Any:
     number = trace.number(exponent)
+    if number in HALF_POWERS and trace.dialect.module is None:
+        return trace.apply(HALF_POWERS[number], (x,))
     if number is None or not 1 <= abs(number) <= LARGEST_WHOLE_EXPONENT or number != int(number):
         return trace.apply("pow", (x, exponent))
     if trace.dialect.module is not None and (type(number) is float or number < 2):

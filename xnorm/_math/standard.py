@@ -16,6 +16,17 @@ def sign(m: Math, v: Value) -> Value:
     return m.where(v != v, math.nan, special.sign(m, v))
 
 
+def half_power(m: Math, v: Value, exponent: float) -> Value:
+    """Return v to a power that ends in .5. As in `pow`, -0 and -inf count as positive."""
+    base = m.where(v == -math.inf, math.inf, v + 0.0)
+    if hasattr(m, "xp"):  # A library would find 0 times infinity for the slope of these products.
+        return m.pow(base, exponent)
+    power = m.sqrt(base)
+    for _ in range(int(abs(exponent))):
+        power = power * base
+    return power if exponent > 0 else 1.0 / power
+
+
 def floor(m: Math, v: Value) -> Value:
     nearest = m.round(v)
     return m.where(nearest > v, nearest - 1.0, nearest)

@@ -17,7 +17,7 @@ from xnorm._core.grouping import GROUP
 from xnorm._core.plan import CACHES, MOST_BLUEPRINTS
 from xnorm._graph import shapes
 from xnorm._graph.nodes import Labels, Node, NodeGraph
-from xnorm._graph.operations import OPERATIONS
+from xnorm._graph.operations import HALF_POWERS, OPERATIONS
 from xnorm._graph.shapes import REDUCTIONS, VIEWS, Input, Line, category
 from xnorm._graph.statistics import Slices
 
@@ -49,6 +49,7 @@ class Program:
         results: tuple[str, ...],
     ) -> None:
         self._function, self._built_ins, self.results = function, built_ins, results
+        self._is_torch = getattr(dialect.module, "__name__", None) == "torch"
         self.described = described = shapes.describe(texts, inputs, dialect)
         self.lines, wanted = _needed(texts, results)
         used = [word for word in described if word in wanted]
@@ -183,7 +184,9 @@ class Program:
         if operation == "astype":
             return _cast(m, v, self.dtypes[words[0]], self.dtypes[word])
         if operation == "pow" and literals:
-            return m.broadcast(_power(m, m.as_number(v), float(literals[0])), labels)
+            v, exponent = m.as_number(v), float(literals[0])
+            is_rsqrt = exponent == -0.5 and self._is_torch  # Its own differs at -0 and -inf.
+            return m.broadcast(m.apply("rsqrt", v) if is_rsqrt else _power(m, v, exponent), labels)
         if OPERATIONS[operation].gives_condition:
             # A library rounds a number to the dtype of the floats that it is compared with.
             strong = [self.dtypes[one] for one in words if one in self.dtypes.keys() - self._weak]
@@ -244,11 +247,11 @@ def _cast(m: NodeGraph, v: Node, given: str, wanted: str) -> Node:
 
 
 def _power(m: NodeGraph, v: Node, exponent: float) -> Node:
-    if exponent == -0.5:
-        return m.apply("rsqrt", v)
+    if exponent in HALF_POWERS:
+        return m.apply(HALF_POWERS[exponent], v)
     if exponent < 0:
         return _power(m, m.apply("reciprocal", v), -exponent)
-    if exponent in (0.5, 1):
-        return m.sqrt(v) if exponent < 1 else v
+    if exponent == 1:
+        return v
     square = m.apply("square", _power(m, v, math.floor(exponent / 2)))
     return square * v if exponent % 2 else square

@@ -24,11 +24,12 @@ from xnorm._graph import reach
 from xnorm._graph.array_spellings import NUMPY
 from xnorm._graph.array_tracing import ArrayTrace
 from xnorm._graph.expressions import OUTSIDE, Expression
+from xnorm._graph.operations import HALF_POWERS
 from xnorm._graph.snapshots import Observer, Snapshot
 from xnorm._graph.steps import Step
 from xnorm._graph.tracing import StandIn
 
-_EXPONENTS = frozenset([-2, -1, -0.5, 0.5, 1, 2, 3, 4])
+_EXPONENTS = frozenset([-2, -1, 1, 2, 3, 4, *HALF_POWERS])
 """The exponents that are part of the code, since a general power takes several times as long."""
 _CHANGES_ARRAY = (
     "a fused function may not change an array that it uses, since the kernel reads it only "
