@@ -59,6 +59,10 @@ def test_whole_blocks():
     assert re.search(r"of 11 .* [\d.]+×", mean)
 
 
+def test_layouts():
+    assert len(re.findall(r"[\d.]+× +\|", report.markdown(run("layouts")))) == 16
+
+
 def test_startup():
     assert run("startup", ["layer_norm(x, w, w)"])[-1]["First process, ms"] > 0
 

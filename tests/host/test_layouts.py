@@ -139,3 +139,15 @@ def test_a_row_too_long_for_a_buffer_is_read_where_it_lies(transposed, rng):
     expected = xnorm.elementwise(np.ascontiguousarray(x), rotation)
     assert_same_bits(xnorm.elementwise(x, rotation), expected)
     assert not transposed()
+
+
+@thorough
+@pytest.mark.parametrize("width", [2, 3])
+def test_the_statistics_of_short_slices_do_not_depend_on_their_neighbours(width, rng):
+    x = normal(rng, (1037, width), mean=5) * 10.0 ** rng.integers(-9, 9, (1037, 1))
+    count, mean, var = whole = xnorm.summarize(x, axis=1)
+    np.testing.assert_array_equal(count, width)
+    exact = x.astype(np.longdouble)
+    np.testing.assert_allclose([mean, var], [exact.mean(1), exact.var(1)], rtol=1e-12)
+    for part in (slice(0, 7), slice(3, 12), slice(500, None)):
+        assert_same_bits(tuple(xnorm.summarize(x[part], axis=1)), tuple(v[part] for v in whole))

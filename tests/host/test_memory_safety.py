@@ -156,6 +156,13 @@ def test_statistics_returned_saved_and_given(host, case, rng):
         one.check(host, rng, x, mean=stats.mean, var=stats.var)
 
 
+def test_statistics_of_short_slices(host, rng):
+    for rows in (2, 7, 8, 9, 521):
+        x, dy = normal(rng, (2, rows, 3))
+        _, stats = check(host, "layer_norm", x, return_stats=True)
+        check(host, "layer_norm_backward", dy, x, stats=stats)
+
+
 @each(FAMILIES, "rows", "columns")
 def test_totals_and_norms(host, case, rng):
     for one in map(case, TAILS):

@@ -114,8 +114,10 @@ class Tile(ABC):
             for name, dtype, access in self.variant.arrays
             if access is Access.BY_SLICE
         }
-        scalars = {**self.scalars, "length": self.length}
-        return Line(self.size, "double", {**views, **fields}, scalars).steps((4, 1))
+        dense, scalars = self.variant.dense_by_slice, {**self.scalars, "length": self.length}
+        views |= {name: replace(views[name], access=Access.DENSE) for name in dense or ()}
+        widths = (4, 1) if dense is None else (8, 1)
+        return Line(self.size, "double", {**views, **fields}, scalars).steps(widths)
 
     def piece(self, partition: str, index: Vector, names: Sequence[str]) -> Piece:
         """One piece of the slices, in the arrays of these names."""

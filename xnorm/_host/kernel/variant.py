@@ -68,6 +68,8 @@ class Variant(NamedTuple):
     """The arrays that go through buffers, which are dense, and the axis on which each is near."""
     spaced: tuple[tuple[str, int], ...] = ()
     """The strided inputs whose stride is a few elements, and how many."""
+    dense_by_slice: tuple[str, ...] | None = None
+    """If to settle the slices is most of the work, those of `by_slice` that are dense."""
 
     @property
     def arithmetic(self) -> np.dtype[Any]:

@@ -227,6 +227,9 @@ def _tiled(problem: Problem) -> Tiling:
     banded &= bool(recipe.rounds or recipe.summed or not spaced)  # Else its lines share nothing.
     descending = tuple(name for name in by_element if partitions["all"].inner.dim.strides[name])
     variant = Variant(recipe, family, arrays, descending if banded else (), spaced=spaced)
+    if family is Family.COLUMNS and length < SHORT_SLICE and recipe.rounds:
+        dense = [n for n in variant.by_slice if slices.strides[n] == arguments[n].dtype.itemsize]
+        variant = variant._replace(dense_by_slice=tuple(dense))
     return Tiling(variant, batches, cut, columns, partitions, length, x_bytes, itemsize)
 
 
