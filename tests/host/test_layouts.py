@@ -133,6 +133,17 @@ def test_dynamic_scales_beside_a_transposed_operand(form, transposed, rng):
 
 
 @thorough
+@pytest.mark.parametrize("block", [True, 32])
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_dynamic_scales_with_out_in_the_other_order(block, orders, transposed, rng):
+    x, options = normal(rng, (75, 3 * 32)), {"dtype": "int8", "dynamic_scale": block}
+    out = np.zeros(x.shape, np.int8, order=orders[1])
+    found = xnorm.elementwise(x.copy(orders[0]), None, out=out, **options)
+    assert_same_bits(tuple(found), tuple(xnorm.elementwise(x, None, **options)))
+    assert transposed() == {"out"}
+
+
+@thorough
 def test_a_row_too_long_for_a_buffer_is_read_where_it_lies(transposed, rng):
     x = fortran(normal(rng, (9, 300_000)))
     rotation = post.rotate(*normal(rng, (2, 150_000)))

@@ -140,11 +140,8 @@ class Tiling(NamedTuple):
         if self.variant.family is Family.ROWS:
             line, length, turns = "inner", inner.most, {"slice": self.slices.most}
         else:
-            line, length, turns = (
-                "column",
-                self.slices.most * self.columns.size,
-                {"inner": inner.most},
-            )
+            width = self.slices.most * self.columns.size
+            line, length, turns = "column", width, {"inner": inner.most}
         turns["outer"] = outer.most
         itemsizes = {name: dtype.itemsize for name, dtype, _ in self.variant.arrays}
         for name, near in self.variant.transposed:
