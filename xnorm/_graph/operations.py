@@ -74,7 +74,7 @@ def _minus_one(*_: Value) -> float:
 def _half_power(exponent: float) -> Operation:
     return _function(
         lambda m, v: standard.half_power(m, v, exponent),
-        lambda m, y, v: exponent * standard.half_power(m, v, exponent - 1),
+        lambda m, y, v: standard.half_power_slope(m, y, v, exponent),
     )
 
 

@@ -17,14 +17,26 @@ def sign(m: Math, v: Value) -> Value:
 
 
 def half_power(m: Math, v: Value, exponent: float) -> Value:
-    """Return v to a power that ends in .5. As in `pow`, -0 and -inf count as positive."""
-    base = m.where(v == -math.inf, math.inf, v + 0.0)
+    """Return v to a power that ends in .5."""
+    base = _base(m, v)
     if hasattr(m, "xp"):  # A library would find 0 times infinity for the slope of these products.
         return m.pow(base, exponent)
-    power = m.sqrt(base)
+    # With the factor of 4, the divisor of any finite result is a normal number.
+    power = m.sqrt(base) if exponent > 0 else 4.0 * m.sqrt(base)
     for _ in range(int(abs(exponent))):
         power = power * base
-    return power if exponent > 0 else 1.0 / power
+    return power if exponent > 0 else 4.0 / power
+
+
+def half_power_slope(m: Math, y: Value, v: Value, exponent: float) -> Value:
+    if exponent > 0:
+        return exponent * half_power(m, v, exponent - 1)
+    return exponent * y / _base(m, v)
+
+
+def _base(m: Math, v: Value) -> Value:
+    """Return v, but 0 for -0 and inf for -inf, as `pow` takes them."""
+    return m.where(v == -math.inf, math.inf, v + 0.0)
 
 
 def floor(m: Math, v: Value) -> Value:
