@@ -1,12 +1,14 @@
 """The host kernels kept on disk: their keys, their files, and processes that share them."""
 
 import functools
+import hashlib
 import os
 import shutil
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import llvmlite
 import numpy as np
@@ -269,6 +271,15 @@ def test_the_entries_unused_for_longest_make_room(tmp_path, monkeypatch):
     assert [bool(store.read(tmp_path, name)) for name in names] == [True, False, False, True, True]
     assert notes.exists()
     assert not draft.exists()
+
+
+def test_the_folder_is_seldom_searched_and_stays_near_its_capacity(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "CAPACITY", 500_000)
+    monkeypatch.setattr(store, "_trim", trim := mock.Mock(wraps=store._trim))
+    for number in range(1500):
+        store.write(tmp_path, hashlib.sha256(bytes(number)).hexdigest(), bytes(500))
+    assert trim.call_count < 150
+    assert 0.99 < sum(path.stat().st_size for path in tmp_path.iterdir()) / store.CAPACITY < 1.1
 
 
 @posix

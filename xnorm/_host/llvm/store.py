@@ -15,6 +15,8 @@ import tempfile
 CAPACITY = 64 * 2**20
 """Bytes, for some thousands of kernels. Beyond it, those that have lain unused the longest go."""
 
+_TRIMS_PER_CAPACITY = 64
+"""On average. The folder is about this fraction too full when it is trimmed."""
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _OURS = re.compile(r"[0-9a-f]{64}-\d+\.xnorm(\.\w+)?")
 """Entries, and what a writer that was killed has left. No other file is ever removed."""
@@ -64,7 +66,9 @@ def write(folder: str, key: str, contents: bytes) -> None:
             os.replace(draft, path)
         except OSError:
             os.remove(draft)
-        _trim(folder)
+        # A trim looks at every file. So it is done by chance, which the key supplies.
+        if int(key, 16) % (CAPACITY // _TRIMS_PER_CAPACITY) < len(contents):
+            _trim(folder)
 
 
 def _path(folder: str, key: str) -> str:
