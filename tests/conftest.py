@@ -1,5 +1,6 @@
 """The fixtures that carry one test to every backend, the markers, and the rule on skips."""
 
+import gc
 import getpass
 import os
 import tempfile
@@ -59,6 +60,26 @@ def tensors_as_cuda():
 
     with emulating() as machine, cpu_tensors_as_cuda():
         yield machine
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """The peers hold millions of objects, which a full collection takes a second to visit."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What importing the tests creates is there to stay."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        # The collector spaces full collections by the heap's size, and now sees a tiny heap.
+        gc.set_threshold(*gc.get_threshold()[:2], 100)
+        gc.enable()
 
 
 def pytest_addoption(parser):
