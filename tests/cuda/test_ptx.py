@@ -1,5 +1,6 @@
 """What NVRTC makes of the kernels is right, on each architecture."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -103,20 +104,25 @@ test_long_blocks = carried(formats.test_long_blocks_with_a_short_last_one)
 test_every_float8_is_read = carried(float8.test_every_value_is_read_exactly, float8.CudaWithOut)
 test_every_rounding_to_float8 = carried(float8.test_every_rounding, float8.CudaWithOut)
 
-test_known_values = carried(hard.test_known_values)
-test_large_mean = carried(hard.test_large_mean)
 test_large_mean_channels_last = carried(hard.test_large_mean_channels_last)
-test_outlier = carried(hard.test_outlier)
 test_outlier_in_long_slices = carried(hard.test_outlier_in_long_slices)
-test_constant_slices = carried(hard.test_constant_slices)
 test_long_constant_slices = carried(hard.test_long_constant_slices)
-test_overflow_and_underflow = carried(hard.test_overflow_and_underflow)
 test_overflow_in_long_slices = carried(hard.test_overflow_and_underflow_in_long_slices)
 test_one_huge_value_in_place = carried(hard.test_one_huge_value_in_place)
-test_saved_statistics_that_overflowed = carried(hard.test_saved_statistics_that_overflowed)
-test_dx_is_in_range_where_rstd_is_not = carried(hard.test_dx_is_in_range_where_rstd_is_not)
-test_extreme_dy_and_weight = carried(hard.test_extreme_dy_and_weight)
-test_zero_slices = carried(hard.test_zero_slices)
-test_l2_below_eps = carried(hard.test_below_eps_l2_is_a_plain_division)
-test_slices_of_one = carried(hard.test_slices_of_one)
 test_nan_and_infinity = carried(hard.test_nan_and_infinity_stay_in_their_slice)
+
+# NVRTC has one compiler for sm_80 and sm_90, and another from sm_100 on. With short slices, the two
+# targets of a compiler differ only in conversions, which the tests above cover.
+by_compiler = functools.partial(carried, slow=(80, 100))
+
+test_known_values = by_compiler(hard.test_known_values)
+test_large_mean = by_compiler(hard.test_large_mean)
+test_outlier = by_compiler(hard.test_outlier)
+test_constant_slices = by_compiler(hard.test_constant_slices)
+test_overflow_and_underflow = by_compiler(hard.test_overflow_and_underflow)
+test_saved_statistics_that_overflowed = by_compiler(hard.test_saved_statistics_that_overflowed)
+test_dx_is_in_range_where_rstd_is_not = by_compiler(hard.test_dx_is_in_range_where_rstd_is_not)
+test_extreme_dy_and_weight = by_compiler(hard.test_extreme_dy_and_weight)
+test_zero_slices = by_compiler(hard.test_zero_slices)
+test_l2_below_eps = by_compiler(hard.test_below_eps_l2_is_a_plain_division)
+test_slices_of_one = by_compiler(hard.test_slices_of_one)

@@ -75,8 +75,11 @@ def interpreting(architecture):
         yield machine
 
 
-def carried(test, make_backend=backends.Cuda):
-    """A copy of a test that takes a `backend` or a `way`, which runs on each architecture."""
+def carried(test, make_backend=backends.Cuda, slow=()):
+    """A copy of a test that takes a `backend` or a `way`, which runs on each architecture.
+
+    On those in `slow`, it belongs to the slow tier.
+    """
     parameters = inspect.signature(test).parameters
     (name,) = {"backend", "way"} & {*parameters}
 
@@ -90,5 +93,6 @@ def carried(test, make_backend=backends.Cuda):
     copy.__signature__ = inspect.Signature([*kept, parameters[name].replace(name="architecture")])
     # The architecture varies fastest, so that `launch` still remembers the one before.
     marks = [mark for mark in getattr(test, "pytestmark", []) if mark.args[:1] != (name,)]
-    copy.pytestmark = [*marks, each_architecture.mark]
+    each = [pytest.param(a, marks=[pytest.mark.slow] * (a in slow), id=f"sm_{a}") for a in DEVICES]
+    copy.pytestmark = [*marks, pytest.mark.parametrize("architecture", each).mark]
     return copy

@@ -25,8 +25,7 @@ outcomes = {}
 
 def run(ptx, name, grid, block, arguments, shared_bytes=0):
     """`arguments` has each parameter's bytes. The kernel may reach the buffers they point into."""
-    # Two architectures often get the same code.
-    ptx = re.sub(r"^\.target .*", "", ptx, count=1, flags=re.MULTILINE)
+    ptx = essence(ptx)
     kernel = parsed(ptx, name)
     check(kernel, grid, block, arguments, shared_bytes)
     buffers = emulator_launch.reachable(arguments)
@@ -40,6 +39,17 @@ def run(ptx, name, grid, block, arguments, shared_bytes=0):
         outcomes[key] = [buffer.bytes.copy() for buffer in buffers]
     if len(outcomes) > REMEMBERED_LAUNCHES:
         del outcomes[next(iter(outcomes))]
+
+
+@lru_cache(maxsize=64)
+def essence(ptx):
+    """Return the text without its target and unused flags, often all that two targets differ in."""
+
+    def if_used(flag):
+        return flag[0] if ptx.count(flag[1]) > 1 else ""
+
+    ptx = re.sub(r"^\.target .*", "", ptx, count=1, flags=re.MULTILINE)
+    return re.sub(r"^\.global \.align 1 \.u8 (\w+)( = 1)?;\n", if_used, ptx, flags=re.MULTILINE)
 
 
 def fingerprint(arguments, buffers):
