@@ -4,9 +4,19 @@ import pytest
 
 pytest.importorskip("jax")
 
+import jax
+
 from tests.support import product, ways_jax
 
 pytestmark = pytest.mark.thorough
+
+
+@pytest.fixture(autouse=True)
+def quickly_compiled():
+    """Each program runs once, on 48 elements. Other files test what XLA's full pipeline makes."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.mark.parametrize("way", ways_jax.WAYS)
