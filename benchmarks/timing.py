@@ -10,10 +10,11 @@ ROUNDS = 5
 STRAGGLER = 10  # times the quickest contender's time
 
 
-def turns(runs, device, seconds, rounds=ROUNDS, contexts=None):
+def turns(runs, device, seconds, rounds=ROUNDS, contexts=None, alternating=False):
     """For each function in `runs`, a dict, the samples of each turn. All take about `seconds`.
 
     `contexts` holds, for the functions that need one, what makes the context to run them in.
+    With `alternating`, every other round has the opposite order.
     """
     contexts = dict.fromkeys(runs, nullcontext) | (contexts or {})
     for key, run in runs.items():
@@ -21,8 +22,8 @@ def turns(runs, device, seconds, rounds=ROUNDS, contexts=None):
             run()  # compiles
     share = seconds / len(runs)
     taken = {key: [] for key in runs}
-    for _ in range(rounds):
-        for key, run in runs.items():
+    for index in range(rounds):
+        for key, run in [*runs.items()][:: -1 if alternating and index % 2 else 1]:
             device.settle()
             with contexts[key]():
                 taken[key].append(_turn(run, device, share / rounds))

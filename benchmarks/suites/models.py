@@ -1,14 +1,16 @@
 """Time whole models, converted against unconverted: a training step, and one decoded token.
 
-ResNet-50 is built from the fused modules, by its example. The contenders share their parameters
-and take turns. A ratio is the median over the turns, with its quartiles.
+The fused ResNet-50 is built from xnorm's modules, by its example. The contenders share their
+parameters and take turns, in alternating order. A ratio is the median over the turns, with its
+quartiles. timm's models and torch.compile run only on the host. The latter takes minutes for each
+model, and `--peers` leaves it out.
 """
 
 import copy
 import importlib.util
 import runpy
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ import transformers
 import xnorm.torch
 
 from .. import report, timing
-from ..peers.pytorch import Liger
+from ..peers.pytorch import Compiled, Liger
 
 ON_GPU = True
 ORIGINAL, XNORM = "Unconverted", "Converted"
@@ -49,6 +51,11 @@ RESNET = Path(__file__).parents[2] / "examples/train_resnet.py"
 # For each device: the shape of the images, and the turns.
 IMAGES = {"host": ((16, 3, 224, 224), 10), "cuda": ((128, 3, 224, 224), 16)}
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels last": torch.channels_last}
+
+TIMM = ("convnextv2_atto", "efficientnet_b0", "regnety_008", "resnet50")
+TIMM_IMAGES, TIMM_TURNS = (8, 3, 160, 160), 20
+STANDING = [f"{name}, training step" for name in ("Llama", *[f"timm {name}" for name in TIMM])]
+"""The cases of the geometric mean."""
 
 
 def sharing_copy(model):
@@ -112,7 +119,13 @@ def check(runs):
             raise SystemExit(f"{name} gives a wrong result")
 
 
-def row(case, turns):
+def row(bench, case, runs, rounds):
+    first_step = None
+    if Compiled.name in runs:
+        with torch.compiler.config.patch(force_disable_caches=True):  # as for a new model
+            first_step = bench.device.time(runs[Compiled.name], 1)
+    check(runs)
+    turns = timing.turns(runs, bench.device, bench.seconds, rounds, alternating=True)
     samples = {name: [median(turn) for turn in taken] for name, taken in turns.items()}
     ours = samples.pop(XNORM)
     cells = {"Case": case, f"{XNORM}, ms": round(median(ours) * 1e3, 1)}
@@ -120,7 +133,31 @@ def row(case, turns):
         ratios = [their / our for their, our in zip(theirs, ours, strict=False)]
         low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
         cells[name] = f"{report.times(middle)} ({low:.2f}–{high:.2f})"
-    return cells
+    return cells | ({"Its first step, s": round(first_step)} if first_step else {})
+
+
+def contenders(bench, model, case):
+    models = {ORIGINAL: model, XNORM: sharing_copy(model)}
+    xnorm.torch.replace_norms(models[XNORM], detect=True)
+    if case in STANDING and bench.device.name == "host" and bench.takes(Compiled.name):
+        torch.compiler.reset()
+        models[Compiled.name] = torch.compile(sharing_copy(model), dynamic=False)
+    return models
+
+
+def timm_models(bench):
+    if bench.device.name != "host" or not importlib.util.find_spec("timm"):
+        return
+    from tests.support.models import import_timm
+
+    step = runpy.run_path(str(RESNET))["training_step"]
+    shape, rounds = ((2, 3, 64, 64), 2) if bench.small else (TIMM_IMAGES, TIMM_TURNS)
+    for name in TIMM:
+        if bench.wants(case := f"timm {name}, training step"):
+            images, labels = torch.randn(shape), torch.randint(1000, shape[:1])
+            models = contenders(bench, import_timm().create_model(name), case)
+            runs = {key: step(one, images, labels, rate=0) for key, one in models.items()}
+            yield row(bench, case, runs, rounds)
 
 
 def resnets(bench):
@@ -139,8 +176,7 @@ def resnets(bench):
             contender: example["training_step"](model, images, labels, rate=0)
             for contender, model in {ORIGINAL: plain, XNORM: fused}.items()
         }
-        check(runs)
-        yield row(case, timing.turns(runs, device, bench.seconds, rounds))
+        yield row(bench, case, runs, rounds)
 
 
 def language_models(bench):
@@ -149,22 +185,29 @@ def language_models(bench):
     has_liger = device.name == "cuda" and importlib.util.find_spec("liger_kernel")
     torch.manual_seed(0)
     for name, config in copy.deepcopy({"GPT-2": GPT2, "Llama": llama_config}).items():
+        if not any(bench.wants(f"{name}, {task}") for task in TASKS):
+            continue
         if bench.small:
             config.num_hidden_layers, shape, rounds = 1, (1, 4), 2
         with torch.device(device.torch_name):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
             tokens = torch.randint(config.vocab_size, shape)
-        models = {ORIGINAL: model, XNORM: sharing_copy(model)}
-        xnorm.torch.replace_norms(models[XNORM], detect=True)
-        if has_liger and bench.takes(Liger.name):
-            models[Liger.name] = with_liger(sharing_copy(model))
         for task, prepare in TASKS.items():
             if bench.wants(case := f"{name}, {task}"):
+                models = contenders(bench, model, case)
+                if has_liger and bench.takes(Liger.name):
+                    models[Liger.name] = with_liger(sharing_copy(model))
                 runs = {contender: prepare(one, tokens) for contender, one in models.items()}
-                check(runs)
-                yield row(case, timing.turns(runs, device, bench.seconds, rounds))
+                yield row(bench, case, runs, rounds)
 
 
 def run(bench):
-    yield from language_models(bench)
-    yield from resnets(bench)
+    ratios = []
+    for suite in (language_models, timm_models, resnets):
+        for cells in suite(bench):
+            if cells["Case"] in STANDING:
+                ratios.append(float(cells[ORIGINAL].partition("×")[0]))
+            yield cells
+    if len(ratios) > 1:
+        mean = report.times(geometric_mean(ratios))
+        yield f"By geometric mean, {len(ratios)} converted models train {mean} as fast."

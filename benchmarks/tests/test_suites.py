@@ -68,9 +68,10 @@ def test_startup():
 
 
 def test_models():
-    found = by_case(run("models"))
-    for case in ("GPT-2, training step", "Llama, decoded token"):
-        assert "×" in found[case]["Unconverted"]
+    *rows, mean = run("models", ["GPT-2", "Llama", "ResNet-50", "convnextv2"], peers=[])
+    for case in ("Llama, decoded token", "timm convnextv2_atto, training step"):
+        assert "×" in by_case(rows)[case]["Unconverted"]
+    assert "2 converted models" in mean
 
 
 def test_the_error_table():

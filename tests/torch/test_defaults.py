@@ -1,6 +1,7 @@
 """What tensors follow of the process around them, and what exported programs keep."""
 
 import importlib
+import sys
 
 import pytest
 
@@ -15,9 +16,12 @@ THREADS = """
     import torch, xnorm
     from xnorm._host import pool
 
+    asked, workers = [], pool.workers
+    pool.workers = lambda threads, *more: asked.append(threads) or workers(threads, *more)
+
     def threads_after(x):
         xnorm.layer_norm(x)
-        return 1 + len(pool.workers(1))
+        return asked[-1]
 
     x = torch.ones(2048, 1024)
     for count in 1, 3:
@@ -32,6 +36,41 @@ THREADS = """
 @pytest.mark.parametrize(("own", "expected"), [("", "1 3 4 6"), ("2", "2 2 2 6")])
 def test_tensors_follow_pytorch_s_threads_unless_xnorm_s_were_set(own, expected):
     assert run(THREADS, XNORM_NUM_THREADS=own, OMP_NUM_THREADS="4").split() == expected.split()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and an OpenMP for the process")
+def test_tensors_run_on_pytorch_s_own_threads():
+    """They give the same bits, keep their floating-point mode, and are not awaited after a fork."""
+    run(
+        """
+        import os, signal, torch, xnorm
+
+        def in_child():
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(xnorm.layer_norm(x, eps=0).numpy().tobytes() != bits(1))
+            assert os.waitpid(child, 0)[1] == 0
+
+        def bits(threads):
+            torch.set_num_threads(threads)
+            return xnorm.layer_norm(x, eps=0).numpy().tobytes()
+
+        torch.set_num_threads(3)
+        x = torch.randn(4096, 512) * 1e-39
+        in_child()  # before xnorm has loaded its own pool
+        before, found = len(os.listdir("/proc/self/task")), {}
+        for flush in (False, True, False):
+            assert torch.set_flush_denormal(flush)
+            for threads in (1, 3, 3):
+                assert bits(threads) == found.setdefault(flush, bits(threads))
+            torch.set_flush_denormal(False)
+            assert (x * 1).numpy().tobytes() == x.numpy().tobytes()
+        assert found[True] != found[False]
+        assert len(os.listdir("/proc/self/task")) == before
+        in_child()
+        """,
+        XNORM_NUM_THREADS="",
+    )
 
 
 def test_compiling_after_cupy_is_imported():

@@ -11,6 +11,7 @@ _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 """The variables that make an OpenMP runtime pin threads."""
 _OPENMP = re.compile(r"/.*/lib[gi]?omp5?(?:-\w+)*\.so[.\d]*$", re.MULTILINE)
 _SELF, _CGROUPS = "/proc/self", "/sys/fs/cgroup"
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 def count() -> int:
@@ -27,6 +28,12 @@ def allowed() -> set[int]:
     if not hasattr(os, "sched_getaffinity"):
         return set()
     return {*os.sched_getaffinity(0), *os.sched_getaffinity(os.getpid()), *_openmp_places()}
+
+
+def is_forked() -> bool:
+    """Whether Linux says that this process was forked, and has run no other program since."""
+    fields = _text(f"{_SELF}/stat").rpartition(")")[2].split()
+    return len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
 @contextlib.contextmanager

@@ -44,6 +44,10 @@ def own_or(of_library: Callable[[], int] | None) -> int:
     return count if limit is None else min(count, limit)
 
 
+def is_own() -> bool:
+    return _is_own
+
+
 @contextlib.contextmanager
 def limited_to(n: int) -> Iterator[None]:
     """Let the calls of this thread alone use n threads at most."""

@@ -78,7 +78,7 @@ class _Part:
             if key not in schedules:
                 resized = self.tiling.scaled(size, self.outer_size)
                 schedules[key] = self.scheduler.schedule(resized, *key)
-            workers = pool.workers(schedules[key].most_threads)
+            workers = pool.workers(schedules[key].most_threads, self.num_threads)
             launch((kernel, schedules[key], workers, tuple(scalars), tuple(addresses)))
 
         if len(ways) == 1:

@@ -30,7 +30,7 @@ def program(problem: Problem) -> Program:
 
     def run(addresses: Sequence[int], scalars: Scalars, _: Stream) -> None:
         schedule = schedules(threads.own_or(problem.num_threads))
-        workers = pool.workers(schedule.most_threads)
+        workers = pool.workers(schedule.most_threads, problem.num_threads)
         launch((layout.kernel, schedule, workers, tuple(scalars), tuple(addresses)))
 
     return profiling.in_range(Program(run), problem.name)
