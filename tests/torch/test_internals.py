@@ -1,9 +1,12 @@
 """PyTorch's private names lie in one file, and a PyTorch without one gives no wrong result."""
 
 import ast
+import multiprocessing
 import pkgutil
 import re
 import runpy
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -11,7 +14,6 @@ from unittest import mock
 import pytest
 
 import xnorm
-from tests.support.processes import run
 
 torch = pytest.importorskip("torch")
 
@@ -109,23 +111,31 @@ REFUSED = {
 """The uses that are refused without a name. All others give their right results."""
 
 
+def uses_refused_without(name):
+    """PyTorch's own code needs its names, so this one is hidden where xnorm looks them up."""
+    assert "xnorm.torch._internals" not in sys.modules
+    resolve, refused = pkgutil.resolve_name, []
+    pkgutil.resolve_name = lambda wanted: resolve(wanted + "_gone" * (wanted == name))
+    from tests.support import torch_uses
+
+    for use in torch_uses.ALL:
+        try:
+            use()
+        except Exception as error:
+            assert f"needs {name}, which PyTorch" in str(error), use
+            refused.append(use.__name__)
+    return refused
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", [name for name in NAMES if not re.search("cuda|destroy", name)])
 def test_without(name):
-    """PyTorch's own code needs its names, so this one is hidden where xnorm looks them up."""
-    output = run(f"""
-        import pkgutil
-        resolve = pkgutil.resolve_name
-        pkgutil.resolve_name = lambda name: resolve(name + "_gone" * (name == "{name}"))
-        from tests.support import torch_uses
-        for use in torch_uses.ALL:
-            try:
-                use()
-            except Exception as error:
-                assert "needs {name}, which PyTorch" in str(error), use
-                print(use.__name__)
-    """)
-    assert output.split() == REFUSED.get(name.rpartition(".")[2], "").split()
+    # Each name needs a new process, half of whose time would go to importing PyTorch.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "torch._dynamo", "torch._inductor.compile_fx"])
+    with ProcessPoolExecutor(1, context) as process:
+        refused = process.submit(uses_refused_without, name).result()
+    assert refused == REFUSED.get(name.rpartition(".")[2], "").split()
 
 
 @pytest.fixture
