@@ -38,7 +38,7 @@ def test_tensors_follow_pytorch_s_threads_unless_xnorm_s_were_set(own, expected)
     assert run(THREADS, XNORM_NUM_THREADS=own, OMP_NUM_THREADS="4").split() == expected.split()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and an OpenMP for the process")
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does xnorm find PyTorch's OpenMP")
 def test_tensors_run_on_pytorch_s_own_threads():
     """They give the same bits, keep their floating-point mode, and are not awaited after a fork."""
     run(

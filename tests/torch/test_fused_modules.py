@@ -205,6 +205,12 @@ def test_a_change_is_followed(change, calls, x, monkeypatch):
     check(*pair(BatchNormAct, nn.LeakyReLU()), x)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripting_says_what_to_do():
+    with pytest.raises(TypeError, match="restore_norms"):
+        torch.jit.script(converted(BiasNorm()))
+
+
 def test_a_hook_on_all_modules_sees_the_children(x):
     (ours, _), seen = pair(BatchNormAct), []
     with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
@@ -262,6 +268,13 @@ def test_an_activation_that_comes_to_work_in_place_changes_the_input_as_before(x
     ours.act.inplace = True
     assert_close(ours(given), theirs(x))
     assert torch.equal(given, x.relu())
+
+
+@thorough
+def test_a_child_that_was_set_to_none(x):
+    theirs = with_child(lambda m, x: scaled(x) if m.act is None else m.act(scaled(x)), nn.ReLU())
+    theirs.act = None
+    check(converted(theirs), theirs, x)
 
 
 def test_a_mode_that_cannot_be_fused_is_named():

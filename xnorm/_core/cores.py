@@ -53,13 +53,30 @@ def _pin(cores: set[int]) -> None:
             os.sched_setaffinity(0, cores)
 
 
+def openmp() -> ctypes.CDLL | None:
+    """The OpenMP runtime that libraries bind to: a global one, or else the only one loaded."""
+    if runtimes := _openmp_runtimes():
+        if hasattr(everything := ctypes.CDLL(None), "GOMP_parallel"):
+            return everything
+        if len(runtimes) == 1:
+            return runtimes[0]
+    return None
+
+
+def _openmp_runtimes() -> list[ctypes.CDLL]:
+    runtimes = []
+    for path in set(_OPENMP.findall(_text(f"{_SELF}/maps"))):
+        with contextlib.suppress(OSError):
+            runtimes.append(ctypes.CDLL(path, os.RTLD_NOLOAD))
+    return runtimes
+
+
 def _openmp_places() -> Iterator[int]:
     if not any(os.environ.get(name) for name in _BINDING):
         return
-    for path in set(_OPENMP.findall(_text(f"{_SELF}/maps"))):
+    for runtime in _openmp_runtimes():
         # Runtimes from before OpenMP 4.5 cannot be asked.
-        with contextlib.suppress(OSError, AttributeError):
-            runtime = ctypes.CDLL(path, os.RTLD_NOLOAD)
+        with contextlib.suppress(AttributeError):
             for place in range(runtime.omp_get_num_places()):
                 cores = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
                 runtime.omp_get_place_proc_ids(place, cores)

@@ -11,7 +11,6 @@ workers would need. So a call that follows PyTorch's count of threads is given t
 import ctypes
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -193,10 +192,11 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def _team(size: int) -> tuple[Any, ...]:
-    """Return the team of the OpenMP that PyTorch has loaded for the whole process, if it has."""
+    """Return the team of the OpenMP that PyTorch has loaded, if that can be found."""
     names = "GOMP_parallel", "omp_get_thread_num"  # LLVM's and Intel's runtimes have these too.
-    found: Any = sys.platform == "linux" and [getattr(ctypes.CDLL(None), n, None) for n in names]
-    if not (found and all(found)):
+    runtime = cores.openmp()
+    found: list[Any] = [getattr(runtime, name, None) for name in names]
+    if not all(found):
         return ()
     parallel, thread_number = (ctypes.cast(one, ctypes.c_void_p).value for one in found)
     join, _ = cache.load(generate_join, target=compiler.host())

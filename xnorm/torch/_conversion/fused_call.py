@@ -11,7 +11,7 @@ from xnorm._api.fusion import results
 from xnorm._graph.tracing import StandIn
 from xnorm.torch._conversion.module_trace import Example, ModuleTrace
 from xnorm.torch._conversion.sandbox import Enclosure
-from xnorm.torch._conversion.symbols import REASONS, Refusal, Share, Unfit
+from xnorm.torch._conversion.symbols import Refusal, Share, Unfit
 from xnorm.torch._gradients import graphs
 from xnorm.torch._modules.dropout import as_step
 from xnorm.torch._operators.seeds import drawn_seed
@@ -53,7 +53,7 @@ def fused_call(
             if found := _classic(again, args, keywords, trace.dtype(y)):
                 return FusedCall(*found, trace, y.name)
         if any("momentum" in one.options for one in trace.classics):
-            raise Refusal(f"its forward {REASONS['running statistics']}, and is no BatchNorm")
+            raise Refusal("its forward does more than a BatchNorm and elementwise steps")
         return FusedCall(_graph(trace, y.name), "", False, trace, y.name)
     except _MISFITS as error:
         raise Unfit(f"its forward fails on stand-in tensors with {error!r}") from None
@@ -76,7 +76,7 @@ def _classic(
     attributes = {word: attribute for attribute, (word, _) in trace.held.items()}
     held = [(role, attributes.get(one.name, "")) for role, one in tensors.items()]
     channels, momentum = trace.shape(x)[1:2], options.pop("momentum", None)
-    is_whole = type(momentum) is Share or momentum is None or 0 <= momentum <= 1
+    is_valid = type(momentum) is Share or momentum is None or 0 <= momentum <= 1
     if not (
         x.name == trace.given.get(0)
         and all(attribute for _, attribute in held)
@@ -84,7 +84,7 @@ def _classic(
         and ("mean" in tensors) == ("var" in tensors)
         and type(options["eps"]) is float
         and options["eps"] > 0
-        and is_whole
+        and is_valid
     ):
         return None
     has_steps = not step.expression.endswith("|v")

@@ -63,7 +63,9 @@ class _Routes:
             return None
         children = module._modules
         for name, kind in self._fusion.children:
-            if type(child := children.get(name)) is not kind or is_watched(child):
+            if type(child := children.get(name)) is not kind:
+                return None
+            if child is not None and is_watched(child):
                 return None
         if x.layout is not torch.strided or (children and any(GLOBAL_HOOKS)):
             return None

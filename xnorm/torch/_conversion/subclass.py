@@ -21,6 +21,7 @@ from xnorm.torch._conversion.fused_forward import fused_forward
 from xnorm.torch._internals import may_autocast
 from xnorm.torch._modules import compatibility
 from xnorm.torch._modules.compatibility import suits_kernels
+from xnorm.torch._modules.steps import WithSteps
 
 _NUMBERS = (float, int)
 
@@ -53,6 +54,8 @@ def subclass(original: Any, finding: Finding | Fusion | None) -> type[nn.Module]
         make: Any = _forward if isinstance(finding, Finding) else fused_forward
         namespace["forward"] = make(original, finding)
         namespace["__deepcopy__"] = getattr(original, "__deepcopy__", _deepcopy)
+    if isinstance(finding, Fusion):
+        namespace["__prepare_scriptable__"] = WithSteps.__prepare_scriptable__
     return type(original.__name__, (_Converted, original), namespace)
 
 

@@ -73,8 +73,6 @@ class Trial:
             return self.case.training
         if name == self.case.eps:
             return Symbol(self.trace, symbols.EPS)
-        if isinstance(value, torch.nn.Module):
-            raise Refusal(f"its forward reads {name}, a {type(value).__name__} that may change")
         if not issubclass(type(value), Tensor):
             self.settings[name] = value
             return value
