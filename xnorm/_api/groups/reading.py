@@ -60,7 +60,7 @@ def of_state(subject: str, state: dict[str, Any]) -> tuple[Vector, Partition]:
 
 def _coded(subject: str, value: Any) -> Coded:
     if type(value).__name__.endswith("GroupBy"):
-        need = "be a vector of labels (pass the column to group by, or pandas' ngroup())"
+        need = "be a vector of labels (pass the column to group by, or a MultiIndex of several)"
         raise TypeError(f"{subject} must {need}, got {tables.type_name(value)}")
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return _of_objects(subject, value)
