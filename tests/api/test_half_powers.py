@@ -59,7 +59,10 @@ def test_any_other_exponent_is_an_argument():
     assert [step.arguments for step in steps] == [(0.3,), (0.51,), (6.5,)]
 
 
-@pytest.mark.parametrize(("number", "factor"), [(4, 8), (0.25, 0.125), (-4.0, np.nan)])
+@pytest.mark.parametrize(
+    ("number", "factor"),
+    [(4, 8), (0.25, 0.125), (-4.0, np.nan), (np.float32(4), 8), (np.int64(4), 8)],
+)
 def test_a_power_of_a_number(number, factor):
     y = xnorm.elementwise(np.ones(2, np.float32), post.function(lambda v, a: v * a**1.5, number))
     np.testing.assert_array_equal(y, [factor] * 2)

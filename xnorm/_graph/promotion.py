@@ -62,7 +62,7 @@ ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **ON_INTEGERS,
     "maximum": lambda a, b: a if a >= b or a != a else b,
     "minimum": lambda a, b: a if a <= b or a != a else b,
-    **{name: p.__rpow__ for p, name in HALF_POWERS.items()},
+    **{name: lambda a, p=p: a**p for p, name in HALF_POWERS.items()},
     **{name: getattr(math, name) for name in _IN_MATH.split()},
     "divide": operator.truediv,
     "pow": operator.pow,
