@@ -168,6 +168,15 @@ def test_modulation(meter, shape):
     assert_lean_both_ways(meter, CASES["rows"], x, dy, weight=weight, bias=bias)
 
 
+@pytest.mark.parametrize("shape", [(2, 8192, 1024), (32, 32, 16384)], ids=["few", "wide"])
+def test_modulation_beside_a_mask_in_another_order(meter, shape):
+    batch, tokens, width = shape
+    x, own = meter.array(shape, "float16"), meter.array((batch, 1, width))
+    mask = meter.array((width, tokens, max(batch, 8)), "bool").T[:batch]
+    options = {"where": mask, "post": post.modulate(own, own), "return_operand_grads": True}
+    assert_lean(meter, "layer_norm_backward", x, x, own, own, **options)
+
+
 def test_parameters_of_two_shapes(meter):
     x, dy, weight, bias = map(meter.array, (TOKENS, TOKENS, (1024,), (8, 1, 1024)))
     assert_lean(meter, "layer_norm_backward", dy, x, weight, bias)

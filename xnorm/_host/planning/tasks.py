@@ -13,6 +13,8 @@ SCRATCH_BYTES = 8 << 20
 BLOCK_TERMS = 64
 """The fewest terms that a block adds to each accumulator. It keeps partial sums small."""
 MOST_BLOCKS = 256
+PARTIAL_BYTES = 4 << 20
+"""What the blocks' partial sums may take, beyond a sixteenth of x."""
 
 
 class Tasks(NamedTuple):
@@ -42,8 +44,12 @@ def tasks(tiling: Tiling, cuts: list[Cut], x_bytes: int, sums: bool) -> Tasks:
             iterations *= cut.parts
     blocks = min(iterations, x_bytes // (segments * TASK_BYTES))
     if sums and blocks > 1:
-        fewest_terms = BLOCK_TERMS * max(2, len(tiling.variant.recipe.summed))
-        blocks = min(blocks, tiling.terms // fewest_terms, MOST_BLOCKS // segments)
+        gradients = len(tiling.variant.recipe.summed)
+        fewest_terms = BLOCK_TERMS * max(2, gradients)
+        # A small batch leaves most of a tile's accumulators unused, but they take their room.
+        accumulators = segments * tiling.accumulators(by_piece=len(cuts) > len(tiling.cuts)).number
+        affordable = (PARTIAL_BYTES + x_bytes // 16) // (8 * gradients * accumulators)
+        blocks = min(blocks, tiling.terms // fewest_terms, MOST_BLOCKS // segments, affordable)
     # The kernel multiplies a block's number by the iterations, which must stay within 64 bits.
     return Tasks(segments, iterations, max(1, min(blocks, 1 << 16)))
 

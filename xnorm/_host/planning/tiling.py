@@ -265,12 +265,16 @@ def _with_buffers(problem: Problem, tiling: Tiling) -> Tiling | None:
         buffers = tiling._replace(slices=Cut(slices.dim, most)).buffers()
         return sum(size for size, _ in buffers.values())
 
+    def is_large(most: int) -> bool:
+        accumulators = tiling._replace(slices=Cut(slices.dim, most)).accumulators(by_piece=True)
+        return buffered(most) > BUFFER_BYTES or accumulators.number > MOST_ACCUMULATORS
+
     # A tile shrinks to stay in the cache, but still fills the arrays' cache lines.
     fewest = -(-FEWEST_TRANSPOSED // tiling.columns.size)
     if rows and "slice" not in crossing.values():
         fewest = -(-fewest // outer.most)
     most = variant.family.capacity if rows else slices.most
-    while most >= 2 * fewest and buffered(most) > BUFFER_BYTES:
+    while most >= 2 * fewest and is_large(most):
         most //= 2
     if not tiling.slices_lead:
         most = even_part(slices.dim.size, most, fewest)
