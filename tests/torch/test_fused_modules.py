@@ -1,7 +1,9 @@
 """Norms that hold their activation, and norms of other formulas, converted to one fused call."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 
@@ -113,6 +115,20 @@ def test_a_reshape_that_copies_gives_a_contiguous_result(x):
     check(ours, theirs, x.contiguous(memory_format=torch.channels_last))
 
 
+def swapped_layer_norm(module, x):
+    return F.layer_norm(x.transpose(1, -1), x.shape[1:2]).transpose(1, -1)
+
+
+@thorough
+@pytest.mark.parametrize(
+    "forward", [swapped_layer_norm, lambda m, x: swapped_layer_norm(m, x).sin()], ids=["", "fused"]
+)
+def test_a_result_that_is_contiguous_once_its_axes_are_swapped(forward, x):
+    ours, theirs = pair(type("Swapped", (nn.Module,), {"forward": forward}))
+    for one in (x, x.flatten(2)):
+        check(ours, theirs, one)
+
+
 @thorough
 @pytest.mark.parametrize(
     "options",
@@ -130,6 +146,12 @@ def test_a_batch_norm_s_options(options, x):
     ours, theirs = pair(BatchNormAct, **options)
     for training, scale in [(True, 1), (True, 2), (False, 1)]:
         check(ours.train(training), theirs.train(training), x * scale)
+
+
+@thorough
+def test_a_batch_norm_whose_statistics_alone_give_its_width():
+    (record,) = survey_norms(BatchNormAct(affine=False))
+    assert record.reason == "batch_norm, with steps; needs detect=True"
 
 
 def test_a_batch_norm_refuses_what_its_class_does(x):
@@ -203,6 +225,15 @@ def test_a_change_is_followed(change, calls, x, monkeypatch):
     check(ours, theirs, x, calls)
     monkeypatch.undo()
     check(*pair(BatchNormAct, nn.LeakyReLU()), x)
+
+
+@thorough
+def test_a_parametrized_module_is_freed(x):
+    module = converted(BatchNormAct())
+    nn.utils.parametrize.register_parametrization(module, "weight", nn.Identity())(x)
+    module = weakref.ref(module)
+    gc.collect()
+    assert module() is None
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from xnorm.torch._conversion.form import Finding, Form, Fusion, Shape, Signature
 from xnorm.torch._conversion.fused_call import FusedCall, fused_call
+from xnorm.torch._conversion.memory_order import Order
 from xnorm.torch._conversion.module_trace import Example
 from xnorm.torch._conversion.sandbox import Enclosure, look_up, summary
 from xnorm.torch._conversion.symbols import Refusal, Unfit
@@ -73,6 +74,7 @@ class _Search:
     def __init__(self, module: nn.Module) -> None:
         self.enclosure = Enclosure(module)
         self.settings: dict[str, Any] = {}
+        self.orders: dict[int, Order] = {}
         self.took_root = False
         self.no_form = "it has children"
         """Why the module has no form, by the trial that got furthest."""
@@ -158,7 +160,7 @@ class _Search:
         return form, trial
 
     def _finding(self, form: Form, first: Trial) -> Finding:
-        self.settings = {}
+        self.settings, self.orders = {}, {}
         self._verified(form, first.case)
         results: dict[Signature, torch.dtype | None] = {}
         under_autocast: dict[Signature, torch.dtype | None] = {}
@@ -183,7 +185,7 @@ class _Search:
             tuple(shape if len(shape) > 1 else None for shape in shapes),
             tuple(results.items()),
             tuple(under_autocast.items()),
-            first.order(),
+            tuple(self.orders.items()),
             tuple((name, type(value), value) for name, value in self.settings.items()),
             tuple(sorted(self.enclosure.methods)),
             self.enclosure.bindings,
@@ -210,6 +212,8 @@ class _Search:
             if len(dtypes) > 1 or not (key in self.matched or trial.computes(form)):
                 raise Refusal("its forward computes something else in training mode")
             self.matched.add(key)
+        if case.rank not in self.orders:
+            self.orders[case.rank] = trial.order()
         return dtypes.pop(), narrow
 
 

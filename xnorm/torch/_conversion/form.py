@@ -9,6 +9,7 @@ from torch import Tensor
 
 from xnorm import post
 from xnorm._api import forward
+from xnorm.torch._conversion.memory_order import Order
 from xnorm.torch._modules.patches import Bindings
 
 Shape: TypeAlias = tuple[int, ...]
@@ -59,8 +60,8 @@ class Finding(NamedTuple):
     """Each kind of call, with its result's dtype, or None if it computes something else."""
     under_autocast: tuple[tuple[Signature, torch.dtype | None], ...]
     """The same where autocast makes a difference, after the device."""
-    order: str
-    """The result's memory order, from `compatibility.ORDERS`."""
+    orders: tuple[tuple[int, Order], ...]
+    """Each rank, with the result's memory order."""
     settings: tuple[tuple[str, type, Any], ...]
     """The name, type and value of each other attribute that `forward` reads."""
     methods: tuple[str, ...]

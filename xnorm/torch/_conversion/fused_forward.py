@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from xnorm._core.plan import MOST_BLUEPRINTS
 from xnorm.torch._conversion.form import Fusion
 from xnorm.torch._conversion.fused_call import Compute, fused_call
-from xnorm.torch._conversion.memory_order import order_of
+from xnorm.torch._conversion.memory_order import arranger, order_of
 from xnorm.torch._conversion.module_trace import Example
 from xnorm.torch._conversion.sandbox import PLAIN, Enclosure, is_constant, is_watched, summary
 from xnorm.torch._conversion.symbols import Refusal
 from xnorm.torch._internals import GLOBAL_HOOKS
-from xnorm.torch._modules import compatibility
 from xnorm.torch._modules.compatibility import suits_kernels
 from xnorm.torch._modules.patches import Bindings
 from xnorm.torch._tensors.routes import watched
@@ -31,7 +30,7 @@ class _Route(NamedTuple):
 
     bindings: Bindings
     compute: Compute | None = None
-    arranged: Callable[[Tensor], Tensor] = compatibility.ORDERS["input"]
+    arranged: Callable[[Tensor], Tensor] = arranger("input")
     is_graph: bool = False
 
 
@@ -61,7 +60,9 @@ class _Routes:
         values = (*args, *kwargs.values())
         if not values or type(x := values[0]) not in PLAIN or not suits_kernels(x):
             return None
-        children = module._modules
+        # A parametrization adds a child, and a class that would keep the module alive in a key.
+        if len(children := module._modules) != len(self._fusion.children):
+            return None
         for name, kind in self._fusion.children:
             if type(child := children.get(name)) is not kind:
                 return None
@@ -119,5 +120,5 @@ def _route(enclosure: Enclosure, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     inputs = [*found.trace.given.values()]
     axes = found.trace.described()[inputs[0]].axes
     in_memory = sum([axes[i] for i in sorted(range(x.ndim), key=x.stride, reverse=True)], ())
-    order = compatibility.ORDERS[order_of(found.trace, found.result, inputs, in_memory)]
+    order = arranger(order_of(found.trace, found.result, inputs, in_memory))
     return _Route(enclosure.bindings, found.compute, order, not found.function)

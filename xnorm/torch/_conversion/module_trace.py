@@ -174,9 +174,11 @@ class ModuleTrace(FusedTrace):
         eps: Any = 1e-5,
     ) -> Any:
         tensors = {"weight": weight, "bias": bias, "mean": running_mean, "var": running_var}
-        options = {"eps": eps}
+        options, shape = {"eps": eps}, self.shape(x)
+        if any(one is not None and self.shape(one) != shape[1:2] for one in tensors.values()):
+            raise ValueError("each tensor must have one value for each channel")
         if training:
-            if math.prod(shape := self.shape(x)) == shape[1]:
+            if math.prod(shape) == shape[1]:
                 raise ValueError("a channel must have more than one value")
             if running_mean is not None or running_var is not None:
                 options["momentum"] = momentum

@@ -18,6 +18,7 @@ from xnorm.torch._conversion.classes import MARK, Conversion, runs_own_forward, 
 from xnorm.torch._conversion.detection import Known, judge
 from xnorm.torch._conversion.form import Finding, Fusion, Signature, by_xnorm
 from xnorm.torch._conversion.fused_forward import fused_forward
+from xnorm.torch._conversion.memory_order import arranger
 from xnorm.torch._internals import may_autocast
 from xnorm.torch._modules import compatibility
 from xnorm.torch._modules.compatibility import suits_kernels
@@ -61,11 +62,11 @@ def subclass(original: Any, finding: Finding | Fusion | None) -> type[nn.Module]
 
 def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
     """Return the subclass's `forward`. It is one function, as a small call would feel more."""
-    form, sizes, shapes, _, _, order, settings, methods, bindings, code = finding
+    form, sizes, shapes, _, _, orders, settings, methods, bindings, code = finding
     bound = tuple(bindings.found.values())
     inputs, compute = _binder(code, gated=form.gate is not None), by_xnorm(form)
     results, under_autocast = dict(finding.results), dict(finding.under_autocast)
-    arranged = None if order == "input" else compatibility.ORDERS[order]
+    arrangers = {rank: arranger(order) for rank, order in orders if order != "input"}
     axis, several = 1 if form.axes == (1,) else -1, len(sizes or ()) > 1
     least = 2 if axis == 1 else len(sizes or [1])
     tensors = [(*names, shape) for names, shape in zip(form.tensors, shapes, strict=True)]
@@ -123,7 +124,7 @@ def _forward(original: Any, finding: Finding) -> Callable[..., Any]:
         # x's dtype is the default, which is quicker left unsaid.
         named["eps"], named["dtype"] = eps, None if dtype == signature[1] else dtype
         y = compute(x, **named)
-        return arranged(y) if arranged else y
+        return arrangers[len(shape)](y) if len(shape) in arrangers else y
 
     return forward
 

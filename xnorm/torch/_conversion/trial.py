@@ -14,7 +14,7 @@ from xnorm._graph.tracing import StandIn
 from xnorm.torch._conversion import algebra, symbols
 from xnorm.torch._conversion.algebra import Formula, Labels, constant
 from xnorm.torch._conversion.form import BY_AXES, Form, Shape
-from xnorm.torch._conversion.memory_order import order_of
+from xnorm.torch._conversion.memory_order import Order, order_of
 from xnorm.torch._conversion.sandbox import Enclosure
 from xnorm.torch._conversion.symbols import Refusal, Symbol, SymbolicTrace, Unfit
 from xnorm.torch._tracing.dialect import tensor_dialect, widened_by_autocast
@@ -178,7 +178,7 @@ class Trial:
         y = y + named["bias"] if "bias" in named else y
         return (y * named["post"] if "post" in named else y) == formulas[self.y.name]
 
-    def order(self) -> str:
+    def order(self) -> Order:
         return order_of(self.trace, self.y.name, ["x", "gate"])
 
 

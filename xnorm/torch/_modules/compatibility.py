@@ -92,18 +92,12 @@ def as_group_norm(y: Tensor) -> Tensor:
     return in_standard_order(y) if y.is_cpu else y.contiguous()
 
 
-def _channels_last(y: Tensor) -> Tensor:
-    if y.ndim == 4:
-        return y.contiguous(memory_format=torch.channels_last)
-    return y.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
 ORDERS: dict[str, Callable[[Tensor], Tensor]] = {
     "input": lambda y: y,
     "contiguous": lambda y: y.contiguous(),
     "standard": in_standard_order,
     "group norm": as_group_norm,
-    "channels last": _channels_last,
+    "channels last": lambda y: y.contiguous(memory_format=torch.channels_last),
 }
 """The memory orders that modules give, each with the function that puts a result in it."""
 
