@@ -209,5 +209,5 @@ def test_refusals(table, key, sst):
 def test_a_groupby_is_refused_with_what_to_pass(table, key):
     for by in (table.groupby(key), key.groupby(key)):
         for x in (table, table.to_numpy()):
-            with pytest.raises(TypeError, match=r"by must be a vector .*MultiIndex.*, got pandas\."):
+            with pytest.raises(TypeError, match=r"by must be a vector .*MultiIndex.* pandas\."):
                 xnorm.standardize(x, axis=0, by=by)

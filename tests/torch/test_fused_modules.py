@@ -227,6 +227,24 @@ def test_a_change_is_followed(change, calls, x, monkeypatch):
     check(*pair(BatchNormAct, nn.LeakyReLU()), x)
 
 
+class TwoBuffers(RunningScaleNorm):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("divisor", torch.ones(C))
+
+    def forward(self, x):
+        return super().forward(x) * self.divisor.rsqrt().view(-1, 1, 1)
+
+
+@thorough
+def test_a_buffer_that_is_written_under_another_name(x):
+    ours, theirs = pair(TwoBuffers)
+    check(ours, theirs, x)
+    for module in (ours, theirs):
+        module.divisor = module.power[:]
+    check(ours, theirs, x, calls=0)
+
+
 @thorough
 def test_a_parametrized_module_is_freed(x):
     module = converted(BatchNormAct())

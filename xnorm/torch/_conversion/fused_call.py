@@ -17,8 +17,11 @@ from xnorm.torch._modules.dropout import as_step
 from xnorm.torch._operators.seeds import drawn_seed
 from xnorm.torch._tracing.dialect import TensorDialect
 
-Compute: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Tensor]
-"""A function of a call's arguments, and of the module's attributes by their names."""
+Compute: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Tensor | None]
+"""A function of a call's arguments, and of the module's attributes by their names.
+
+It returns None for a call that it cannot follow, and has then changed nothing.
+"""
 
 _MISFITS = (TypeError, ValueError, IndexError, OverflowError)
 
@@ -118,8 +121,13 @@ def _graph(trace: ModuleTrace, result: str) -> Compute:
     buffers = trace.enclosure.module._buffers
     held = [(word, name, name in buffers) for name, (word, _) in trace.held.items()]
 
-    def compute(values: Sequence[Any], state: Mapping[str, Any]) -> Tensor:
+    def compute(values: Sequence[Any], state: Mapping[str, Any]) -> Tensor | None:
         arrays = {word: values[place] for place, word in given.items()}
+        if updates:  # The trace would not see a write through a tensor that shares the memory.
+            tensors = [*arrays.values(), *(state[name] for _, name, _ in held)]
+            storages = [one.untyped_storage() for one in tensors]
+            if any(storages.count(state[name].untyped_storage()) > 1 for name in updates):
+                return None
         is_saved = torch.is_grad_enabled()  # A buffer may then move before backward.
         for word, name, is_buffer in held:
             arrays[word] = state[name].clone() if is_buffer and is_saved else state[name]

@@ -86,7 +86,8 @@ class _Routes:
         # Whatever watches a graph is shown PyTorch's operations, of which the module's are fewer.
         if route.compute is None or (route.is_graph and watched()):
             return None
-        return route.arranged(route.compute(values, state))
+        y = route.compute(values, state)
+        return None if y is None else route.arranged(y)
 
 
 def _attribute(module: Any, name: str) -> Any:
