@@ -13,8 +13,9 @@ from xnorm._host.kernel import build
 from xnorm._host.kernel.variant import CachePolicy, Stage
 from xnorm._host.llvm import compiler
 from xnorm._host.planning import caching, tasks
+from xnorm._host.planning.cuts import Tiling
 from xnorm._host.planning.schedule import Schedule, Scheduler, Stages
-from xnorm._host.planning.tiling import Tiling, tile
+from xnorm._host.planning.tiling import tile
 
 Runner = Callable[[Sequence[int], Scalars, Stream], None]
 

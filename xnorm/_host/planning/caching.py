@@ -7,7 +7,8 @@ from xnorm._core import roles
 from xnorm._core.geometry import Dim
 from xnorm._host.kernel.lines import ALIGNED_BYTES, CACHE_LINE, Access
 from xnorm._host.kernel.variant import CachePolicy, Family
-from xnorm._host.planning.tiling import COLUMN_TILE_BYTES, Partition, Tiling
+from xnorm._host.planning.cuts import Partition, Tiling
+from xnorm._host.planning.tiling import COLUMN_TILE_BYTES
 
 PREFETCH_BYTES = 2 << 20
 """A smaller x is likely in the cores' own caches, where to prefetch its rows only costs time."""

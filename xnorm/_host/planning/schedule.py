@@ -8,8 +8,8 @@ from xnorm._host.kernel.lines import CACHE_LINE
 from xnorm._host.kernel.table import Counts, TableLayout
 from xnorm._host.kernel.variant import CachePolicy, Stage
 from xnorm._host.planning import caching, tasks
+from xnorm._host.planning.cuts import Tiling
 from xnorm._host.planning.tables import Tables
-from xnorm._host.planning.tiling import Tiling
 
 Stages: TypeAlias = Mapping[int, str | None]
 """Some of `Variant.stages`."""

@@ -7,7 +7,7 @@ from xnorm._core.geometry import Dim
 from xnorm._host.kernel import scratch
 from xnorm._host.kernel.table import ENDLESS, Level, TableLayout
 from xnorm._host.planning import caching
-from xnorm._host.planning.tiling import Cut, Tiling
+from xnorm._host.planning.cuts import Cut, Tiling
 
 
 class Tables:

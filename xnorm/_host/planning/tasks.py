@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from xnorm._host.planning.tiling import ENOUGH_TASKS, MOST_ACCUMULATORS, Cut, Tiling
+from xnorm._host.planning.cuts import Cut, Tiling
+from xnorm._host.planning.tiling import ENOUGH_TASKS, MOST_ACCUMULATORS
 
 TASK_BYTES = 64 << 10
 THREAD_BYTES = 128 << 10
