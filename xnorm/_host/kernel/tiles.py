@@ -225,7 +225,7 @@ class Rows(Tile):
         steps = self.table.steps(piece.position, "slice")
         rows = self.code.stepping(piece.position, steps, self.size)
         with self.code.when(short), rows as (row, position):
-            for at in self._short_line(row, position, piece, fields, True).steps((32, 8)):
+            for at in self._short_line(row, position, piece, fields).steps((32, 8)):
                 at.store("out", value(at))
         with self.code.when(~short):
             super().fill(piece, fields, value)
@@ -243,14 +243,12 @@ class Rows(Tile):
     def _reduce_side_by_side(
         self, piece: Piece, fields: Fields, terms: Terms, totals: Totals
     ) -> None:
-        # The pass that writes the rows fetches the next ones, if there is such a pass.
-        alone = not self.variant.recipe.stored
         with self.code.loop(0, self.size, SIDE_BY_SIDE) as first:
             # Past the tile's end its last row is summed again, into the padding of `totals`.
             lines = []
             for row in (minimum(first + i, self.size - 1) for i in range(SIDE_BY_SIDE)):
                 position = self.table.moved(piece.position, "slice", row)
-                lines.append(self._short_line(row, position, piece, fields, alone))
+                lines.append(self._short_line(row, position, piece, fields))
             found = totals_side_by_side(lines, totals.ways, terms)
             for total, v in zip(totals.views, found, strict=True):
                 total.store(first, v)
@@ -258,11 +256,9 @@ class Rows(Tile):
     def _is_short(self, piece: Piece) -> Vector:
         return (piece.inner <= SHORT_ROW) & (piece.inner % 8 == 0) & (piece.outer == 1)
 
-    def _short_line(
-        self, row: Vector, position: Position, piece: Piece, fields: Fields, prefetches: bool
-    ) -> Line:
+    def _short_line(self, row: Vector, position: Position, piece: Piece, fields: Fields) -> Line:
         site = self._site(row, 0, position, piece, fields)
-        return self.line(site, ahead=f"{piece.partition}.ahead" if prefetches else None)
+        return self.line(site, ahead=f"{piece.partition}.ahead")
 
     def _reduce_in_turn(self, piece: Piece, fields: Fields, terms: Terms, totals: Totals) -> None:
         code, (ways, views) = self.code, totals
